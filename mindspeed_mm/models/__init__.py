@@ -1,0 +1,1 @@
+"""Model families, composed from the layers in `mindspeed_mm.models.common`."""
