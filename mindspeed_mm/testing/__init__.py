@@ -1,0 +1,33 @@
+"""Test layers and models on real ranks. See docs/testing.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._pool import RankError, preload
+    from ._ranks import run_ranks
+    from ._test_class import DistributedTest, judge_expression
+
+__all__ = [
+    "DistributedTest",
+    "RankError",
+    "judge_expression",
+    "preload",
+    "run_ranks",
+]
+
+# Imported on first use: pytest loads our plugin in every project of the environment, and those
+# should not wait for torch. `run_ranks`, in turn, must work without pytest.
+_HOMES = {
+    "DistributedTest": "_test_class",
+    "RankError": "_pool",
+    "judge_expression": "_test_class",
+    "preload": "_pool",
+    "run_ranks": "_ranks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

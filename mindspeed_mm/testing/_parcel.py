@@ -1,0 +1,112 @@
+"""Carry a call to another process, along with what that process needs to unpack it."""
+
+import ast
+import importlib
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The caller's import path, folder and environment, and the modules that a call refers to."""
+
+    path: list[str]
+    folder: Path
+    environment: dict[str, str]
+    modules: dict[str, str | None]  # a name and, for a module that pytest loaded, its file
+
+    @classmethod
+    def here(cls, modules: Iterable[str] = ()) -> "Surroundings":
+        files = {name: _pytest_file(name) for name in modules}
+        return cls(list(sys.path), Path.cwd(), dict(os.environ), files)
+
+    def enter(self) -> None:
+        sys.path[:] = self.path
+        os.chdir(self.folder)
+        for name in os.environ.keys() - self.environment.keys():
+            del os.environ[name]
+        os.environ.update(self.environment)
+
+    def import_modules(self) -> None:
+        for name, file in self.modules.items():
+            if file is None:
+                importlib.import_module(name)
+            elif getattr(sys.modules.get(name), "__file__", None) != file:
+                _import_test_module(name, file)
+
+
+def pack(value: object) -> tuple[bytes, list[str]]:
+    """Pickle `value`, closures included, and list the modules that unpickling will import."""
+    buffer = io.BytesIO()
+    pickler = _NotingPickler(buffer)
+    pickler.dump(value)
+    # Whatever lives in `__main__`, or in no module at all, travels by value.
+    return buffer.getvalue(), sorted((pickler.modules & sys.modules.keys()) - {"__main__"})
+
+
+class _NotingPickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self.modules: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            # cloudpickle would drop the file's name, and tracebacks their source lines.
+            return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, types.ModuleType):
+            self._note(obj.__name__)
+        elif isinstance(obj, type | types.FunctionType):
+            self._note(obj.__module__)
+        return super().reducer_override(obj)
+
+    def _note(self, name: str) -> None:
+        if getattr(sys.modules.get(name), "__file__", None):
+            self.modules.add(name)
+
+
+def _pytest_file(name: str) -> str | None:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is not None and type(spec.loader).__module__.startswith("_pytest."):
+        return spec.origin
+    return None
+
+
+def _import_test_module(name: str, file: str) -> None:
+    """Load a test module as pytest does: from its file, with asserts that show their values."""
+    from _pytest.assertion.rewrite import rewrite_asserts
+
+    package = name.rpartition(".")[0]
+    _provide_package(package)
+    source = Path(file).read_bytes()
+    tree = ast.parse(source, file)
+    rewrite_asserts(tree, source, file)
+    module = types.ModuleType(name)
+    module.__file__, module.__package__ = file, package
+    sys.modules[name] = module
+    try:
+        exec(compile(tree, file, "exec", dont_inherit=True), module.__dict__)
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+def _provide_package(name: str) -> None:
+    """Import a package, or make an empty one: pytest names modules after any folder they are in."""
+    if not name or name in sys.modules:
+        return
+    _provide_package(name.rpartition(".")[0])
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError:
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = []

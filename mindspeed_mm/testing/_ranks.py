@@ -1,0 +1,64 @@
+"""Run a function on several ranks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from ._pool import preload, shared_pool
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 180.0
+
+
+def run_ranks(
+    function: Callable[..., T],
+    *args: Any,
+    tp: int = 1,
+    cp: int = 1,
+    dp: int = 1,
+    pp: int = 1,
+    world_size: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    **settings: Any,
+) -> list[T]:
+    """Call `function(parallel, *args)` on tp x cp x dp x pp processes; return each rank's result.
+
+    Every call starts in a new process group, with one thread, torch's default settings, and the
+    seed 0 on all ranks. The first exception on any rank is raised here, with that rank's traceback
+    as its cause.
+
+    Args:
+        function: any function, closure or lambda. It is pickled, like `args` and the results.
+        world_size: instead of a layout. The ranks get a bare process group and no context, and
+            the call is `function(*args)`.
+        timeout: seconds after which a `RankError` shows where each rank is stuck.
+        settings: for `initialize_model_parallel`, such as `sequence_parallel=False`.
+    """
+    __tracebackhide__ = True
+    sizes = {"tp": tp, "cp": cp, "dp": dp, "pp": pp}
+    for name, size in {**sizes, "world_size": 1 if world_size is None else world_size}.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, got {size!r}.")
+    if world_size is None:
+        preload("mindspeed_mm.parallel")
+        call = partial(_call_in_context, function, args, tp, cp, pp, settings)
+        return shared_pool().run(call, tp * cp * dp * pp, timeout)
+    if layout := {name: size for name, size in sizes.items() if size > 1} | settings:
+        raise ValueError(
+            f"world_size={world_size} gives a bare process group, which has no use for {layout}. "
+            "Give either world_size or a layout."
+        )
+    return shared_pool().run(partial(function, *args), world_size, timeout)
+
+
+def _call_in_context(
+    function: Callable[..., T], args: tuple, tp: int, cp: int, pp: int, settings: dict[str, Any]
+) -> T:
+    from mindspeed_mm.parallel import initialize_model_parallel
+
+    parallel = initialize_model_parallel(tp, cp, pipeline_model_parallel_size=pp, **settings)
+    dist.barrier()  # every rank has connected to its new groups
+    return function(parallel, *args)
