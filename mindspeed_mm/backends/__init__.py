@@ -1,0 +1,55 @@
+"""Devices and fused kernels: the only part of the package that knows what it runs on."""
+
+from .attend import attention, autocast_inputs, block_backward, block_forward
+from .devices import (
+    collective_library,
+    describe_device,
+    detect_device_type,
+    device_count,
+    device_rng_state,
+    seed_device,
+    select_device,
+    set_device_rng_state,
+    supports_float64,
+    synchronize,
+)
+from .dispatch import FallbackError, FallbackWarning, forbid_fallback, kernel_for
+from .elementwise import rms_norm, rotate, swiglu
+from .kernel import KERNEL_LAYOUTS
+from .mask import AttentionMask
+from .paged import paged_attention, preferred_block_size
+from .pages import PagedCache, PagedPlan
+from .tiling import merge_blocks
+from .tracing import profiler_range
+
+__all__ = [
+    "KERNEL_LAYOUTS",
+    "AttentionMask",
+    "FallbackError",
+    "FallbackWarning",
+    "PagedCache",
+    "PagedPlan",
+    "attention",
+    "autocast_inputs",
+    "block_backward",
+    "block_forward",
+    "collective_library",
+    "describe_device",
+    "detect_device_type",
+    "device_count",
+    "device_rng_state",
+    "forbid_fallback",
+    "kernel_for",
+    "merge_blocks",
+    "paged_attention",
+    "preferred_block_size",
+    "profiler_range",
+    "rms_norm",
+    "rotate",
+    "seed_device",
+    "select_device",
+    "set_device_rng_state",
+    "supports_float64",
+    "swiglu",
+    "synchronize",
+]

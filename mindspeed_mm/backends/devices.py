@@ -1,0 +1,163 @@
+"""Find and select this process's device, and reach its random generator."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+Device = str | torch.device
+
+_DEVICE_VARIABLE = "MINDSPEED_MM_DEVICE"
+_COLLECTIVE_LIBRARIES = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}  # in order of preference
+_REMEDIES = {
+    "npu": "Install the `npu` extra, source CANN's set_env.sh and check ASCEND_RT_VISIBLE_DEVICES",
+    "cuda": "Install a CUDA build of torch and check the driver and CUDA_VISIBLE_DEVICES",
+}
+
+
+def type_of(device: Device) -> str:
+    """Return "npu" for "npu:3", also where torch does not know that device."""
+    return device.type if isinstance(device, torch.device) else device.partition(":")[0]
+
+
+def _known_type(device: Device, source: str = "device") -> str:
+    kind = type_of(device)
+    if kind not in _COLLECTIVE_LIBRARIES:
+        raise ValueError(
+            f"{source}={str(device)!r} is not supported. Use one of {list(_COLLECTIVE_LIBRARIES)}."
+        )
+    return kind
+
+
+@functools.cache
+def _load_torch_npu() -> bool:
+    if importlib.util.find_spec("torch_npu") is None:
+        return False
+    try:
+        importlib.import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        warnings.warn(f"No NPU is used, because torch_npu fails to load: {error}", stacklevel=2)
+        return False
+    return True
+
+
+def device_count(type: str) -> int:
+    """Return how many devices of this type the process sees. The CPU counts as one."""
+    kind = _known_type(type)
+    if kind == "npu" and not _load_torch_npu():
+        return 0
+    module = torch.get_device_module(kind)
+    return module.device_count() if module.is_available() else 0
+
+
+def detect_device_type() -> str:
+    """Return the type that MINDSPEED_MM_DEVICE names, else the first present of npu, cuda, cpu."""
+    if chosen := os.environ.get(_DEVICE_VARIABLE, "").strip().lower():
+        return _known_type(chosen, _DEVICE_VARIABLE)
+    return next(kind for kind in _COLLECTIVE_LIBRARIES if device_count(kind))
+
+
+def select_device(device: Device | None = None) -> torch.device:
+    """Make a device current and return it.
+
+    None detects the type. Without an index, the index is LOCAL_RANK modulo the device count, so
+    that ranks share devices when there are more of them.
+    """
+    if device is None:
+        device = detect_device_type()
+    kind = _known_type(device)
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = device_count(kind)
+    if count == 0:
+        raise RuntimeError(
+            f"The device {str(device)!r} was requested, but this process sees no {kind} device. "
+            f"{_REMEDIES[kind]}, or use 'cpu'."
+        )
+    index = torch.device(device).index
+    if index is None:
+        index = int(os.environ.get("LOCAL_RANK", "0")) % count
+    if index >= count:
+        raise RuntimeError(
+            f"The device {str(device)!r} was requested, but this process sees {count} {kind} "
+            f"device(s). Use an index below {count}, or leave it out."
+        )
+    torch.get_device_module(kind).set_device(index)
+    return torch.device(kind, index)
+
+
+def collective_library(device: Device) -> str:
+    """Return the name of the torch.distributed back end for this device."""
+    return _COLLECTIVE_LIBRARIES[_known_type(device)]
+
+
+def supports_float64(device: Device) -> bool:
+    """Say whether float64 is real on this device. An NPU quietly computes in float32."""
+    return type_of(device) != "npu"
+
+
+def synchronize(device: Device) -> None:
+    """Wait for the work that is queued on the device."""
+    torch.get_device_module(_known_type(device)).synchronize(torch.device(device))
+
+
+def describe_device(device: Device) -> str:
+    """Return one line about the device, for people."""
+    kind = _known_type(device)
+    if kind == "cpu":
+        vectors = torch.backends.cpu.get_cpu_capability()
+        return f"{platform.machine()} CPU, {vectors}, {torch.get_num_threads()} thread(s)"
+    properties = torch.get_device_module(kind).get_device_properties(torch.device(device))
+    return f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
+
+
+def _generator(device: Device) -> torch.Generator:
+    kind = type_of(device)
+    if kind == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(kind)
+    current = module.current_device()  # also initialises the generators
+    index = torch.device(device).index
+    return module.default_generators[current if index is None else index]
+
+
+def _accelerator_generator(device: Device | None) -> torch.Generator | None:
+    device = device or detect_device_type()
+    return None if type_of(device) == "cpu" else _generator(device)
+
+
+def device_rng_state(device: Device | None = None) -> Tensor | None:
+    """Return the state of the accelerator's default generator, or None on the CPU."""
+    generator = _accelerator_generator(device)
+    return None if generator is None else generator.get_state()
+
+
+def set_device_rng_state(state: Tensor | None, device: Device | None = None) -> None:
+    """Restore what `device_rng_state` returned. Does nothing for None, or on the CPU."""
+    if state is not None and (generator := _accelerator_generator(device)) is not None:
+        generator.set_state(state.cpu())
+
+
+def seed_device(seed: int, device: Device | None = None) -> None:
+    """Seed the accelerator's default generator, and leave the CPU's alone."""
+    if (generator := _accelerator_generator(device)) is not None:
+        generator.manual_seed(seed)
+
+
+@contextmanager
+def forked_generator(device: Device, seed: int) -> Iterator[None]:
+    """Seed the default generator of any device for a while, then put its state back."""
+    generator = _generator(device)
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)

@@ -1,0 +1,92 @@
+"""Choose a kernel, and speak up when the choice is the quadratic one."""
+
+import os
+import warnings
+from types import ModuleType
+
+import torch
+
+from . import cpu, cuda, npu
+from .devices import Device, type_of
+from .kernel import Case, Kernel
+from .mask import AttentionMask
+from .quadratic import QUADRATIC
+from .tracing import run_when_traced
+
+# Each module has `choose_kernel`, `attend_to_pages` and `PAGE_SIZE`.
+BACKENDS: dict[str, ModuleType] = {"npu": npu, "cuda": cuda, "cpu": cpu, "meta": cpu}
+
+_FORBID_VARIABLE = "MINDSPEED_MM_FORBID_FALLBACK"
+_forbidden: bool | None = None
+_reported: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """Attention runs on the quadratic path."""
+
+
+class FallbackError(RuntimeError):
+    """Attention would run on the quadratic path, and that is forbidden."""
+
+
+def forbid_fallback(enabled: bool | None = True) -> None:
+    """Make a fall to the quadratic path an error in this process.
+
+    False allows it, with a warning. None leaves the choice to MINDSPEED_MM_FORBID_FALLBACK.
+    """
+    global _forbidden
+    _forbidden = enabled
+
+
+def _is_forbidden() -> bool:
+    if _forbidden is not None:
+        return _forbidden
+    value = os.environ.get(_FORBID_VARIABLE, "")
+    return value.strip().lower() not in ("", "0", "false", "no", "off")
+
+
+@run_when_traced
+def _report_fallback(reason: str) -> None:
+    problem = f"Attention has to hold all Sq x Sk scores in memory, because {reason}."
+    if _is_forbidden():
+        raise FallbackError(
+            f"{problem} Avoid that case, or allow it: call forbid_fallback(False) or unset "
+            f"{_FORBID_VARIABLE}."
+        )
+    if reason not in _reported:
+        _reported.add(reason)
+        warnings.warn(f"{problem} The result is the same.", FallbackWarning, stacklevel=5)
+
+
+def _fused_kernel(case: Case, trains_mask: bool) -> Kernel | str:
+    kind = type_of(case.device)
+    if kind not in BACKENDS:
+        return f"there is no fused kernel for {kind} devices"
+    if trains_mask:
+        return "the mask requires a gradient"
+    return BACKENDS[kind].choose_kernel(case)
+
+
+def choose_kernel(case: Case, trains_mask: bool = False) -> Kernel:
+    """Return the kernel to run, after a warning or an error if it is the quadratic one."""
+    choice = _fused_kernel(case, trains_mask)
+    if isinstance(choice, str):
+        _report_fallback(choice)
+        return QUADRATIC
+    return choice
+
+
+def kernel_for(
+    device: Device,
+    dtype: torch.dtype,
+    head_dim: int,
+    mask: AttentionMask | None = None,
+    dropout: float = 0.0,
+    *,
+    num_heads: int = 1,
+) -> str:
+    """Name the kernel that `attention` would take: "cuda_flash", say, or "quadratic (why)"."""
+    tensor = None if mask is None else mask.tensor
+    case = Case(device, dtype, num_heads, head_dim, tensor is not None, dropout > 0)
+    choice = _fused_kernel(case, tensor is not None and tensor.requires_grad)
+    return f"{QUADRATIC.name} ({choice})" if isinstance(choice, str) else choice.name

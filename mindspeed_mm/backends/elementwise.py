@@ -1,0 +1,53 @@
+"""RMS norm, rotary positions and SwiGLU: fused on an NPU, plain operators elsewhere."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import npu
+from .dispatch import BACKENDS
+
+
+def _on_npu(x: Tensor) -> bool:
+    return BACKENDS.get(x.device.type) is npu
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Normalise the last axis in at least float32, cast back, then multiply by the weight."""
+    if _on_npu(x) and (fused := npu.rms_norm(x, weight, eps)) is not None:
+        return fused
+    normed = F.rms_norm(x, x.shape[-1:], None, eps).to(x.dtype)  # autocast may have widened it
+    return normed if weight is None else normed * weight
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turn pairs of features by the tables' angles, in the promoted dtype, and cast back.
+
+    Args:
+        x: [S, B, N, D], with D even.
+        cos, sin: [S, B|1, 1, D], each pair's angle at both of its features.
+        interleaved: whether feature 2i pairs with 2i + 1, rather than i with i + D/2.
+    """
+    width = x.shape[-1]
+    if width % 2 or cos.shape[-1] != width or sin.shape[-1] != width:
+        raise ValueError(
+            f"Rotation needs an even head width and tables of that full width, but x is "
+            f"{list(x.shape)}, cos is {list(cos.shape)} and sin is {list(sin.shape)}."
+        )
+    wide = x.to(torch.promote_types(x.dtype, cos.dtype))
+    if _on_npu(x) and (fused := npu.rotate(wide, cos, sin, interleaved)) is not None:
+        return fused.to(x.dtype)
+    if interleaved:
+        first, second = wide.unflatten(-1, (width // 2, 2)).unbind(-1)
+        quarter_turn = torch.stack((-second, first), -1).flatten(-2)
+    else:
+        first, second = wide.chunk(2, -1)
+        quarter_turn = torch.cat((-second, first), -1)
+    return torch.addcmul(wide * cos, quarter_turn, sin).to(x.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return silu(gate) * up."""
+    if _on_npu(gate) and (fused := npu.swiglu(gate, up)) is not None:
+        return fused
+    return F.silu(gate) * up

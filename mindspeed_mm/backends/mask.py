@@ -1,0 +1,211 @@
+"""Attention masks that stay symbolic until a kernel needs a tensor."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Segments = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Box(NamedTuple):
+    """Queries `top` to `bottom` and keys `left` to `right` of the scores, ends excluded."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+
+@dataclass(frozen=True)
+class AttentionMask:
+    """Which keys each query sees. A key is visible only if every part lets it be.
+
+    Attributes:
+        tensor: [B|1, N|1, Sq|1, Sk]. Boolean True hides a key; floats are added to the scores.
+        before, after: query i sees key j when i + d - before <= j <= i + d + after, with
+            d = Sk - Sq. Either may be negative, and None is unbounded. Causal is `after=0`.
+        segments: cumulative query bounds and key bounds, each with a leading zero, shared by the
+            batch. A query sees only its own segment's keys. The band stays in global positions.
+    """
+
+    tensor: Tensor | None = None
+    before: int | None = None
+    after: int | None = None
+    segments: Segments | None = None
+
+    def __post_init__(self) -> None:
+        if self.tensor is not None:
+            _check_tensor(self.tensor)
+        if self.segments is not None:
+            _check_segments(*self.segments)
+
+    def heads(self, heads: range) -> "AttentionMask":
+        """Return the mask of some query heads."""
+        if self.tensor is None or self.tensor.shape[1] == 1:
+            return self
+        tensor = self.tensor[:, heads.start : heads.stop : heads.step]
+        return AttentionMask(tensor, self.before, self.after, self.segments)
+
+    def block(self, rows: range, columns: range, sq: int, sk: int) -> "AttentionMask | None":
+        """Return the mask of a block of the Sq x Sk scores, less the parts that hide nothing in it.
+
+        None means that the band and the segments hide the whole block, or that it is empty.
+        """
+        for part, length in ((rows, sq), (columns, sk)):
+            if part and (part.step != 1 or part.start < 0 or part.stop > length):
+                raise ValueError(f"A block takes consecutive positions below {length}, not {part}.")
+        return crop(self, Box(rows.start, rows.stop, columns.start, columns.stop), sq, sk)
+
+    def visible(self, sq: int, sk: int) -> int:
+        """Count the scores of one head and sample that the band and the segments leave."""
+        low, high = _diagonals(self, sq, sk)
+        boxes = visible_boxes(self, sq, sk)
+        return sum(_count_up_to(high, box) - _count_up_to(low - 1, box) for box in boxes)
+
+
+def _check_tensor(tensor: Tensor) -> None:
+    if tensor.dim() != 4:
+        raise ValueError(
+            f"A mask tensor is [B|1, N|1, Sq|1, Sk], but its shape is {list(tensor.shape)}. "
+            "Key padding [B, Sk] goes in as mask[:, None, None]."
+        )
+    if tensor.dtype != torch.bool and not tensor.is_floating_point():
+        raise TypeError(
+            f"A mask is boolean (True hides a key) or floating (added to the scores), not "
+            f"{tensor.dtype}. If 1 marks the keys to keep, pass `mask == 0`."
+        )
+
+
+def _check_segments(queries: tuple[int, ...], keys: tuple[int, ...]) -> None:
+    rising = all(a <= b for bounds in (queries, keys) for a, b in pairwise(bounds))
+    if len(queries) != len(keys) or not queries or queries[0] or keys[0] or not rising:
+        raise ValueError(
+            "Segments are two equally long tuples of bounds that start at 0 and never fall, such "
+            f"as (0, 3, 4, 8) for lengths 3, 1 and 4, but they are {queries} and {keys}."
+        )
+
+
+def check_fits(mask: AttentionMask, batch: int, heads: int, sq: int, sk: int) -> None:
+    """Raise unless the mask describes scores of this shape."""
+    if mask.tensor is not None:
+        b, n, rows, columns = mask.tensor.shape
+        if columns != sk or any(x != 1 and x != y for x, y in ((b, batch), (n, heads), (rows, sq))):
+            raise ValueError(
+                f"The mask has shape {list(mask.tensor.shape)}, but these scores need "
+                f"[{batch} or 1, {heads} or 1, {sq} or 1, {sk}] (batch, heads, queries, keys)."
+            )
+    if mask.segments is not None and (mask.segments[0][-1] != sq or mask.segments[1][-1] != sk):
+        raise ValueError(
+            f"The segments end at query {mask.segments[0][-1]} and key {mask.segments[1][-1]}, but "
+            f"there are {sq} queries and {sk} keys. Give padding a segment of its own."
+        )
+
+
+def has_band(mask: AttentionMask) -> bool:
+    return mask.before is not None or mask.after is not None
+
+
+def is_top_left_causal(mask: AttentionMask, sq: int, sk: int) -> bool:
+    """Say whether the band is j <= i, which is what `is_causal` means to most kernels."""
+    return mask.before is None and mask.after is not None and sk + mask.after == sq
+
+
+def _diagonals(mask: AttentionMask, sq: int, sk: int) -> tuple[int, int]:
+    """Return the least and the greatest j - i inside the band."""
+    low = -sq if mask.before is None else sk - sq - mask.before
+    high = sk if mask.after is None else sk - sq + mask.after
+    return low, high
+
+
+def _count_up_to(diagonal: int, box: Box) -> int:
+    """Count the entries of the box with j - i <= diagonal."""
+    width = box.right - box.left
+
+    def staircase(steps: int) -> int:  # 1 + 2 + ..., with no term above the width
+        rising = min(max(steps, 0), width)
+        return rising * (rising + 1) // 2 + max(steps - width, 0) * width
+
+    shift = diagonal - box.left
+    return staircase(box.bottom + shift) - staircase(box.top + shift)
+
+
+def visible_boxes(mask: AttentionMask, sq: int, sk: int) -> list[Box]:
+    """Return the tightest box around what each segment sees. Its every row sees some key."""
+    low, high = _diagonals(mask, sq, sk)
+    queries, keys = mask.segments or ((0, sq), (0, sk))
+    boxes = []
+    for index in range(len(queries) - 1):
+        left, right = keys[index], keys[index + 1]
+        top, bottom = max(queries[index], left - high), min(queries[index + 1], right - low)
+        if top < bottom and left < right and low <= high:
+            boxes.append(Box(top, bottom, max(left, top + low), min(right, bottom + high)))
+    return boxes
+
+
+def crop(mask: AttentionMask, box: Box, sq: int, sk: int) -> AttentionMask | None:
+    """`AttentionMask.block` for bounds that may be symbolic under torch.compile."""
+    top, bottom, left, right = box
+    height, width = bottom - top, right - left
+    if height <= 0 or width <= 0:
+        return None
+    low, high = _diagonals(mask, sq, sk)
+    corner = right - bottom  # the diagonal that the block's own band is measured from
+    before = corner - low if low > left - (bottom - 1) else None
+    after = high - corner if high < right - 1 - top else None
+    tensor = mask.tensor
+    if tensor is not None:
+        tensor = tensor[..., left:right]
+        if tensor.shape[2] != 1:
+            tensor = tensor[:, :, top:bottom]
+    segments = None if mask.segments is None else _crop_segments(mask.segments, box)
+    cropped = AttentionMask(tensor, before, after, segments)
+    return cropped if visible_boxes(cropped, height, width) else None
+
+
+def _crop_segments(segments: Segments, box: Box) -> Segments | None:
+    queries = (min(max(bound, box.top), box.bottom) - box.top for bound in segments[0])
+    keys = (min(max(bound, box.left), box.right) - box.left for bound in segments[1])
+    corners = list(zip(queries, keys, strict=True))
+    kept = [corners[0], *(end for start, end in pairwise(corners) if start != end)]
+    if len(kept) == 2:
+        return None
+    return tuple(query for query, _ in kept), tuple(key for _, key in kept)
+
+
+def fold(mask: AttentionMask, sq: int, sk: int, device: torch.device) -> Tensor | None:
+    """Return all parts of the mask as one tensor, which is Sq x Sk if any part is symbolic."""
+    if not has_band(mask) and mask.segments is None:
+        return mask.tensor
+    low, high = _diagonals(mask, sq, sk)
+    i, j = torch.arange(sq, device=device)[:, None], torch.arange(sk, device=device)
+    hidden = (j < i + low) | (j > i + high)
+    if mask.segments is not None:
+        queries, keys = (torch.tensor(bounds, device=device) for bounds in mask.segments)
+        hidden |= torch.bucketize(i, queries, right=True) != torch.bucketize(j, keys, right=True)
+    if mask.tensor is None:
+        return hidden[None, None]
+    if mask.tensor.dtype == torch.bool:
+        return hidden | mask.tensor
+    return torch.where(hidden, -torch.inf, mask.tensor)
+
+
+def hidden_keys(tensor: Tensor) -> Tensor:
+    """Return where a boolean or additive mask hides a key outright."""
+    return tensor if tensor.dtype == torch.bool else tensor == -torch.inf
+
+
+def blind_rows(mask: AttentionMask, sq: int, sk: int) -> Tensor:
+    """Return [Sq|1, B|1, N|1], True where a query sees no key. The mask must have a tensor."""
+    assert mask.tensor is not None
+    device = mask.tensor.device
+    causal = mask.segments is None and is_top_left_causal(mask, sq, sk)
+    tensor = mask.tensor if causal else fold(mask, sq, sk, device)
+    assert tensor is not None
+    blind, first_visible = hidden_keys(tensor).view(torch.uint8).min(-1)
+    blind = blind.bool()
+    if causal:
+        blind = blind | (first_visible > torch.arange(sq, device=device))
+    return blind.permute(2, 0, 1)

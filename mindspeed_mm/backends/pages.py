@@ -1,0 +1,144 @@
+"""The paged KV cache of one layer, and the plan of one generation step over such caches."""
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .devices import Device
+
+
+class PagedCache:
+    """One layer's `keys` and `values`, each [num_blocks, block_size, Nk, D].
+
+    Token `i` of block `b` is in slot `b * block_size + i`.
+    """
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_key_value_heads: int,
+        head_dim: int,
+        *,
+        dtype: torch.dtype,
+        device: Device,
+    ) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        shape = (num_blocks, block_size, num_key_value_heads, head_dim)
+        # A device kernel may load the unused end of a block, where a NaN would spread. The CPU
+        # reads only what was written, and untouched memory costs it nothing.
+        allocate = torch.empty if torch.device(device).type == "cpu" else torch.zeros
+        self.keys = allocate(shape, dtype=dtype, device=device)
+        self.values = allocate(shape, dtype=dtype, device=device)
+        self._key_slots, self._value_slots = self.keys.flatten(0, 1), self.values.flatten(0, 1)
+
+    def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        """Store [T, Nk, D] keys and values."""
+        self._key_slots.index_copy_(0, slots, k)
+        self._value_slots.index_copy_(0, slots, v)
+
+    def read(self, slots: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """Return [T, Nk, D] keys and values. A slice gives views."""
+        if isinstance(slots, slice):
+            return self._key_slots[slots], self._value_slots[slots]
+        return self._key_slots.index_select(0, slots), self._value_slots.index_select(0, slots)
+
+
+class PagedPlan:
+    """Where one step's tokens go and what they see. Build it once, and give it to every layer.
+
+    The new tokens are packed in the order of the sequences. Each sees the tokens of its own
+    sequence up to itself, so decoding, prefill and chunks of a prefill mix freely.
+
+    Args:
+        new_tokens: how many tokens each sequence adds in this step, at least one.
+        lengths: each sequence's length, the new tokens included.
+        block_tables: each sequence's cache blocks in order, enough for that length.
+    """
+
+    def __init__(
+        self,
+        new_tokens: Sequence[int],
+        lengths: Sequence[int],
+        block_tables: Sequence[Sequence[int]],
+        *,
+        block_size: int,
+        device: Device,
+    ) -> None:
+        _check_sequences(new_tokens, lengths, block_tables, block_size)
+        self.new_tokens, self.lengths = list(new_tokens), list(lengths)
+        self.block_size, self.device = block_size, device
+        self.query_bounds = [0, *accumulate(new_tokens)]
+        used = [-(-length // block_size) for length in lengths]
+        self._table = np.zeros((len(used), max(used, default=0)), dtype=np.int64)
+        for row, table, count in zip(self._table, block_tables, used, strict=True):
+            row[:count] = table[:count]
+        if self._table.min(initial=0) < 0:
+            raise ValueError(f"Block ids start at 0, but a table holds {self._table.min()}.")
+        self.blocks_needed = int(self._table.max(initial=-1)) + 1
+        self.new_slots = self._last_slots(self.new_tokens)
+        # What a back end works out for the first layer and reuses for the others.
+        self.prepared: dict[Hashable, Any] = {}
+
+    def slots(self, sequences: Any, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the cache slots of positions in sequences; the two broadcast."""
+        blocks, offsets = np.divmod(positions, self.block_size)
+        return self._table[sequences, blocks] * self.block_size + offsets
+
+    def _last_slots(self, counts: list[int]) -> Tensor:
+        """Return the slots of each sequence's last `counts` tokens, end to end."""
+        sequences = np.repeat(np.arange(len(counts)), counts)
+        shifts = np.array(self.lengths, dtype=np.int64) - np.cumsum(counts, dtype=np.int64)
+        positions = np.arange(len(sequences)) + shifts[sequences]
+        return torch.as_tensor(self.slots(sequences, positions), device=self.device)
+
+    def _int32(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    @cached_property
+    def all_slots(self) -> Tensor:
+        return self._last_slots(self.lengths)
+
+    @cached_property
+    def block_table(self) -> Tensor:
+        return self._int32(self._table)
+
+    @cached_property
+    def query_offsets(self) -> Tensor:
+        return self._int32(self.query_bounds)
+
+    @cached_property
+    def key_offsets(self) -> Tensor:
+        return self._int32([0, *accumulate(self.lengths)])
+
+    @cached_property
+    def key_counts(self) -> Tensor:
+        return self._int32(self.lengths)
+
+
+def _check_sequences(
+    new_tokens: Sequence[int],
+    lengths: Sequence[int],
+    block_tables: Sequence[Sequence[int]],
+    block_size: int,
+) -> None:
+    if not len(new_tokens) == len(lengths) == len(block_tables):
+        raise ValueError(
+            f"A plan needs one of each per sequence, but has {len(new_tokens)} counts of new "
+            f"tokens, {len(lengths)} lengths and {len(block_tables)} block tables."
+        )
+    for index, (new, length, table) in enumerate(
+        zip(new_tokens, lengths, block_tables, strict=True)
+    ):
+        if not 1 <= new <= length <= len(table) * block_size:
+            raise ValueError(
+                f"Sequence {index} adds {new} tokens to reach length {length}, in {len(table)} "
+                f"blocks of {block_size}. It must add at least one token, count the new ones in "
+                "its length, and have blocks for all."
+            )

@@ -1,0 +1,177 @@
+"""Compute a mask that a kernel lacks as blocks that it has, and skip what the mask hides.
+
+| The mask has                          | It is cut into                                      |
+|---------------------------------------|-----------------------------------------------------|
+| rows or columns that are all hidden   | the box around the rest                             |
+| segments                              | a block for each                                    |
+| a causal edge that misses the corner  | a full rectangle and a triangle, merged by their LSE |
+| anything else                         | strips of rows, each with a small mask written out  |
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .kernel import SILENT_LSE, Gradients, Kernel, Options, Result, at_least_float32
+from .mask import AttentionMask, Box, blind_rows, crop, fold, visible_boxes
+from .tracing import profiler_range
+
+
+class Tile(NamedTuple):
+    """A block of the scores, and its own mask."""
+
+    box: Box
+    mask: AttentionMask
+    # The mask is written out only while the tile is computed, so that those never add up.
+    write_out: bool = False
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.box.bottom - self.box.top, self.box.right - self.box.left
+
+    def part(self, box: Box) -> "Tile | None":
+        """Return what lies in a box of the tile's own coordinates, unless all of it is hidden."""
+        mask = crop(self.mask, box, *self.size)
+        if mask is None:
+            return None
+        top, left = self.box.top, self.box.left
+        return Tile(Box(top + box.top, top + box.bottom, left + box.left, left + box.right), mask)
+
+    def kernel_mask(self, device: torch.device) -> AttentionMask:
+        return AttentionMask(fold(self.mask, *self.size, device)) if self.write_out else self.mask
+
+
+# Tiles of the same rows. No two strips share a row.
+Strip = list[Tile]
+
+
+def plan_strips(kernel: Kernel, mask: AttentionMask, sq: int, sk: int, batch: int) -> list[Strip]:
+    """Cover the visible scores, of which there are some rows and columns, with tiles."""
+    whole = Tile(Box(0, sq, 0, sk), mask)
+    if kernel.takes(mask, sq, sk, batch):
+        return [[whole]]
+    return _split(kernel, whole.part(whole.box), batch)
+
+
+def _split(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
+    if tile is None:
+        return []
+    mask, (sq, sk) = tile.mask, tile.size
+    if kernel.takes(mask, sq, sk, batch):
+        return [[tile]]
+    boxes = visible_boxes(mask, sq, sk)
+    extent = Box(boxes[0].top, boxes[-1].bottom, boxes[0].left, boxes[-1].right)
+    if not _covers(extent, sq, sk):
+        boxes = [extent]
+    elif mask.segments is not None:
+        tile = Tile(tile.box, AttentionMask(mask.tensor, mask.before, mask.after))
+    elif strip := _rectangle_and_triangle(kernel, tile, batch):
+        return [strip]
+    elif sq <= kernel.strip_rows:
+        return [[Tile(tile.box, mask, write_out=True)]]
+    else:
+        boxes = [Box(0, sq // 2, 0, sk), Box(sq // 2, sq, 0, sk)]
+    return [strip for box in boxes for strip in _split(kernel, tile.part(box), batch)]
+
+
+def _rectangle_and_triangle(kernel: Kernel, tile: Tile, batch: int) -> Strip:
+    """Cut off the keys that a causal tile shows to all rows, if the kernel takes both parts."""
+    sq, sk = tile.size
+    if tile.mask.before is not None or tile.mask.after is None:
+        return []
+    edge = sk - sq + tile.mask.after
+    parts = [tile.part(Box(0, sq, 0, edge)), tile.part(Box(0, sq, edge, sk))]
+    taken = [p for p in parts if p is not None and kernel.takes(p.mask, *p.size, batch)]
+    return taken if len(taken) == 2 else []
+
+
+def _covers(box: Box, sq: int, sk: int) -> bool:
+    return box.top == 0 and box.bottom == sq and box.left == 0 and box.right == sk
+
+
+def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
+    """Return the tile of a plan that is one call on the whole tensors."""
+    return strips[0][0] if len(strips) == 1 and _covers(strips[0][0].box, sq, sk) else None
+
+
+def merge_blocks(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Combine the results of the same queries over two sets of keys, in at least float32.
+
+    Each `out` is [Sq, B, N, D]. Each `lse` is [Sq, B, N], and -inf where `out` is zero for want
+    of a visible key.
+    """
+    dtype = at_least_float32(torch.promote_types(out_a.dtype, lse_a.dtype))
+    lse_a, lse_b = lse_a.to(dtype), lse_b.to(dtype)
+    share_b = (lse_b - lse_a).sigmoid().masked_fill(lse_b == -torch.inf, 0)
+    out = torch.lerp(out_a.to(dtype), out_b.to(dtype), share_b[..., None])
+    return out, torch.logaddexp(lse_a, lse_b)
+
+
+def _forward_tile(
+    kernel: Kernel, tile: Tile, q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> Result:
+    top, bottom, left, right = tile.box
+    mask = tile.kernel_mask(q.device)
+    with profiler_range(kernel.name):
+        out, lse, state = kernel.forward(q[top:bottom], k[left:right], v[left:right], mask, options)
+    if tile.mask.tensor is not None:  # no kernel reports such rows reliably
+        lse = lse.masked_fill(blind_rows(mask, *tile.size), -torch.inf)
+    return Result(out, lse, state if options.dropout else None)
+
+
+def tiled_forward(
+    kernel: Kernel, strips: list[Strip], q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> Result:
+    """Run the plan. The log-sum-exp is -inf in blind rows, and the state has an entry per tile."""
+    if (tile := only_tile(strips, q.shape[0], k.shape[0])) is not None:
+        result = _forward_tile(kernel, tile, q, k, v, options)
+        return Result(result.out, result.lse, [result.state])
+    out = q.new_zeros(q.shape)
+    lse = q.new_full(q.shape[:3], -torch.inf, dtype=at_least_float32(q.dtype))
+    states = []
+    for strip in strips:
+        results = [_forward_tile(kernel, tile, q, k, v, options) for tile in strip]
+        merged = results[0].out, results[0].lse
+        for result in results[1:]:
+            merged = merge_blocks(*merged, result.out, result.lse)
+        top, bottom, _, _ = strip[0].box
+        out[top:bottom], lse[top:bottom] = merged
+        states += [result.state for result in results]
+    return Result(out, lse, states)
+
+
+def tiled_backward(
+    kernel: Kernel,
+    strips: list[Strip],
+    grad: Tensor,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    options: Options,
+    result: Result,
+) -> Gradients:
+    """Return the gradients of q, k and v. `result` may be merged over more keys than these."""
+    q, k, v = inputs
+    wide = at_least_float32(q.dtype)
+    grad, out = grad.to(q.dtype), result.out.to(q.dtype)
+    lse = result.lse.to(wide).masked_fill(result.lse == -torch.inf, SILENT_LSE)
+    tiles = [tile for strip in strips for tile in strip]
+    states: list[Any] = result.state or [None] * len(tiles)
+
+    def of_tile(tile: Tile, state: Any) -> Gradients:
+        top, bottom, left, right = tile.box
+        tensors = grad[top:bottom], q[top:bottom], k[left:right], v[left:right]
+        final = Result(out[top:bottom], lse[top:bottom], state)
+        with profiler_range(f"{kernel.name}_backward"):
+            return kernel.backward(*tensors, tile.kernel_mask(q.device), options, final)
+
+    if only_tile(strips, q.shape[0], k.shape[0]) is not None:
+        return of_tile(tiles[0], states[0])
+    dq, dk, dv = (x.new_zeros(x.shape, dtype=wide) for x in inputs)
+    for tile, state in zip(tiles, states, strict=True):
+        top, bottom, left, right = tile.box
+        totals = dq[top:bottom], dk[left:right], dv[left:right]
+        for total, share in zip(totals, of_tile(tile, state), strict=True):
+            total.add_(share)
+    return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

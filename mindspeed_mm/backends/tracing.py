@@ -1,0 +1,41 @@
+"""Working beside the profiler, the compiler and fake tensors."""
+
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def profiler_range(name: str) -> AbstractContextManager[Any]:
+    """Name a range in the profiler's trace. Next to free when no profiler runs."""
+    if torch.compiler.is_compiling() or not torch.autograd._profiler_enabled():
+        return nullcontext()
+    return torch.profiler.record_function(name)
+
+
+def run_when_traced(function: _Function) -> _Function:
+    """Have torch.compile call the function while it traces, and keep the result.
+
+    This is `torch.compiler.assume_constant_result` without its import of the whole compiler,
+    which would cost every process a second or more.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def constant(build: Callable[..., Tensor], like: Tensor, *arguments: Hashable) -> Tensor:
+    """Return `build(*arguments, device=like.device)`, kept between calls on real tensors."""
+    if torch.compiler.is_compiling() or type(like) is not Tensor:
+        return build(*arguments, device=like.device)
+    return _kept_constant(build, like.device, *arguments)
+
+
+@functools.lru_cache(maxsize=64)
+def _kept_constant(build: Callable[..., Tensor], device: torch.device, *arguments: Any) -> Tensor:
+    with torch.inference_mode(False):  # training may reuse what generation built
+        return build(*arguments, device=device)
