@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._pool import RankError, preload
+    from ._failure import RankError
+    from ._pool import preload
     from ._ranks import run_ranks
     from ._test_class import DistributedTest, judge_expression
 
@@ -20,7 +21,7 @@ __all__ = [
 # should not wait for torch. `run_ranks`, in turn, must work without pytest.
 _HOMES = {
     "DistributedTest": "_test_class",
-    "RankError": "_pool",
+    "RankError": "_failure",
     "judge_expression": "_test_class",
     "preload": "_pool",
     "run_ranks": "_ranks",

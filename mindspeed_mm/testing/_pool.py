@@ -20,9 +20,10 @@ from typing import Any
 
 import torch
 
+from ._failure import Failure, RankError, describe_death, failures_among, raise_first_failure
 from ._nursery import python_command, run_nursery
 from ._parcel import Surroundings, pack
-from ._worker import Failure, Task, log_file
+from ._worker import Task, log_file
 
 _GRACE = 0.5  # seconds for the other ranks to report once one has failed
 _CLEANUP_TIMEOUT = 20.0
@@ -33,10 +34,6 @@ _WORTH_A_RESTART = 0.2  # seconds of importing that cost each rank more than bei
 _preloaded = [f"{__package__}._worker", "torch._dynamo"]
 
 
-class RankError(RuntimeError):
-    """A rank failed, died or hung. As the cause of another exception, it holds the traceback."""
-
-
 def preload(*modules: str) -> None:
     """Import `modules` once for all ranks, instead of once on each.
 
@@ -44,6 +41,11 @@ def preload(*modules: str) -> None:
     at the top, is always treated so.
     """
     _preloaded.extend(name for name in modules if name not in _preloaded)
+
+
+def can_fork_ranks() -> bool:
+    """A device's driver does not survive a fork, and a mere import may start it."""
+    return sys.platform == "linux" and not torch.accelerator.is_available()
 
 
 class _Rank:
@@ -89,8 +91,7 @@ class Pool:
     def __init__(self, *, clone_caller: bool = False) -> None:
         """With `clone_caller`, ranks inherit this process's imports instead of repeating them."""
         self.owner = os.getpid()
-        # A device's driver does not survive a fork, and a mere import may start it.
-        self._can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
+        self._can_fork = can_fork_ranks()
         self._folder = Path(tempfile.mkdtemp(prefix="mindspeed-mm-ranks-"))
         self._ranks: list[_Rank] = []
         self._learned: set[tuple[str, str | None]] = set()
@@ -125,7 +126,7 @@ class Pool:
                 raise
             if len(outcomes) < world_size or not self._clean_up(ranks):
                 self._stop_ranks()
-        _raise_first_failure(outcomes, world_size)
+        raise_first_failure(outcomes, world_size)
         return [pickle.loads(outcomes[rank]) for rank in range(world_size)]
 
     def close(self) -> None:
@@ -200,7 +201,7 @@ class Pool:
                     if isinstance(outcomes[rank.number], Failure):
                         deadline = min(deadline, time.monotonic() + _GRACE)
                 rank.relay_output()
-        if len(outcomes) < len(ranks) and not _failures(outcomes):
+        if len(outcomes) < len(ranks) and not failures_among(outcomes):
             raise RankError(_describe_hang(ranks, outcomes, task.timeout))
         return outcomes
 
@@ -209,9 +210,8 @@ class Pool:
             return rank.connection.recv()
         except (EOFError, ConnectionError):
             report = rank.crash_report()
-            code = self._stop(rank)
-            how = f"exit code {code}" if code >= 0 else signal.Signals(-code).name
-            raise RankError(f"Rank {rank.number} died with {how}.\n{report}".strip()) from None
+            death = describe_death(rank.number, self._stop(rank))
+            raise RankError(f"{death}\n{report}".strip()) from None
 
     def _clean_up(self, ranks: list[_Rank]) -> bool:
         """Have the ranks leave their groups, and tell whether they are fit for another task."""
@@ -236,10 +236,6 @@ class Pool:
             self._stop(rank)
 
 
-def _failures(outcomes: dict[int, Any]) -> dict[int, Failure]:
-    return {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, Failure)}
-
-
 def _describe_hang(ranks: list[_Rank], outcomes: dict[int, Any], timeout: float) -> str:
     reports = [
         f"Rank {rank.number} has returned."
@@ -248,20 +244,6 @@ def _describe_hang(ranks: list[_Rank], outcomes: dict[int, Any], timeout: float)
         for rank in ranks
     ]
     return "\n\n".join([f"The ranks did not finish within timeout={timeout:g} s.", *reports])
-
-
-def _raise_first_failure(outcomes: dict[int, Any], world_size: int) -> None:
-    __tracebackhide__ = True
-    failures = _failures(outcomes)
-    if not failures:
-        return
-    rank, failure = min(failures.items(), key=lambda item: item[1].time)
-    others = sorted(failures.keys() - {rank})
-    heading = f"Rank {rank} of {world_size} failed" + (f", and then {others}" if others else "")
-    cause = RankError(f"{heading}:\n{failure.traceback}")
-    if failure.exception is None:
-        raise cause
-    raise pickle.loads(failure.exception) from cause
 
 
 _pool: Pool | None = None

@@ -7,8 +7,6 @@ import pickle
 import random
 import signal
 import sys
-import time
-import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -19,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ._failure import Failure
 from ._parcel import Surroundings
 
 
@@ -29,13 +28,6 @@ class Task:
     world_size: int
     store: Path
     timeout: float
-
-
-@dataclass(frozen=True)
-class Failure:
-    time: float
-    traceback: str
-    exception: bytes | None  # None if it cannot be pickled
 
 
 def log_file(folder: Path, rank: int, kind: str) -> Path:
@@ -55,7 +47,7 @@ def serve(connection: Connection, rank: int, folder: Path) -> None:
             # Groups stay open until every rank is through. Closing them now would bury the
             # first cause of a failure under the peers' broken connections.
             connection.recv()
-            _leave_groups()
+            leave_groups()
             connection.send(None)
 
 
@@ -79,46 +71,26 @@ def _run(task: Task, rank: int) -> bytes | Failure:
         _join_group(task, rank)
         call = pickle.loads(task.call)
         _reset_torch()
+        sys.argv[1:] = []  # pytest's own, if we are a copy of its process
         return cloudpickle.dumps(call())
     except BaseException as error:  # pytest's skip and fail are no Exceptions
-        return Failure(time.monotonic(), _format(error), _pickled(error))
+        return Failure.of(error)
 
 
-def _format(error: BaseException) -> str:
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
-
-
-def _pickled(error: BaseException) -> bytes | None:
-    pytest = sys.modules.get("pytest")
-    if pytest is not None:
-        # These cannot be pickled, so the caller raises them anew.
-        for outcome in (pytest.skip, pytest.xfail):
-            if isinstance(error, outcome.Exception):
-                return cloudpickle.dumps(_Call(outcome, error.msg))
-    try:
-        data = cloudpickle.dumps(error)
-        return data if str(pickle.loads(data)) == str(error) else None
-    except Exception:
-        return None
-
-
-class _Call:
-    """Unpickling this calls `function(argument)`."""
-
-    def __init__(self, function: object, argument: object) -> None:
-        self.reduced = (function, (argument,))
-
-    def __reduce__(self) -> tuple:
-        return self.reduced
+def rank_environment(rank: int, world_size: int) -> dict[str, str]:
+    """torchrun's variables for a job on one host, with gloo kept to loopback."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", loopback),
+    }
 
 
 def _join_group(task: Task, rank: int) -> None:
-    size = str(task.world_size)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.update(rank_environment(rank, task.world_size))
     dist.init_process_group(
         "gloo",
         store=dist.FileStore(str(task.store), task.world_size),
@@ -141,7 +113,7 @@ def _reset_torch() -> None:
     random.seed(0)
 
 
-def _leave_groups() -> None:
+def leave_groups() -> None:
     if context := sys.modules.get("mindspeed_mm.parallel.context"):
         context.destroy_all()
     if dist.is_initialized():

@@ -1,0 +1,53 @@
+# Each target sets up .venv by itself. To use an environment that you already have, such as one
+# with torch_npu, name its interpreter; nothing is then installed unless you run `make install`:
+#
+#     make test PYTHON=python3
+#     make demo IMAGE=photo.jpg
+
+.PHONY: help demo test lint test-slow install clean
+
+ifeq ($(origin PYTHON),command line)
+DEMO_SETUP :=
+DEV_SETUP :=
+else
+PYTHON := .venv/bin/python
+DEMO_SETUP := .venv/.installed-demo
+DEV_SETUP := .venv/.installed-dev
+endif
+
+# Several of the pinned versions need Python 3.11. On 3.10, only torch is pinned.
+PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" if sys.version_info >= (3, 11) else "torch==2.13.0")')
+
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+
+demo: $(DEMO_SETUP) ## Classify a photograph with a pretrained ViT on 8 ranks
+	$(PYTHON) examples/classify_image.py $(if $(IMAGE),"$(IMAGE)")
+
+test: lint ## Check style, types and imports, then run the tests
+	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+lint: $(DEV_SETUP) ## Only check style, types and imports
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+test-slow: $(DEV_SETUP) ## Run the tests that need pretrained weights or minutes
+	$(PYTHON) -m pytest -m slow $(PYTEST_ARGS)
+
+install: $(DEV_SETUP) ## Install the package and its development tools
+	$(if $(DEV_SETUP),,$(PYTHON) -m pip install -e ".[dev]")
+
+clean: ## Remove .venv, build products and caches
+	rm -rf .venv build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+.venv/bin/python:
+	python3 -m venv .venv
+
+.venv/.installed-%: pyproject.toml constraints.txt | .venv/bin/python
+	@echo "Installing the package with its '$*' extra into .venv"
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check $(PINS) -e ".[$*]"
+	@touch $@

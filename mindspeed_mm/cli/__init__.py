@@ -1,0 +1,34 @@
+"""The `mindspeed-mm` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mindspeed_mm import __version__
+
+from .errors import one_line_errors
+
+__all__ = ["main", "one_line_errors"]
+
+COMMANDS: dict[str, str] = {}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit code."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="mindspeed-mm",
+        description="Transformer blocks that give one device's numbers in any parallel layout.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    with one_line_errors("mindspeed-mm"):
+        for name, summary in COMMANDS.items():
+            subparser = subparsers.add_parser(name, help=summary, description=summary)
+            # Only the chosen command is imported: that takes seconds, and may need an extra.
+            if name in argv[:1]:
+                command = importlib.import_module(f".{name.replace('-', '_')}", __name__)
+                command.add_arguments(subparser)
+        arguments = parser.parse_args(argv)
+        return command.run(arguments) or 0

@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from mindspeed_mm.cli import launcher
+from mindspeed_mm.cli.launcher import launch
+from mindspeed_mm.testing import RankError, run_ranks
+from tests.cli import programs
+from tests.processes import environment, pids_in, running, wait_until
+
+
+def test_local_ranks_meet_on_loopback():
+    assert launch(programs.sum_of_ranks, 10, world_size=3) == (0, 33, "127.0.0.1")
+
+
+def test_one_rank_runs_in_this_process():
+    assert launch(os.getpid, world_size=1) == os.getpid()
+
+
+def test_a_running_job_is_joined():
+    results = run_ranks(lambda: launch(os.getpid, world_size=2) == os.getpid(), world_size=2)
+    assert results == [True, True]
+
+
+def test_the_first_cause_is_raised(tmp_path):
+    with pytest.raises(ValueError, match="no such width: 7") as caught:
+        launch(programs.last_rank_raises, tmp_path, world_size=3)
+    assert "Rank 2 of 3 failed" in str(caught.value.__cause__)
+    assert [running(pid) for pid in pids_in(tmp_path)] == [False] * 3
+
+
+def test_a_death_ends_the_other_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "_FAILURE_GRACE", 0.2)
+    with pytest.raises(RankError, match="Rank 1 died with SIGKILL"):
+        launch(programs.last_rank_dies, tmp_path, world_size=2)
+    assert [running(pid) for pid in pids_in(tmp_path)] == [False] * 2
+
+
+@pytest.mark.parametrize(("end", "exit_code", "finished"), [("terminate", 0, 2), ("kill", -9, 0)])
+def test_no_process_outlives_the_launcher(tmp_path, end, exit_code, finished):
+    command = [sys.executable, programs.__file__, "finish_when_asked", tmp_path]
+    with subprocess.Popen(command, env=environment()) as process:
+        try:
+            wait_until(lambda: len(pids_in(tmp_path)) == 2)
+            family = psutil.Process(process.pid).children(recursive=True)
+            getattr(process, end)()
+            assert process.wait(60) == exit_code
+        finally:
+            process.kill()
+    wait_until(lambda: not any(running(member.pid) for member in family))
+    assert len(list(tmp_path.glob("*.finished"))) == finished

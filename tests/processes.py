@@ -1,0 +1,34 @@
+"""Watching processes that a test has started."""
+
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+def environment():
+    """For a subprocess that imports this checkout, whether or not it is installed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path}
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"Still not so after {timeout} s."
+        time.sleep(0.05)
+
+
+def pids_in(folder):
+    """Processes announce themselves by creating `<pid>.pid`."""
+    return [int(file.stem) for file in folder.glob("*.pid")]
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
