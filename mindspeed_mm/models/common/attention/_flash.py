@@ -1,0 +1,101 @@
+"""The attention kernel as a module, for layers that bring their own projections."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.attention import AttentionPlan, Kernel, attend
+from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.tokens import TokenAxes
+from mindspeed_mm.parallel.topology import ALONE
+
+from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
+from ._masks import CumulativeLengths, Scores, build_mask
+
+
+class FlashAttention(ParallelLayer):
+    """Fused attention over whichever heads the caller holds.
+
+    Args:
+        softmax_scale: what the scores are multiplied by; 1/sqrt(head size) if None.
+        fa_layout: the NPU kernel's inner layout. It changes no result.
+        context_parallel: True if the inputs are this CP rank's chunks, False if they hold the
+            whole sequence. None follows MindSpeed-MM: whole under Ulysses, where the caller
+            makes the all-to-alls, and chunks under the ring and the hybrid.
+    """
+
+    def __init__(
+        self,
+        softmax_scale: float | None = None,
+        attention_dropout: float = 0.0,
+        fa_layout: str = "sbh",
+        *,
+        causal: bool = False,
+        sliding_window: int | None = None,
+        context_parallel: bool | None = None,
+        parallel: ParallelContext | None = None,
+    ) -> None:
+        super().__init__(parallel)
+        check_kernel_options(attention_dropout, fa_layout, sliding_window)
+        self.softmax_scale, self.attention_dropout = softmax_scale, attention_dropout
+        self.fa_layout, self.causal, self.sliding_window = fa_layout, causal, sliding_window
+        if context_parallel is None:
+            context_parallel = self.parallel.groups.ring.size > 1
+        self.context_parallel = context_parallel
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        cu_seqlens: CumulativeLengths | None = None,
+        partition: Partition | None = None,
+        key_partition: Partition | None = None,
+    ) -> Tensor:
+        """Map [s, b, h, e] to [s, b, h e]. Keys and values may have fewer heads.
+
+        The mask covers the whole sequence, and the heads that this rank passes in.
+        """
+        self.parallel.check_usable()
+        dropout = self.attention_dropout if self.training else 0.0
+
+        def inspect() -> list[Held]:
+            held = inspect_heads(query, key, value)
+            if query.shape[2] != _ratio(query, key) * key.shape[2]:
+                raise ValueError(
+                    f"{query.shape[2]} query heads must be a multiple of {key.shape[2]} key heads."
+                )
+            return held
+
+        axes = TokenAxes(self.parallel.groups.cp if self.context_parallel else ALONE, ALONE)
+        if axes.size == 1:
+            queries, keys = (axes.balanced(held.tokens) for held in inspect())
+        else:
+            keys_cut = partition if key_partition is None else key_partition
+            queries, keys = locate(
+                self.parallel,
+                [Stream("query", axes, partition), Stream("key", axes, keys_cut)],
+                inspect,
+                lambda: common_facts(query, query.shape[1], None, cu_seqlens, dropout > 0),
+            )
+        mask = build_mask(
+            attention_mask,
+            Scores(query.shape[1], query.shape[2], queries.length, keys.length),
+            causal=self.causal,
+            window=self.sliding_window,
+            cu_seqlens=cu_seqlens,
+        )
+        heads = Heads(Span(0, query.shape[2]), _ratio(query, key))
+        kernel = Kernel(self.softmax_scale, dropout, self.fa_layout)
+        groups = self.parallel.groups
+        plan = AttentionPlan(groups, heads, queries.over_cp, keys.over_cp, mask, kernel)
+        return attend(plan, query, key, value).flatten(2)
+
+
+def _ratio(query: Tensor, key: Tensor) -> int:
+    return max(query.shape[2] // max(key.shape[2], 1), 1)

@@ -1,0 +1,459 @@
+"""`ParallelAttention`: projections cut over TP ranks, around attention cut over CP ranks.
+
+Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm.models.common.dropout import Dropout
+from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
+from mindspeed_mm.models.common.normalize import normalize
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.attention import AttentionPlan, Kernel, attend
+from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.sharding import Part
+from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
+from mindspeed_mm.parallel.topology import ALONE
+
+from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
+from ._masks import CumulativeLengths, Scores, build_mask
+from ._qk_norm import RMSNormAcrossHeads
+
+QKV = tuple[Tensor, Tensor, Tensor]
+Rotary = Tensor | Sequence[Tensor | None] | None
+
+
+class AttnType(Enum):
+    self_attn = 1
+    cross_attn = 2
+
+
+class Rope(Protocol):
+    def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor, /) -> Tensor:
+        """Rotate [s/cp, b, h/tp, e] by a table that has the positions on dim 0."""
+
+
+class KeyValueCache(Protocol):
+    def attend(self, layer: ParallelAttention, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
+        """Store `layer`'s new keys and values, and attend to all. Shapes are [s, b, h/tp, e]."""
+
+
+class ParallelAttention(ParallelLayer):
+    """Multi-head attention that gives one device's numbers in any layout.
+
+    Any length and any head count will do; a rank may be left without tokens or heads.
+
+    Args:
+        query_dim: the width of the input and of the output.
+        key_dim: the width of `key`; `query_dim` if None.
+        hidden_size: heads times head size.
+        dropout: the rate on the output and, unless `attention_dropout` is given, on the scores.
+        norm_type: "layernorm" or "rmsnorm", for the QK norm.
+        is_qkv_concat: whether self-attention has one `proj_qkv`. Its bias is `proj_q_bias`.
+        is_kv_concat: whether cross-attention has one `proj_kv`. Its bias is `proj_k_bias`.
+        fa_layout: the NPU kernel's inner layout. It changes no result.
+        rope: an object with `apply_rotary_pos_emb(tokens, freqs)`.
+        split_kv_in_forward: False if `key` is whole over CP; it is still cut over TP under SP.
+        num_key_value_heads: fewer than the query heads for grouped or multi-query attention.
+        causal: whether a query sees no later key. Unequal lengths align at their ends.
+        sliding_window: a query sees only keys that are fewer than this many positions away.
+        whole_key: whether `key` is whole on every rank.
+        qk_norm_across_heads: whether the RMS norm spans all heads, not each head alone.
+        softmax_scale: what the scores are multiplied by; 1/sqrt(head size) if None.
+    """
+
+    def __init__(
+        self,
+        query_dim: int,
+        key_dim: int | None,
+        num_attention_heads: int,
+        hidden_size: int,
+        proj_q_bias: bool = False,
+        proj_k_bias: bool = False,
+        proj_v_bias: bool = False,
+        proj_out_bias: bool = False,
+        dropout: float = 0.0,
+        use_qk_norm: bool = False,
+        norm_type: str | None = None,
+        norm_elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        is_qkv_concat: bool = False,
+        attention_type: AttnType = AttnType.self_attn,
+        is_kv_concat: bool = False,
+        fa_layout: str = "sbh",
+        rope: Rope | None = None,
+        split_kv_in_forward: bool = True,
+        *,
+        num_key_value_heads: int | None = None,
+        causal: bool = False,
+        sliding_window: int | None = None,
+        whole_key: bool = False,
+        attention_dropout: float | None = None,
+        qk_norm_across_heads: bool = False,
+        softmax_scale: float | None = None,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+    ) -> None:
+        super().__init__(parallel, sequence_parallel)
+        self.query_dim, self.key_dim = query_dim, query_dim if key_dim is None else key_dim
+        self.hidden_size, self.attention_type = hidden_size, _attention_type(attention_type)
+        self.causal, self.sliding_window, self.rope = causal, sliding_window, rope
+        self.whole_key, self.split_kv_in_forward = whole_key, split_kv_in_forward
+        self.fa_layout, self.softmax_scale = fa_layout, softmax_scale
+        self.attention_dropout = dropout if attention_dropout is None else attention_dropout
+        check_kernel_options(self.attention_dropout, fa_layout, sliding_window)
+        self._last_partition: Partition | None = None
+
+        by_rank = self._deal_heads(num_attention_heads, num_key_value_heads)
+        q = [heads.query.scaled(self.head_dim) for heads in by_rank]
+        kv = [heads.key_value.scaled(self.head_dim) for heads in by_rank]
+        # Models pass both flags to all their layers, and each applies to one kind of attention.
+        self.is_qkv_concat = is_qkv_concat and self.attention_type is AttnType.self_attn
+        self.is_kv_concat = is_kv_concat and not self.is_qkv_concat
+        if self.is_qkv_concat:
+            self.proj_qkv = self._projection(query_dim, proj_q_bias, q, kv, kv)
+        else:
+            self.proj_q = self._projection(query_dim, proj_q_bias, q)
+        if self.is_kv_concat:
+            self.proj_kv = self._projection(self.key_dim, proj_k_bias, kv, kv)
+        elif not self.is_qkv_concat:
+            self.proj_k = self._projection(self.key_dim, proj_k_bias, kv)
+            self.proj_v = self._projection(self.key_dim, proj_v_bias, kv)
+
+        self.use_qk_norm = use_qk_norm
+        if use_qk_norm:
+            norm = (norm_type, qk_norm_across_heads, norm_eps, norm_elementwise_affine)
+            self.q_norm, self.k_norm = self._qk_norm(q, *norm), self._qk_norm(kv, *norm)
+        self.proj_out = RowParallelLinear(
+            hidden_size, query_dim, proj_out_bias, parts=[q], **self.layer_options
+        )
+        self.dropout = Dropout(dropout, **self.layer_options)
+
+    def _deal_heads(self, count: int, key_value_count: int | None) -> tuple[Heads, ...]:
+        key_value_count = count if key_value_count is None else key_value_count
+        if count < 1 or self.hidden_size % count:
+            raise ValueError(
+                f"hidden_size={self.hidden_size} must be a multiple of num_attention_heads={count}."
+            )
+        if key_value_count < 1 or count % key_value_count:
+            raise ValueError(
+                f"num_attention_heads={count} must be a multiple of "
+                f"num_key_value_heads={key_value_count}."
+            )
+        self.num_attention_heads, self.num_key_value_heads = count, key_value_count
+        self.head_dim = self.hidden_size // count
+        self.head_partition = Partition.balanced(count, self.parallel.tp_size)
+        by_rank = Heads(Span(0, count), count // key_value_count).divided(self.head_partition)
+        self.local_heads = by_rank[self.parallel.tp_rank]
+        self.num_attention_heads_per_partition = self.local_heads.query.size
+        self.num_key_value_heads_per_partition = self.local_heads.key_value.size
+        self.cp_size = self.parallel.cp_size
+        return by_rank
+
+    def _projection(self, width: int, bias: bool, *parts: list[Span]) -> ColumnParallelLinear:
+        features = sum(max(span.stop for span in part) for part in parts)
+        # This layer gathers the tokens once for all its projections.
+        return ColumnParallelLinear(
+            width, features, bias, parts=parts, parallel=self.parallel, sequence_parallel=False
+        )
+
+    def _qk_norm(
+        self, features: Part, kind: str | None, across_heads: bool, eps: float, affine: bool
+    ) -> nn.Module:
+        kinds = ("rmsnorm",) if across_heads else ("layernorm", "rmsnorm")
+        if kind is None or kind not in kinds:
+            raise ValueError(
+                f"use_qk_norm with qk_norm_across_heads={across_heads} needs a norm_type in "
+                f"{kinds}, got {kind!r}."
+            )
+        if across_heads:
+            return RMSNormAcrossHeads(features, eps, affine, self.parallel)
+        return normalize(
+            self.head_dim, eps=eps, affine=affine, norm_type=kind, parallel=self.parallel
+        )
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        mask: Tensor | None = None,
+        input_layout: str = "sbh",
+        rotary_pos_emb: Rotary = None,
+        *,
+        cu_seqlens: CumulativeLengths | None = None,
+        cache: KeyValueCache | None = None,
+        partition: Partition | None = None,
+        key_partition: Partition | None = None,
+    ) -> Tensor:
+        """Attend. The result is cut and laid out like `query`.
+
+        Args:
+            query: this rank's tokens, [s, b, d] or, with `input_layout="bsh"`, [b, s, d].
+            key: the tokens that keys and values come from; `query` if None.
+            mask: [b, sk], [b, sq, sk] or 4-D, for the whole sequence. True hides a key; floats
+                are added to the scores.
+            rotary_pos_emb: one table or a (query, key) pair, for this rank's CP chunk.
+            cu_seqlens: the borders of packed documents in the whole sequence, from 0.
+            cache: takes the place of the attention kernel during generation.
+            partition: how `query` is cut. Without it, the ranks tell each other their lengths.
+            key_partition: the same for `key`.
+        """
+        inputs = (query, key, input_layout, rotary_pos_emb)
+        queries, keys = self._locate(*inputs, partition, key_partition, mask, cu_seqlens)
+        cuts = {"partition": queries.partition, "key_partition": keys.partition}
+        if key is None:
+            cuts.pop("key_partition")
+        q, k, v = self._stage("function_before_core_attention", *inputs, **cuts)
+        if cache is not None:
+            if mask is not None or cu_seqlens is not None or self.cp_size > 1:
+                raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
+            out = cache.attend(self, q, k, v).flatten(2)
+        elif self._overrides("core_attention_flash"):
+            packing: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
+            out = self.core_attention_flash(q, k, v, mask, **packing)
+        else:
+            out = attend(self._plan(q.shape[1], queries, keys, mask, cu_seqlens), q, k, v).flatten(
+                2
+            )
+        return self._stage(
+            "function_after_core_attention", out, input_layout, partition=queries.partition
+        )
+
+    def function_before_core_attention(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        input_layout: str = "sbh",
+        rotary_pos_emb: Rotary = None,
+        *,
+        partition: Partition | None = None,
+        key_partition: Partition | None = None,
+    ) -> QKV:
+        """Project, split heads, normalise and rotate. The results are [s/cp, b, h/tp, e]."""
+        queries, keys = self._locate(
+            query, key, input_layout, rotary_pos_emb, partition, key_partition
+        )
+        x = queries.gather_chunk(_swapped(query, input_layout), 0)
+        source = x if key is None else keys.gather_chunk(_swapped(key, input_layout), 0)
+        q, k, v = self.get_query_key_value_tensors(x, source)
+        return self._prepare_heads(self.local_heads, q, k, v, rotary_pos_emb)
+
+    def get_query_key_value_tensors(
+        self, hidden_states: Tensor, key_value_states: Tensor | None = None
+    ) -> QKV:
+        """Project this rank's whole CP chunk, [s/cp, b, d], to three of [s/cp, b, h/tp e]."""
+        source = hidden_states if key_value_states is None else key_value_states
+        if self.is_qkv_concat:
+            sizes = [span.size for span in self.proj_qkv.shard.local_spans]
+            q, k, v = self.proj_qkv(hidden_states).split(sizes, dim=-1)
+            return q, k, v
+        q = self.proj_q(hidden_states)
+        if self.is_kv_concat:
+            k, v = self.proj_kv(source).tensor_split(2, dim=-1)
+            return q, k, v
+        return q, self.proj_k(source), self.proj_v(source)
+
+    def _prepare_heads(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary) -> QKV:
+        q = q.flatten(2).unflatten(2, (heads.query.size, self.head_dim))
+        k, v = (t.flatten(2).unflatten(2, (heads.key_value.size, self.head_dim)) for t in (k, v))
+        if self.use_qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if self.rope is not None:
+            for_query, for_key = _rotary_pair(rotary)
+            q = q if for_query is None else self.rope.apply_rotary_pos_emb(q, for_query)
+            k = k if for_key is None else self.rope.apply_rotary_pos_emb(k, for_key)
+        return q.to(v.dtype), k.to(v.dtype), v  # norms and tables may be wider under autocast
+
+    def core_attention_flash(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        *,
+        cu_seqlens: CumulativeLengths | None = None,
+        partition: Partition | None = None,
+        key_partition: Partition | None = None,
+    ) -> Tensor:
+        """Attend across the CP ranks, from three of [s/cp, b, h/tp, e] to [s/cp, b, h/tp e].
+
+        The partitions are those of the layer's inputs, or of their CP chunks.
+        """
+
+        def inspect() -> list[Held]:
+            held = inspect_heads(query, key, value)
+            expected = self.local_heads.query.size, self.local_heads.key_value.size
+            if (query.shape[2], key.shape[2]) != expected:
+                raise ValueError(
+                    f"Query and key have {query.shape[2]} and {key.shape[2]} heads, but this rank "
+                    f"holds {expected}. Pass the results of function_before_core_attention."
+                )
+            return held
+
+        query_axes, key_axes = (TokenAxes(a.cp, ALONE) for a in (self.token_axes, self._key_axes))
+        queries, keys = locate(
+            self.parallel,
+            [Stream("query", query_axes, partition), Stream("key", key_axes, key_partition)],
+            inspect,
+            lambda: common_facts(query, query.shape[1], mask, cu_seqlens, self._draws),
+        )
+        plan = self._plan(query.shape[1], queries, keys, mask, cu_seqlens)
+        return attend(plan, query, key, value).flatten(2)
+
+    def function_after_core_attention(
+        self,
+        core_attn_out: Tensor,
+        output_layout: str = "sbh",
+        *,
+        partition: Partition | None = None,
+    ) -> Tensor:
+        """Apply `proj_out` and dropout to [s/cp, b, h/tp e], and keep this rank's own tokens.
+
+        Without a `partition`, those are the tokens that the first stage was last given.
+        """
+        _check_layout(output_layout)
+        if partition is None and self.token_axes.tp.size > 1:
+            partition = self._recall_partition(core_attn_out)
+        cut = {"partition": partition} if self.token_axes.tp.size > 1 else {}
+        out = self.dropout(self.proj_out(core_attn_out.flatten(2), **cut), partition=partition)
+        return _swapped(out, output_layout)
+
+    def _recall_partition(self, chunk: Tensor) -> Partition:
+        """Return the cut of the tokens whose CP chunks the ranks hold now."""
+        chunks, last = self.parallel.partition_of(chunk, 0, over="cp"), self._last_partition
+        tp = self.parallel.tp_size
+        return last if last is not None and last.merged(tp) == chunks else chunks.subdivided(tp)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(
+            ParallelAttention, method
+        )
+
+    def _stage(self, method: str, *args: Any, **partitions: Partition) -> Any:
+        """Call a stage. An override may not know the partitions, so its stage finds them again."""
+        return getattr(self, method)(*args, **({} if self._overrides(method) else partitions))
+
+    @property
+    def _key_axes(self) -> TokenAxes:
+        if self.whole_key:
+            return TokenAxes(ALONE, ALONE)
+        over = "all" if self.split_kv_in_forward else "tp"
+        return self.parallel.token_axes(over, self.sequence_parallel)
+
+    @property
+    def _draws(self) -> bool:
+        return self.training and max(self.attention_dropout, self.dropout.p) > 0
+
+    def _plan(
+        self,
+        batch: int,
+        queries: TokenLayout,
+        keys: TokenLayout,
+        mask: Tensor | None,
+        cu_seqlens: CumulativeLengths | None,
+    ) -> AttentionPlan:
+        scores = Scores(batch, self.num_attention_heads, queries.length, keys.length)
+        hidden = build_mask(
+            mask, scores, causal=self.causal, window=self.sliding_window, cu_seqlens=cu_seqlens
+        )
+        dropout = self.attention_dropout if self.training else 0.0
+        kernel = Kernel(self.softmax_scale, dropout, self.fa_layout)
+        groups, heads = self.parallel.groups, self.local_heads
+        return AttentionPlan(groups, heads, queries.over_cp, keys.over_cp, hidden, kernel)
+
+    def _locate(
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        layout: str,
+        rotary: Rotary,
+        partition: Partition | None,
+        key_partition: Partition | None,
+        mask: Tensor | None = None,
+        cu_seqlens: CumulativeLengths | None = None,
+    ) -> list[TokenLayout]:
+        """Check a call on all ranks, and return where its queries and keys are."""
+        streams = [Stream("query", self.token_axes, partition)]
+        if key is None:
+            cut = partition if key_partition is None else key_partition
+            streams.append(Stream("key", self.token_axes, cut))
+        else:
+            streams.append(Stream("key", self._key_axes, key_partition))
+
+        def common() -> dict[str, Any]:
+            batch = _swapped(query, layout).shape[1]
+            facts = common_facts(query, batch, mask, cu_seqlens, self._draws)
+            return facts | {"presence of a key": key is not None}
+
+        layouts = locate(
+            self.parallel, streams, lambda: self._inspect(query, key, layout, rotary), common
+        )
+        if self.token_axes.tp.size > 1 and not torch.compiler.is_compiling():
+            self._last_partition = layouts[0].partition
+        return layouts
+
+    def _inspect(
+        self, query: Tensor, key: Tensor | None, layout: str, rotary: Rotary
+    ) -> list[Held]:
+        _check_layout(layout)
+        if key is not None and self.is_qkv_concat:
+            raise ValueError("A layer with is_qkv_concat takes no key. Build it without that flag.")
+        if key is None and (self.whole_key or not self.split_kv_in_forward):
+            raise ValueError(
+                "A layer with whole_key=True or split_kv_in_forward=False needs a key, "
+                "since its query is cut over the ranks."
+            )
+        if rotary is not None and self.rope is None:
+            raise ValueError("rotary_pos_emb was given, but the layer was built without a rope.")
+        source = query if key is None else key
+        for name, x, width in (("query", query, self.query_dim), ("key", source, self.key_dim)):
+            if (x.dim() != 3 or x.shape[2] != width) and not (name == "key" and self.is_qkv_concat):
+                raise ValueError(
+                    f"The {name} has the shape {list(x.shape)}, but the layer takes {layout!r} "
+                    f"tensors with {name}_dim={width}."
+                )
+        query, source = _swapped(query, layout), _swapped(source, layout)
+        if query.shape[1] != source.shape[1]:
+            raise ValueError(
+                f"The query has batch size {query.shape[1]} and the key {source.shape[1]}, read "
+                f"as {layout!r}. Give both the same batch and layout."
+            )
+        rows = [
+            table.shape[0] if isinstance(table, Tensor) else None for table in _rotary_pair(rotary)
+        ]
+        return [Held(query.shape[0], rows[0]), Held(source.shape[0], rows[1])]
+
+
+def _attention_type(value: Any) -> AttnType:
+    """Take Megatron's enum too, which has the same values."""
+    try:
+        return AttnType(getattr(value, "value", value))
+    except ValueError:
+        raise ValueError(f"attention_type={value!r} must be one of {list(AttnType)}.") from None
+
+
+def _rotary_pair(rotary: Rotary) -> tuple[Tensor | None, Tensor | None]:
+    if rotary is None or isinstance(rotary, Tensor):
+        return rotary, rotary
+    if len(rotary) != 2:
+        raise ValueError(f"rotary_pos_emb has {len(rotary)} tables. Pass one, or (query, key).")
+    return rotary[0], rotary[1]
+
+
+def _check_layout(layout: str) -> None:
+    if layout not in ("sbh", "bsh"):
+        raise ValueError(f"The layout {layout!r} must be 'sbh' or 'bsh'.")
+
+
+def _swapped(x: Tensor, layout: str) -> Tensor:
+    """Convert between `layout` and [s, b, d], either way."""
+    return x.transpose(0, 1) if layout == "bsh" else x

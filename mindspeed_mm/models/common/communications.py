@@ -1,0 +1,153 @@
+"""MindSpeed-MM's collectives, for ported code. New code splits and gathers by its context.
+
+Splitting with `"down"` and gathering with `"up"` agrees with `reduce_gradients`. Sizes that are
+not given are balanced when cutting, and asked of the other ranks when joining.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_mm.parallel import Partition, get_parallel_context
+from mindspeed_mm.parallel.agreement import require_same, share
+from mindspeed_mm.parallel.collectives import all_gather, scale_gradient
+from mindspeed_mm.parallel.context import describe_tokens
+from mindspeed_mm.parallel.exchange import Exchange, Pieces
+from mindspeed_mm.parallel.group import Group
+
+__all__ = [
+    "all_to_all",
+    "cal_split_sizes",
+    "cal_split_sizes_multi",
+    "gather_forward_split_backward",
+    "split_forward_gather_backward",
+    "split_forward_gather_backward_with_cp",
+]
+
+Sizes = Sequence[int] | Tensor | None
+
+
+def cal_split_sizes(dim_size: int, world_size: int) -> list[int]:
+    """Return each rank's share; low ranks take the remainder."""
+    return list(Partition.balanced(dim_size, world_size).sizes)
+
+
+def cal_split_sizes_multi(sizes: Sequence[int] | Tensor, world_size: int) -> Tensor:
+    """Return each rank's share of each of `sizes`, as [world_size, len(sizes)]."""
+    shares = [cal_split_sizes(int(size), world_size) for size in sizes]
+    device = sizes.device if isinstance(sizes, Tensor) else None
+    return (
+        torch.tensor(shares, dtype=torch.int64, device=device).view(-1, world_size).T.contiguous()
+    )
+
+
+def all_to_all(
+    input_: Tensor,
+    process_group: ProcessGroup | None,
+    scatter_dim: int = 2,
+    gather_dim: int = 1,
+    scatter_sizes: Sizes = None,
+    gather_sizes: Sizes = None,
+) -> Tensor:
+    """Send piece i along `scatter_dim` to rank i, and join what arrives along `gather_dim`."""
+    group = Group.of(process_group)
+    if (scatter_dim - gather_dim) % input_.dim() == 0:
+        raise ValueError(f"scatter_dim={scatter_dim} and gather_dim={gather_dim} must differ.")
+    cut = Pieces.tiles(scatter_dim, _cut(input_, scatter_dim, group, scatter_sizes))
+    join = Pieces.tiles(gather_dim, _held(input_, gather_dim, group, gather_sizes))
+    return Exchange("all_to_all", group, cut, join)(input_)
+
+
+def split_forward_gather_backward(
+    input_: Tensor,
+    process_group: ProcessGroup | None,
+    dim: int,
+    grad_scale: str | None = "down",
+    split_sizes: Sizes = None,
+    shift: bool = False,
+) -> Tensor:
+    """Keep this rank's chunk. Backward gathers the chunks' gradients, then applies `grad_scale`.
+
+    With `shift`, the last element of the chunk before is subtracted, as cumulative lengths need.
+    """
+    return _split(input_, Group.of(process_group), dim, grad_scale, split_sizes, shift)
+
+
+def split_forward_gather_backward_with_cp(input_: Tensor, dim: int, pad_val: float = 0) -> Tensor:
+    """Keep this CP rank's contiguous chunk. Chunks may be uneven, so `pad_val` never shows."""
+    return _split(input_, get_parallel_context().groups.cp, dim, "down", None, shift=False)
+
+
+def gather_forward_split_backward(
+    input_: Tensor,
+    process_group: ProcessGroup | None,
+    dim: int,
+    grad_scale: str | None = None,
+    gather_sizes: Sizes = None,
+) -> Tensor:
+    """Concatenate in rank order. Backward averages over the ranks, slices, then scales."""
+    group = Group.of(process_group)
+    factor = _factor(grad_scale, group) / group.size
+    partition = _held(input_, dim, group, gather_sizes)
+    return all_gather(scale_gradient(input_, factor), dim, group, partition)
+
+
+def _split(
+    x: Tensor, group: Group, dim: int, grad_scale: str | None, sizes: Sizes, shift: bool
+) -> Tensor:
+    partition = _cut(x, dim, group, sizes)
+    chunk = _Split.apply(x, dim, group, partition, _factor(grad_scale, group))
+    start = partition.span(group.rank).start
+    return chunk - x.detach().narrow(dim, start - 1, 1) if shift and start else chunk
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dim: int, group: Group, cut: Partition, factor: float
+    ) -> Tensor:
+        ctx.gather, ctx.factor = (dim, group, cut), factor
+        return cut.span(group.rank).of(x, dim).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return all_gather(grad * ctx.factor, *ctx.gather), None, None, None, None
+
+
+def _factor(grad_scale: str | None, group: Group) -> float:
+    if grad_scale is not None and not isinstance(grad_scale, str):
+        raise TypeError(
+            f"grad_scale={grad_scale!r} must be 'up', 'down' or None. Pass sizes by keyword."
+        )
+    return group.size if grad_scale == "up" else 1 / group.size if grad_scale == "down" else 1
+
+
+def _cut(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
+    if sizes is None:
+        return Partition.balanced(x.shape[dim], group.size)
+    partition = Partition(tuple(int(size) for size in sizes))
+    if len(partition) != group.size or partition.total != x.shape[dim]:
+        raise ValueError(
+            f"The sizes {list(partition.sizes)} must have an entry for each of {group.size} ranks "
+            f"and add up to {x.shape[dim]}, the length of dim {dim}."
+        )
+    return partition
+
+
+def _held(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
+    if sizes is None:
+        reports = share(group, lambda: (x.shape[dim], describe_tokens(x, dim)), x.device)
+        require_same(group, [facts for _, facts in reports], f"Only dim {dim} may differ.")
+        return Partition(tuple(length for length, _ in reports))
+    partition = Partition(tuple(int(size) for size in sizes))
+    if len(partition) != group.size or partition.sizes[group.rank] != x.shape[dim]:
+        raise ValueError(
+            f"The sizes {list(partition.sizes)} must have an entry for each of {group.size} ranks, "
+            f"and entry {group.rank} must be {x.shape[dim]}, this rank's length of dim {dim}."
+        )
+    return partition

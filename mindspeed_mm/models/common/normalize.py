@@ -1,0 +1,125 @@
+"""Norms. Their parameters are replicated, and right in any layout without a tag."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mindspeed_mm import backends
+from mindspeed_mm.parallel import ParallelContext, get_parallel_context
+from mindspeed_mm.parallel.layer import ParallelLayer
+
+__all__ = ["FP32LayerNorm", "LlamaRMSNorm", "RMSNorm", "normalize"]
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class _Norm(ParallelLayer):
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+
+    def _create(self, dim: int, eps: float, weight: bool, bias: bool) -> None:
+        self.dim, self.eps = dim, eps
+        for name, wanted in (("weight", weight), ("bias", bias)):
+            values = torch.empty(dim, dtype=self.parallel.params_dtype)
+            self.register_parameter(name, nn.Parameter(values) if wanted else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, eps={self.eps}, elementwise_affine={self.weight is not None}"
+
+
+class RMSNorm(_Norm):
+    """Divide by the root mean square, taken in float32; cast back; multiply by the weight."""
+
+    def __init__(
+        self,
+        dim: int,
+        eps: float = 1e-6,
+        *,
+        elementwise_affine: bool = True,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+    ) -> None:
+        super().__init__(parallel, sequence_parallel)
+        self._create(dim, eps, weight=elementwise_affine, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return backends.rms_norm(x, self.weight, self.eps)
+
+
+class LlamaRMSNorm(RMSNorm):
+    """`RMSNorm` with the argument names of Llama."""
+
+    def __init__(
+        self, hidden_size: int, eps: float = 1e-6, *, parallel: ParallelContext | None = None
+    ) -> None:
+        super().__init__(hidden_size, eps, parallel=parallel)
+
+
+class FP32LayerNorm(_Norm):
+    """A layer norm that computes in float32, and returns the dtype of its input."""
+
+    def __init__(
+        self,
+        dim: int,
+        eps: float = 1e-6,
+        sequence_parallel: bool | None = False,
+        *,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        parallel: ParallelContext | None = None,
+    ) -> None:
+        super().__init__(parallel, sequence_parallel)
+        self._create(dim, eps, weight=elementwise_affine, bias=elementwise_affine and bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = at_least_float32(x)
+        weight, bias = (None if p is None else p.to(wide.dtype) for p in (self.weight, self.bias))
+        return F.layer_norm(wide, (self.dim,), weight, bias, self.eps).to(x.dtype)
+
+
+def normalize(
+    in_channels: int,
+    num_groups: int = 32,
+    eps: float = 1e-6,
+    affine: bool = True,
+    norm_type: str = "groupnorm",
+    gather: bool = False,
+    *,
+    parallel: ParallelContext | None = None,
+    sequence_parallel: bool | None = None,
+) -> nn.Module:
+    """Build a "groupnorm", "layernorm" or "rmsnorm" in the context's `params_dtype`.
+
+    `num_groups` belongs to the group norm, which takes its statistics from this rank's tensor.
+    A norm is right with `sequence_parallel` on or off.
+    """
+    if gather or norm_type == "aelayernorm":
+        raise ValueError(
+            f"norm_type={norm_type!r} with gather={gather} is a VAE norm, which is not offered. "
+            "Use 'groupnorm' on whole frames, 'layernorm' or 'rmsnorm'."
+        )
+    dtype = (parallel or get_parallel_context()).params_dtype
+    if norm_type == "groupnorm":
+        return nn.GroupNorm(num_groups, in_channels, eps, affine, dtype=dtype)
+    if norm_type == "layernorm":
+        return nn.LayerNorm(in_channels, eps, affine, dtype=dtype)
+    if norm_type == "rmsnorm":
+        return RMSNorm(
+            in_channels,
+            eps,
+            elementwise_affine=affine,
+            parallel=parallel,
+            sequence_parallel=sequence_parallel,
+        )
+    raise ValueError(f"norm_type={norm_type!r} must be 'groupnorm', 'layernorm' or 'rmsnorm'.")

@@ -1,0 +1,21 @@
+"""Layouts: which rank holds which weights and tokens, and how they communicate.
+
+The names exported here are public. The submodules are not.
+"""
+
+from .arguments import add_parallel_arguments, initialize_from_arguments
+from .context import ParallelContext, get_parallel_context, initialize_model_parallel
+from .layer import shard_parameter
+from .partition import Partition
+from .sharding import local_parameter
+
+__all__ = [
+    "ParallelContext",
+    "Partition",
+    "add_parallel_arguments",
+    "get_parallel_context",
+    "initialize_from_arguments",
+    "initialize_model_parallel",
+    "local_parameter",
+    "shard_parameter",
+]

@@ -1,0 +1,72 @@
+"""Small messages between the ranks' hosts, so that one rank's error is every rank's error."""
+
+from __future__ import annotations
+
+import builtins
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .group import Group
+
+T = TypeVar("T")
+
+_HEADER_BYTES = 8
+_USUAL_BYTES = 504  # a longer message takes a second round
+
+
+def share(group: Group, compute: Callable[[], T], device: torch.device | str = "cpu") -> list[T]:
+    """Run `compute` on each rank and return all results, in the group's order.
+
+    If it raises on any rank, this raises on all. Results travel as JSON, in one collective.
+    """
+    if group.size == 1:
+        return [compute()]
+    failure = None
+    try:
+        message = json.dumps({"value": compute()})
+    except Exception as error:
+        failure = error
+        message = json.dumps({"error": _builtin_base(error).__name__, "text": str(error)})
+    replies = [json.loads(reply) for reply in _all_gather_bytes(group, message.encode(), device)]
+    if failure is not None:
+        raise failure
+    for rank, reply in zip(group.ranks, replies, strict=True):
+        if "error" in reply:
+            raise getattr(builtins, reply["error"])(f"On rank {rank}: {reply['text']}")
+    return [reply["value"] for reply in replies]
+
+
+def require_same(group: Group, facts: Sequence[Mapping[str, Any]], remedy: str) -> None:
+    """Raise if the ranks, which have shared their `facts`, differ in any of them."""
+    for name in dict.fromkeys(name for fact in facts for name in fact):
+        values = [fact.get(name) for fact in facts]
+        if any(value != values[0] for value in values):
+            raise ValueError(
+                f"The {name} differs between ranks: {values} on ranks {list(group.ranks)}. {remedy}"
+            )
+
+
+def _builtin_base(error: Exception) -> type:
+    """Return the closest built-in class of `error` that can be raised with a message alone."""
+    plain = (c for c in type(error).__mro__ if c.__module__ == "builtins")
+    return next(c for c in plain if not issubclass(c, UnicodeError) and "Group" not in c.__name__)
+
+
+def _all_gather_bytes(
+    group: Group, data: bytes, device: torch.device | str, room: int = _USUAL_BYTES
+) -> list[bytes]:
+    packet = len(data).to_bytes(_HEADER_BYTES, "little") + data[:room].ljust(room)
+    sent = torch.frombuffer(bytearray(packet), dtype=torch.uint8).to(device).repeat(group.size, 1)
+    received = torch.empty_like(sent)
+    # One hop, where an all-gather would go round a ring.
+    dist.all_to_all_single(received, sent, group=group.process_group)
+    by_rank = dict(zip(sorted(group.ranks), received.cpu().numpy(), strict=True))
+    packets = [by_rank[rank].tobytes() for rank in group.ranks]
+    sizes = [int.from_bytes(packet[:_HEADER_BYTES], "little") for packet in packets]
+    if max(sizes) > room:
+        return _all_gather_bytes(group, data, device, max(sizes))
+    return [packet[_HEADER_BYTES:][:size] for packet, size in zip(packets, sizes, strict=True)]

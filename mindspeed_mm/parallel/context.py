@@ -1,0 +1,301 @@
+"""`ParallelContext`: one rank's place in a layout, and the calls that a model makes on it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from mindspeed_mm import backends
+
+from . import gradients
+from .agreement import require_same, share
+from .group import AXES, GroupFactory
+from .partition import Partition
+from .settings import DEFAULT_TIMEOUT, Settings, as_timeout
+from .tokens import TokenAxes, TokenLayout
+from .topology import ALONE, Groups, connect, grid_of
+
+Over = Literal["all", "cp", "tp"]
+
+
+class ParallelContext:
+    """One rank's groups, device and settings. Get one from `initialize_model_parallel`."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings = settings
+        self.device = device
+        self.groups = Groups()
+        self.mesh: DeviceMesh | None = None
+        self.timeout = DEFAULT_TIMEOUT
+        self._factory: GroupFactory | None = None
+        self._owns_world = False
+        self._destroyed = False
+
+    @classmethod
+    def single_device(
+        cls, device: str | torch.device = "cpu", *, params_dtype: torch.dtype = torch.float32
+    ) -> ParallelContext:
+        """Return a context without any process group. It does not become current."""
+        settings = Settings(params_dtype=params_dtype)
+        settings.check(world_size=1)
+        return cls(settings, torch.device(device))
+
+    @classmethod
+    def from_mesh(
+        cls, mesh: DeviceMesh, *, timeout: float | timedelta = DEFAULT_TIMEOUT, **settings: Any
+    ) -> ParallelContext:
+        """Return the context of a mesh whose axes are named "pp", "dp", "cp" or "tp".
+
+        `settings` are those of `initialize_model_parallel`. The result does not become current.
+        """
+        grid = grid_of(mesh)
+        pp, _, cp, tp = grid.shape
+        context = cls(Settings(tp, cp, pp, **settings), backends.select_device(mesh.device_type))
+        context._connect(grid, None, as_timeout(timeout))
+        return context
+
+    def _connect(self, grid: Tensor | None, backend: str | None, timeout: timedelta) -> None:
+        self.timeout = timeout
+        self.groups, grid, self._factory = connect(self.settings, grid, backend, timeout)
+        groups = [getattr(self.groups, axis).process_group for axis in AXES]
+        self.mesh = DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=AXES)
+        _open.append(self)
+
+    def destroy(self) -> None:
+        """Close this context's groups. A process group that was borrowed stays alive."""
+        global _current
+        if _current is self:
+            _current = None
+        if self in _open:
+            _open.remove(self)
+        if self._factory is not None:
+            self._destroyed = True
+            self._factory.close()
+        if self._owns_world and dist.is_initialized():
+            self._owns_world = False
+            dist.destroy_process_group()
+
+    @contextmanager
+    def as_current(self) -> Iterator[ParallelContext]:
+        """Make this the context that new layers bind, for the length of a `with` block."""
+        global _current
+        previous, _current = _current, self
+        try:
+            yield self
+        finally:
+            _current = None if previous is None or previous._destroyed else previous
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelContext:
+        return self
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{axis}={getattr(self.groups, axis).size}" for axis in reversed(AXES))
+        return (
+            f"ParallelContext({sizes}, sequence_parallel={self.sequence_parallel}, "
+            f"{self.settings.context_parallel_algo}, {self.device})"
+        )
+
+    tp_pg = property(lambda self: self.groups.tp.process_group)
+    cp_pg = property(lambda self: self.groups.cp.process_group)
+    dp_pg = property(lambda self: self.groups.dp.process_group)
+    pp_pg = property(lambda self: self.groups.pp.process_group)
+    tp_size = property(lambda self: self.groups.tp.size)
+    cp_size = property(lambda self: self.groups.cp.size)
+    dp_size = property(lambda self: self.groups.dp.size)
+    pp_size = property(lambda self: self.groups.pp.size)
+    tp_rank = property(lambda self: self.groups.tp.rank)
+    cp_rank = property(lambda self: self.groups.cp.rank)
+    dp_rank = property(lambda self: self.groups.dp.rank)
+    pp_rank = property(lambda self: self.groups.pp.rank)
+    sequence_parallel = property(lambda self: self.settings.sequence_parallel)
+    params_dtype = property(lambda self: self.settings.params_dtype)
+
+    # Tokens
+
+    def partition(self, length: int, over: Over = "all") -> Partition:
+        """Return how `split_sequence` cuts `length` tokens. It needs no communication."""
+        return self.token_axes(over).balanced(length).partition
+
+    def partition_of(self, x: Tensor, dim: int, over: Over = "all") -> Partition:
+        """Return the partition of a sequence that the caller has cut. A collective."""
+        return self._observe(x, dim, over).partition
+
+    def split_sequence(
+        self, x: Tensor, dim: int, over: Over = "all", *, partition: Partition | None = None
+    ) -> Tensor:
+        """Return this rank's run of a sequence that every rank of the replica holds whole.
+
+        The cut is by CP and then, under sequence parallelism, by TP. `over` picks one of the two.
+        """
+        axes = self.token_axes(over)
+        if partition is None:
+            return axes.balanced(x.shape[dim]).span.of(x, dim)
+        layout = axes.place(partition, self.tp_size)
+        if layout.length != x.shape[dim]:
+            raise ValueError(
+                f"{partition} covers {layout.length} tokens, but dim {dim} of the tensor has "
+                f"{x.shape[dim]}. Pass the whole sequence and its own partition."
+            )
+        return layout.span.of(x, dim)
+
+    def gather_sequence(
+        self, x: Tensor, dim: int, over: Over = "all", *, partition: Partition | None = None
+    ) -> Tensor:
+        """Undo `split_sequence`. Without a `partition`, the ranks first tell their lengths."""
+        if partition is None:
+            return self._observe(x, dim, over).gather(x, dim)
+        layout = self.token_axes(over).place(partition, self.tp_size)
+        layout.check(x.shape[dim], "sequence")
+        return layout.gather(x, dim)
+
+    def token_axes(self, over: Over = "all", sequence_parallel: bool | None = None) -> TokenAxes:
+        """Return the groups that tokens are cut over."""
+        if over not in ("all", "cp", "tp"):
+            raise ValueError(f"over={over!r} must be 'all', 'cp' or 'tp'.")
+        self.check_usable()
+        cut_by_tp = self.sequence_parallel if sequence_parallel is None else sequence_parallel
+        return TokenAxes(
+            cp=self.groups.cp if over != "tp" else ALONE,
+            tp=self.groups.tp if over != "cp" and cut_by_tp else ALONE,
+        )
+
+    def _observe(self, x: Tensor, dim: int, over: Over) -> TokenLayout:
+        axes = self.token_axes(over)
+        if axes.size == 1:
+            return axes.balanced(x.shape[dim])
+        reports = self.survey(lambda: ([x.shape[dim]], describe_tokens(x, dim)))
+        # Each TP group cuts its own chunk, and chunks may differ in length.
+        if over == "tp":
+            reports = reports[self.cp_rank * self.tp_size :][: self.tp_size]
+        return axes.observed([length for (length,) in reports], self.tp_size, "sequence")
+
+    def survey(self, report: Callable[[], tuple[Any, Mapping[str, Any]]]) -> Sequence[Any]:
+        """Check a call on all ranks of this replica at once, and return each rank's own values.
+
+        `report` returns this rank's own values and the facts that all must share, or raises.
+        """
+        group = self.groups.replica_host
+        reports = share(group, report)
+        remedy = "The ranks of one replica must make the same call on parts of the same batch."
+        require_same(group, [facts for _, facts in reports], remedy)
+        return [own for own, _ in reports]
+
+    def check_usable(self) -> None:
+        """Raise if a layer that is bound to this context must not run now."""
+        if self._destroyed:
+            raise RuntimeError(f"{self} was destroyed. Build the model again in a live context.")
+
+    # Training
+
+    def reduce_gradients(self, model: nn.Module) -> None:
+        """Give each parameter the gradient of the mean of all ranks' losses."""
+        self.check_usable()
+        gradients.reduce_gradients(model, self.groups)
+
+
+class _NoContext(ParallelContext):
+    """What a layer binds when no context is current."""
+
+    def check_usable(self) -> None:
+        if _current is not None and _current.groups.stage.size > 1:
+            raise RuntimeError(
+                f"This layer was built before initialize_model_parallel, so it knows nothing of "
+                f"{_current}. Build it afterwards, or pass "
+                "parallel=ParallelContext.single_device() to keep it on one device."
+            )
+
+
+_current: ParallelContext | None = None
+_open: list[ParallelContext] = []
+_NO_CONTEXT = _NoContext(Settings(), torch.device("cpu"))
+
+
+def describe_tokens(x: Tensor, dim: int) -> dict[str, str]:
+    """Return what all pieces of one sequence have in common."""
+    shape = ["*" if d == dim % x.dim() else str(size) for d, size in enumerate(x.shape)]
+    return {"shape (batch size and width)": f"[{', '.join(shape)}]", "dtype": str(x.dtype)}
+
+
+def get_parallel_context() -> ParallelContext:
+    """Return the current context; without one, a single device that has no process group."""
+    return _NO_CONTEXT if _current is None else _current
+
+
+def initialize_model_parallel(
+    tensor_model_parallel_size: int = 1,
+    context_parallel_size: int = 1,
+    *,
+    pipeline_model_parallel_size: int = 1,
+    sequence_parallel: bool = True,
+    context_parallel_algo: str = "ulysses_cp_algo",
+    ulysses_degree_in_cp: int | None = None,
+    params_dtype: torch.dtype = torch.float32,
+    init_method_std: float = 0.02,
+    device: str | torch.device | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
+) -> ParallelContext:
+    """Select this rank's device, make the groups of a layout, and make its context current.
+
+    It borrows a running process group, or starts one under torchrun. Ranks left over are data
+    parallel: rank = t + tp * (c + cp * (d + dp * p)).
+
+    Args:
+        tensor_model_parallel_size: how many ranks share each weight.
+        context_parallel_size: how many ranks share each sequence.
+        pipeline_model_parallel_size: how many stages to make groups for.
+        sequence_parallel: whether TP ranks also share the tokens between layers.
+        context_parallel_algo: "ulysses_cp_algo", "megatron_cp_algo" (ring) or "hybrid_cp_algo".
+        ulysses_degree_in_cp: under the hybrid, how many consecutive CP ranks run Ulysses.
+        params_dtype: the dtype of new layers' parameters.
+        init_method_std: the standard deviation of new weights.
+        device: "npu", "cuda" or "cpu", with or without an index. Detected if None.
+        backend: "hccl", "nccl" or "gloo". If None, that of a borrowed group, or of the device.
+        timeout: how long a rank waits for the others, in seconds.
+    """
+    global _current
+    settings = Settings(
+        tensor_model_parallel_size,
+        context_parallel_size,
+        pipeline_model_parallel_size,
+        sequence_parallel,
+        context_parallel_algo,
+        ulysses_degree_in_cp,
+        params_dtype,
+        init_method_std,
+    )
+    context = ParallelContext(settings, backends.select_device(device))
+    timeout = as_timeout(timeout)
+    if not dist.is_initialized():
+        settings.check(int(os.environ.get("WORLD_SIZE", "1")))
+        if "WORLD_SIZE" in os.environ:
+            _start_world(backend or backends.collective_library(context.device), timeout)
+            context._owns_world = True
+    elif backend is None and context.device.type == "cpu" and "ccl" in dist.get_backend():
+        backend = "gloo"
+    if dist.is_initialized():
+        context._connect(None, backend, timeout)
+    _current = context
+    return context
+
+
+def _start_world(backend: str, timeout: timedelta) -> None:
+    dist.init_process_group(backend, timeout=timeout)
+    atexit.register(destroy_all)
+
+
+def destroy_all() -> None:
+    """Destroy every context of this process, the newest first."""
+    global _current
+    _current = None
+    for context in _open[::-1]:
+        context.destroy()

@@ -1,0 +1,82 @@
+"""A set of ranks that communicate, and how such sets are made from a grid of ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from einops import rearrange
+from torch import Tensor
+
+AXES = ("pp", "dp", "cp", "tp")
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Ranks in the order in which they hold data. The default is one process on its own."""
+
+    ranks: tuple[int, ...] = (0,)
+    rank: int = 0  # this process's index in `ranks`
+    process_group: dist.ProcessGroup | None = field(default=None, repr=False)
+    backend: str = ""
+    name: str = ""  # what functional collectives know the process group by
+
+    @classmethod
+    def of(cls, process_group: dist.ProcessGroup | None, ranks: tuple[int, ...] = ()) -> Group:
+        """Wrap a process group of torch. None is the default group, if there is one."""
+        if process_group is None and not dist.is_initialized():
+            return cls()
+        process_group = process_group or dist.group.WORLD
+        assert process_group is not None
+        ranks = ranks or tuple(dist.get_process_group_ranks(process_group))
+        backend = str(dist.get_backend(process_group))
+        name = process_group.group_name
+        return cls(ranks, ranks.index(dist.get_rank()), process_group, backend, name)
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return self
+
+
+class GroupFactory:
+    """Makes the process groups of one context, and closes them. All ranks make the same calls."""
+
+    def __init__(self, backend: str | None, timeout: timedelta) -> None:
+        self._backend = backend
+        self._timeout = timeout
+        self._made: dict[tuple[tuple[int, ...], bool], Any] = {}
+
+    def along(self, grid: Tensor, axes: str, *, ring: int = 1, host: bool = False) -> Group:
+        """Return this rank's group among those that span `axes` of a [pp, dp, cp, tp] grid.
+
+        Args:
+            axes: names of axes, slowest first. The CP axis is written "ring ulysses".
+            ring: the size of the ring axis.
+            host: whether to make a gloo group that never waits for the device.
+        """
+        names = ["pp", "dp", "ring", "ulysses", "tp"]
+        others = " ".join(name for name in names if name not in axes.split())
+        rows = rearrange(grid, f"pp dp (ring ulysses) tp -> ({others}) ({axes})", ring=ring)
+        made = [(tuple(row), self._process_group(row, host)) for row in rows.tolist()]
+        return next(Group.of(group, row) for row, group in made if dist.get_rank() in row)
+
+    def _process_group(self, ranks: list[int], host: bool) -> Any:
+        # Axes that cover the same ranks share a process group: each one costs connections.
+        key = (tuple(sorted(ranks)), host)
+        if key not in self._made:
+            backend = "gloo" if host and dist.get_backend() != "fake" else self._backend
+            self._made[key] = dist.new_group(list(key[0]), self._timeout, backend)
+        return self._made[key]
+
+    def close(self) -> None:
+        made, self._made = self._made, {}
+        for (ranks, _), group in made.items():
+            # Whoever ended the default group has ended these with it.
+            alive = dist.is_initialized() and dist.get_rank() in ranks
+            if alive and group in dist.distributed_c10d._world.pg_map:
+                dist.destroy_process_group(group)

@@ -1,0 +1,108 @@
+"""What every parallel layer has in common, and how users shard parameters of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .context import ParallelContext, describe_tokens, get_parallel_context
+from .partition import Partition
+from .sharding import Part, Shard, declare_shard, local_parameter, shards_of
+from .tokens import TokenAxes, TokenLayout
+
+
+class ParallelLayer(nn.Module):
+    """A module that binds its context when it is built: the one passed in, or the current one."""
+
+    def __init__(
+        self,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+        sequence_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        self.parallel = get_parallel_context() if parallel is None else parallel
+        if sequence_parallel is None:
+            sequence_parallel = self.parallel.sequence_parallel
+        self.sequence_parallel = sequence_parallel
+        self.sequence_dim = sequence_dim
+
+    @property
+    def layer_options(self) -> dict[str, Any]:
+        """The keywords that build a sublayer on the same tokens as this layer."""
+        return {
+            "parallel": self.parallel,
+            "sequence_parallel": self.sequence_parallel,
+            "sequence_dim": self.sequence_dim,
+        }
+
+    @property
+    def token_axes(self) -> TokenAxes:
+        return self.parallel.token_axes("all", self.sequence_parallel)
+
+    def token_layout(self, x: Tensor, partition: Partition | None) -> TokenLayout:
+        """Return where the tokens of `x` are. Without a `partition`, this asks the other ranks."""
+        axes, dim, tp_size = self.token_axes, self.sequence_dim, self.parallel.tp_size
+        if partition is not None:
+            layout = axes.place(partition, tp_size)
+            layout.check(x.shape[dim], "input")
+            return layout
+        if axes.size == 1:
+            return axes.balanced(x.shape[dim])
+        lengths = self.parallel.survey(lambda: (x.shape[dim], describe_tokens(x, dim)))
+        return axes.observed(lengths, tp_size, "input")
+
+
+def shard_parameter(
+    module: nn.Module,
+    name: str,
+    dim: int = 0,
+    parts: Partition | Sequence[Part] | None = None,
+    *,
+    parallel: ParallelContext | None = None,
+) -> None:
+    """Replace a whole parameter of `module` by this tensor-parallel rank's share of it.
+
+    Loading, saving, clipping and gradient reduction then treat it as our own sharded weights.
+    Inside `module.forward`, use it as any attribute. Anywhere else, compute with
+    `local_parameter(module, name)`, or its gradient is `tp` times too large.
+
+    Args:
+        dim: the axis to cut.
+        parts: who holds what, such as an attention layer's `head_partition`; for a fused weight,
+            a list with one entry per part. Balanced if None.
+    """
+    group = (get_parallel_context() if parallel is None else parallel).groups.tp
+    whole = module._parameters.get(name)
+    if whole is None or name in shards_of(module):
+        free = [key for key in module._parameters if key not in shards_of(module)]
+        raise ValueError(
+            f"{type(module).__name__} has no unsharded parameter {name!r} of its own, only {free}. "
+            "Pass the module that owns it, once."
+        )
+    length = whole.shape[dim]
+    parts = Partition.balanced(length, group.size) if parts is None else parts
+    shard = Shard.of(dim % whole.dim(), [parts] if isinstance(parts, Partition) else parts, group)
+    if shard.length != length:
+        raise ValueError(
+            f"{parts} covers {shard.length} indices, but dim {dim} of {name!r} has {length}. "
+            "Pass the whole parameter and a partition of that axis."
+        )
+    setattr(module, name, nn.Parameter(shard.cut(whole.detach()), whole.requires_grad))
+    declare_shard(module, name, shard)
+    if group.size > 1 and _lend_shards not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_lend_shards)
+        module.register_forward_hook(_take_back_shards, always_call=True)
+
+
+def _lend_shards(module: nn.Module, _: Any) -> None:
+    # An entry of __dict__ hides the parameter of the same name for the length of the call.
+    for name in shards_of(module):
+        module.__dict__[name] = local_parameter(module, name)
+
+
+def _take_back_shards(module: nn.Module, *_: Any) -> None:
+    for name in shards_of(module):
+        module.__dict__.pop(name, None)

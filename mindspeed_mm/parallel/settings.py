@@ -1,0 +1,77 @@
+"""The choices that describe a parallel layout, and their checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+
+ALGORITHMS = ("ulysses_cp_algo", "megatron_cp_algo", "hybrid_cp_algo")
+DEFAULT_TIMEOUT = timedelta(minutes=10)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all ranks of a job must agree on. `initialize_model_parallel` explains each field."""
+
+    tensor_model_parallel_size: int = 1
+    context_parallel_size: int = 1
+    pipeline_model_parallel_size: int = 1
+    sequence_parallel: bool = True
+    context_parallel_algo: str = "ulysses_cp_algo"
+    ulysses_degree_in_cp: int | None = None
+    params_dtype: torch.dtype = torch.float32
+    init_method_std: float = 0.02
+
+    def check(self, world_size: int) -> None:
+        sizes = {name: size for name, size in vars(self).items() if name.endswith("parallel_size")}
+        for name, size in sizes.items():
+            if type(size) is not int or size < 1:
+                raise ValueError(f"{name}={size!r} must be a whole number of 1 or more.")
+        if world_size % self.ranks_per_replica:
+            product = " x ".join(f"{name}={size}" for name, size in sizes.items())
+            raise ValueError(
+                f"The world has {world_size} rank(s), but one replica needs {product} = "
+                f"{self.ranks_per_replica}. Launch a multiple of {self.ranks_per_replica} ranks "
+                f"(torchrun --nproc-per-node {self.ranks_per_replica}), or lower one of the sizes."
+            )
+        if self.params_dtype not in _DTYPES:
+            raise ValueError(f"params_dtype={self.params_dtype!r} must be one of {_DTYPES}.")
+        self._check_algorithm()
+
+    def _check_algorithm(self) -> None:
+        algo, degree = self.context_parallel_algo, self.ulysses_degree_in_cp
+        cp = self.context_parallel_size
+        if algo not in ALGORITHMS:
+            raise ValueError(f"context_parallel_algo={algo!r} must be one of {ALGORITHMS}.")
+        if algo != "hybrid_cp_algo" and degree not in (None, self.ulysses_size):
+            raise ValueError(
+                f"ulysses_degree_in_cp={degree} has no meaning with {algo!r}. "
+                "Leave it out, or choose 'hybrid_cp_algo'."
+            )
+        divisors = [n for n in range(1, cp + 1) if cp % n == 0]
+        if algo == "hybrid_cp_algo" and degree not in divisors:
+            raise ValueError(
+                f"'hybrid_cp_algo' needs a ulysses_degree_in_cp that divides "
+                f"context_parallel_size={cp}, got {degree!r}. Choose one of {divisors}."
+            )
+
+    @property
+    def ranks_per_replica(self) -> int:
+        per_stage = self.tensor_model_parallel_size * self.context_parallel_size
+        return per_stage * self.pipeline_model_parallel_size
+
+    @property
+    def ulysses_size(self) -> int:
+        if self.context_parallel_algo == "hybrid_cp_algo":
+            return self.ulysses_degree_in_cp or 1
+        return self.context_parallel_size if self.context_parallel_algo == "ulysses_cp_algo" else 1
+
+
+def as_timeout(timeout: float | timedelta) -> timedelta:
+    duration = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+    if duration <= timedelta(0):
+        raise ValueError(f"timeout={timeout!r} must be a positive number of seconds.")
+    return duration
