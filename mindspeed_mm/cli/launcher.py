@@ -133,7 +133,8 @@ class _Job:
         self, function: Callable, args: tuple, size: int, port: int, preload: Sequence[str]
     ) -> None:
         context: Any = multiprocessing.get_context("forkserver" if can_fork_ranks() else "spawn")
-        context.set_forkserver_preload([__name__, *_imports_of(function), *preload])
+        imports = [name for each in (function, *args) for name in _imports_of(each)]
+        context.set_forkserver_preload([__name__, *imports, *preload])
         for rank in range(size):
             environment = {
                 **os.environ,
@@ -202,7 +203,7 @@ class _Job:
             self._dead.append(number)
 
 
-def _imports_of(function: Callable) -> list[str]:
+def _imports_of(function: object) -> list[str]:
     """Name the modules that the function's module or script took its names from."""
     values = getattr(function, "__globals__", {}).values()
     definitions = [value for value in values if inspect.isclass(value) or inspect.isroutine(value)]

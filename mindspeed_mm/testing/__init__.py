@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._failure import RankError
+    from ._parity import assert_matches_one_device
     from ._pool import preload
     from ._ranks import run_ranks
     from ._test_class import DistributedTest, judge_expression
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DistributedTest",
     "RankError",
+    "assert_matches_one_device",
     "judge_expression",
     "preload",
     "run_ranks",
@@ -22,6 +24,7 @@ __all__ = [
 _HOMES = {
     "DistributedTest": "_test_class",
     "RankError": "_failure",
+    "assert_matches_one_device": "_parity",
     "judge_expression": "_test_class",
     "preload": "_pool",
     "run_ranks": "_ranks",

@@ -103,7 +103,9 @@ class Pool:
     def usable(self) -> bool:
         return self.owner == os.getpid() and not self._nursery.closed
 
-    def run(self, call: Callable[[], Any], world_size: int, timeout: float) -> list[Any]:
+    def run(
+        self, call: Callable[[], Any], world_size: int, timeout: float, device: Any = None
+    ) -> list[Any]:
         __tracebackhide__ = True
         try:
             packed, modules = pack(call)
@@ -119,7 +121,7 @@ class Pool:
             store = self._folder / f"store{next(self._task_numbers)}"
             try:
                 outcomes = self._gather(
-                    ranks, Task(packed, surroundings, world_size, store, timeout)
+                    ranks, Task(packed, surroundings, world_size, device, store, timeout)
                 )
             except BaseException:
                 self._stop_ranks()

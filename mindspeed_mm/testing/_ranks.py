@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ._pool import preload, shared_pool
+from mindspeed_mm.parallel import initialize_model_parallel
+
+from ._pool import shared_pool
 
 T = TypeVar("T")
 
@@ -43,9 +45,8 @@ def run_ranks(
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{name} must be a positive integer, got {size!r}.")
     if world_size is None:
-        preload("mindspeed_mm.parallel")
         call = partial(_call_in_context, function, args, tp, cp, pp, settings)
-        return shared_pool().run(call, tp * cp * dp * pp, timeout)
+        return shared_pool().run(call, tp * cp * dp * pp, timeout, settings.get("device"))
     if layout := {name: size for name, size in sizes.items() if size > 1} | settings:
         raise ValueError(
             f"world_size={world_size} gives a bare process group, which has no use for {layout}. "
@@ -57,8 +58,6 @@ def run_ranks(
 def _call_in_context(
     function: Callable[..., T], args: tuple, tp: int, cp: int, pp: int, settings: dict[str, Any]
 ) -> T:
-    from mindspeed_mm.parallel import initialize_model_parallel
-
     parallel = initialize_model_parallel(tp, cp, pipeline_model_parallel_size=pp, **settings)
     dist.barrier()  # every rank has connected to its new groups
     return function(parallel, *args)

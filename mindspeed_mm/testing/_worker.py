@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import pickle
-import random
 import signal
 import sys
 from dataclasses import dataclass
@@ -13,9 +12,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import cloudpickle
-import numpy as np
 import torch
 import torch.distributed as dist
+
+from mindspeed_mm import backends
+from mindspeed_mm.parallel.context import destroy_all
+from mindspeed_mm.random import set_random_seed
 
 from ._failure import Failure
 from ._parcel import Surroundings
@@ -26,6 +28,7 @@ class Task:
     call: bytes  # a pickled function of no arguments
     surroundings: Surroundings
     world_size: int
+    device: str | torch.device | None
     store: Path
     timeout: float
 
@@ -91,8 +94,11 @@ def rank_environment(rank: int, world_size: int) -> dict[str, str]:
 
 def _join_group(task: Task, rank: int) -> None:
     os.environ.update(rank_environment(rank, task.world_size))
+    device = backends.select_device(task.device)
+    # Only gloo lets ranks share a device.
+    shared = backends.device_count(device.type) < task.world_size
     dist.init_process_group(
-        "gloo",
+        "gloo" if shared else backends.collective_library(device),
         store=dist.FileStore(str(task.store), task.world_size),
         rank=rank,
         world_size=task.world_size,
@@ -108,14 +114,12 @@ def _reset_torch() -> None:
     torch.set_default_device(None)
     torch.set_grad_enabled(True)
     torch.use_deterministic_algorithms(False)
-    torch.manual_seed(0)
-    np.random.seed(0)
-    random.seed(0)
+    backends.forbid_fallback(None)
+    set_random_seed(0)
 
 
 def leave_groups() -> None:
-    if context := sys.modules.get("mindspeed_mm.parallel.context"):
-        context.destroy_all()
+    destroy_all()
     if dist.is_initialized():
         dist.destroy_process_group()
     # Both caches refer to groups by name, and the next task uses the same names for others.
