@@ -1,0 +1,42 @@
+"""Activation functions, by the names that MindSpeed-MM, diffusers and transformers give them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+__all__ = ["get_activation_layer"]
+
+
+class QuickGELU(nn.Module):
+    """The sigmoid approximation of GELU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(1.702 * x)
+
+
+_tanh_gelu = partial(nn.GELU, approximate="tanh")
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_tanh": _tanh_gelu,
+    "gelu-approximate": _tanh_gelu,
+    "gelu_pytorch_tanh": _tanh_gelu,
+    "gelu_new": _tanh_gelu,
+    "quick_gelu": QuickGELU,
+    "geglu-approximate": QuickGELU,  # despite its name, diffusers gives it no gate
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+    "swish": nn.SiLU,
+    "linear-silu": nn.SiLU,
+}
+
+
+def get_activation_layer(act_type: str) -> Callable[[], nn.Module]:
+    """Return a factory that builds the activation when it is called with no arguments."""
+    if act_type not in ACTIVATIONS:
+        raise ValueError(f"The activation {act_type!r} must be one of {list(ACTIVATIONS)}.")
+    return ACTIVATIONS[act_type]

@@ -1,0 +1,146 @@
+"""The feed-forward block, with its inner width cut over the tensor-parallel ranks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm import backends
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.layer import ParallelLayer
+
+from ._tiles import check_tile_tokens, count_tiles, run_tile
+from .activations import ACTIVATIONS, get_activation_layer
+from .dropout import Dropout
+from .linear import ColumnParallelLinear, RowParallelLinear
+
+__all__ = ["FeedForward"]
+
+_GATES = {"geglu": "gelu", "geglu-tanh": "gelu_tanh", "reglu": "relu", "swiglu": "silu"}
+
+
+class FeedForward(ParallelLayer):
+    """Widen, activate and narrow each token. Any width will do in any layout.
+
+    The weights are `net.0.proj` and `net.2`, as in diffusers. With a gate, `net.0.proj` stacks the
+    value's rows and then the gate's, so one gather and one product serve both.
+
+    Args:
+        dim_out: the width of the output; `dim` if None.
+        mult: the inner width as a multiple of `dim`, unless `inner_dim` is given.
+        dropout: the rate after the activation and, with `final_dropout`, on the output.
+        activation_fn: "geglu", "geglu-tanh", "reglu" or "swiglu", which are gated, or any name
+            that `get_activation_layer` takes.
+        tile_tokens: compute about this many tokens at a time, and again in backward, so that the
+            inner activation never exists for more. None computes all at once.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        dim_out: int | None = None,
+        mult: float = 4,
+        dropout: float = 0.0,
+        activation_fn: str = "geglu",
+        final_dropout: bool = False,
+        inner_dim: int | None = None,
+        bias: bool = True,
+        *,
+        tile_tokens: int | None = None,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+        sequence_dim: int = 0,
+    ) -> None:
+        super().__init__(parallel, sequence_parallel, sequence_dim)
+        inner_dim = int(dim * mult) if inner_dim is None else inner_dim
+        options = self.layer_options
+        self.net = nn.ModuleList(
+            [
+                _Widen(dim, inner_dim, activation_fn, bias, options),
+                # The inner activation covers the whole CP chunk.
+                Dropout(dropout, **options | {"sequence_parallel": False}),
+                RowParallelLinear(inner_dim, dim if dim_out is None else dim_out, bias, **options),
+            ]
+        )
+        if final_dropout:
+            self.net.append(Dropout(dropout, **options))
+        self.tile_tokens = tile_tokens
+        if tile_tokens is not None:
+            self._check_tiles()
+
+    def forward(self, hidden_states: Tensor, *, partition: Partition | None = None) -> Tensor:
+        """Map this rank's tokens, [s, ..., dim], to [s, ..., dim_out]."""
+        if partition is None and self._gathers:
+            partition = self.token_layout(hidden_states, None).partition
+        if self.tile_tokens is None:
+            return self._whole(hidden_states, partition)
+        return self._in_tiles(hidden_states, partition, self.tile_tokens)
+
+    @property
+    def _gathers(self) -> bool:
+        return self.sequence_parallel and self.parallel.tp_size > 1
+
+    def _whole(self, x: Tensor, partition: Partition | None) -> Tensor:
+        widen, dropout, narrow, *final_dropout = self.net
+        inner = widen(x, partition=partition)
+        if dropout.training and dropout.p:
+            inner = dropout(inner, partition=partition)
+        out = narrow(inner, partition=partition)
+        return final_dropout[0](out, partition=partition) if final_dropout else out
+
+    def _in_tiles(self, x: Tensor, partition: Partition | None, tile_tokens: int) -> Tensor:
+        """Tile i is the i-th piece of every rank's tokens, so the ranks share each tile's work."""
+        self._check_tiles()
+        dim = self.sequence_dim
+        batch = math.prod(n for d, n in enumerate(x.shape[:-1]) if d != dim % x.dim())
+        layout = None if partition is None else self.token_layout(x, partition)
+        length = x.shape[dim] if layout is None else layout.over_tp.total
+        count = min(count_tiles(length * batch, tile_tokens), max(length, 1))
+        cuts: list[Partition | None] = [None] * count
+        if layout is not None:
+            by_rank = (Partition.balanced(size, count).sizes for size in layout.partition.sizes)
+            cuts = [Partition(sizes) for sizes in zip(*by_rank, strict=True)]
+        tiles = zip(x.tensor_split(count, dim), cuts, strict=True)
+        return torch.cat([run_tile(self._whole, tile, cut) for tile, cut in tiles], dim)
+
+    def _check_tiles(self) -> None:
+        check_tile_tokens(self.tile_tokens)
+        if self.training and self.net[1].p:
+            raise ValueError(
+                f"tile_tokens={self.tile_tokens} cannot go with dropout={self.net[1].p}: the mask "
+                "would depend on the tiles. Set tile_tokens=None or dropout=0."
+            )
+
+
+class _Widen(nn.Module):
+    """The first linear layer and its activation."""
+
+    def __init__(
+        self, dim: int, inner_dim: int, activation: str, bias: bool, options: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        if activation not in _GATES and activation not in ACTIVATIONS:
+            raise ValueError(
+                f"activation_fn={activation!r} must be one of {[*_GATES, *ACTIVATIONS]}."
+            )
+        if inner_dim < 1:
+            raise ValueError(f"The inner width {inner_dim} must be positive.")
+        self.activation_fn, self.gated = activation, activation in _GATES
+        self.activation = get_activation_layer(_GATES.get(activation, activation))()
+        parts = [Partition.balanced(inner_dim, options["parallel"].tp_size)] * (1 + self.gated)
+        self.proj = ColumnParallelLinear(dim, inner_dim * len(parts), bias, parts=parts, **options)
+
+    def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
+        inner = self.proj(x, partition=partition)
+        if not self.gated:
+            return self.activation(inner)
+        value, gate = inner.chunk(2, -1)
+        if self.activation_fn == "swiglu":
+            return backends.swiglu(gate, value)
+        return value * self.activation(gate)
+
+    def extra_repr(self) -> str:
+        return self.activation_fn
