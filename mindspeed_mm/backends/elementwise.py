@@ -34,7 +34,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
             f"Rotation needs an even head width and tables of that full width, but x is "
             f"{list(x.shape)}, cos is {list(cos.shape)} and sin is {list(sin.shape)}."
         )
-    wide = x.to(torch.promote_types(x.dtype, cos.dtype))
+    wide = x if x.dtype == cos.dtype else x.to(torch.promote_types(x.dtype, cos.dtype))
     if _on_npu(x) and (fused := npu.rotate(wide, cos, sin, interleaved)) is not None:
         return fused.to(x.dtype)
     if interleaved:

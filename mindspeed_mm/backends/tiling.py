@@ -103,7 +103,7 @@ def merge_blocks(
     Each `out` is [Sq, B, N, D]. Each `lse` is [Sq, B, N], and -inf where `out` is zero for want
     of a visible key.
     """
-    dtype = at_least_float32(torch.promote_types(out_a.dtype, lse_a.dtype))
+    dtype = at_least_float32(out_a.dtype)
     lse_a, lse_b = lse_a.to(dtype), lse_b.to(dtype)
     share_b = (lse_b - lse_a).sigmoid().masked_fill(lse_b == -torch.inf, 0)
     out = torch.lerp(out_a.to(dtype), out_b.to(dtype), share_b[..., None])

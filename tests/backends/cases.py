@@ -1,0 +1,55 @@
+"""Seeded random masks, and the comparison with attention written out."""
+
+import torch
+
+from mindspeed_mm.backends import AttentionMask, attention
+from tests.reference import attention_written_out
+
+
+def random_bounds(rng, length, count):
+    return (0, *sorted(rng.randint(0, length) for _ in range(count - 1)), length)
+
+
+def random_mask(rng, sq, sk, batch=1, heads=1, device="cpu", tensors=True):
+    """Combine any of the parts. Many of the masks leave some rows without a key."""
+    tensor = segments = None
+    if tensors and rng.random() < 0.5:
+        shape = (*(rng.choice([1, size]) for size in (batch, heads, sq)), sk)
+        tensor = torch.rand(shape) < rng.choice([0.3, 0.8])
+        if rng.random() < 0.4:  # quarters are exact in every dtype
+            tensor = (torch.randint(-8, 8, shape) / 4).masked_fill(tensor, -torch.inf)
+        tensor = tensor.to(device)
+    if rng.random() < 0.4:
+        count = rng.randint(1, 4)
+        queries = random_bounds(rng, sq, count)
+        same = sq == sk and rng.random() < 0.7
+        segments = (queries, queries if same else random_bounds(rng, sk, count))
+    before = rng.choice([None, None, None, rng.randint(-3, 12), rng.randint(0, 4)])
+    after = rng.choice([None, None, 0, 0, rng.randint(-4, 12)])
+    return AttentionMask(tensor, before, after, segments)
+
+
+def random_problem(rng, target):
+    sq = rng.randint(1, 14)
+    sk = rng.choice([sq, rng.randint(1, 14)])
+    batch, kv_heads = rng.randint(1, 3), rng.randint(1, 2)
+    heads = kv_heads * rng.randint(1, 3)
+    inputs = target.inputs(sq, sk, batch, heads, kv_heads, head_dim=rng.choice([8, 6]))
+    return inputs, random_mask(rng, sq, sk, batch, heads, target.device)
+
+
+def expected_of(inputs, mask, upstream, scale=None):
+    """Return the output and the gradients of q, k and v, in float64."""
+    leaves = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    out = attention_written_out(*leaves, mask, scale)
+    return [out, *torch.autograd.grad(out, leaves, upstream.cpu().double())]
+
+
+def assert_matches(target, inputs, mask, attend=attention, **options):
+    out = attend(*inputs, mask, **options)
+    assert out.dtype == target.dtype
+    upstream = target.randn(*out.shape)
+    actual = [out, *torch.autograd.grad(out, inputs, upstream)]
+    expected = expected_of(inputs, mask, upstream, options.get("scale"))
+    for ours, theirs in zip(actual, expected, strict=True):
+        target.assert_close(ours, theirs)

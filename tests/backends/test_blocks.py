@@ -1,0 +1,81 @@
+import random
+from functools import reduce
+from itertools import pairwise
+
+import pytest
+import torch
+
+from mindspeed_mm.backends import (
+    KERNEL_LAYOUTS,
+    AttentionMask,
+    FallbackWarning,
+    block_backward,
+    block_forward,
+    forbid_fallback,
+    merge_blocks,
+)
+from tests.backends.cases import expected_of, random_bounds, random_problem
+from tests.backends.targets import KERNELS, TARGETS, Target, on, short_strips
+from tests.reference import scores_written_out
+
+
+def assert_ring_matches(target, rng):
+    """Attend to three blocks of keys in turn, some of them empty, as one rank of a ring does."""
+    (q, k, v), mask = random_problem(rng, target)
+    options = {"scale": 0.5, "layout": rng.choice(KERNEL_LAYOUTS)}
+    sq, sk, blocks = len(q), len(k), []
+    for a, b in pairwise(random_bounds(rng, sk, 3)):
+        part = mask.block(range(sq), range(a, b), sq, sk)
+        blocks.append((slice(a, b), part or AttentionMask(before=-1, after=0)))
+    results = [block_forward(q, k[keys], v[keys], part, **options) for keys, part in blocks]
+    scores = scores_written_out(q, k, mask, 0.5)
+    for (keys, _), (out, lse) in zip(blocks, results, strict=True):
+        assert not out.requires_grad and lse.element_size() >= 4
+        target.assert_close(lse, scores[..., keys].logsumexp(-1).permute(2, 0, 1))
+    out, lse = reduce(lambda a, b: merge_blocks(*a, *b), results)
+    upstream = target.randn(*q.shape)
+    grads = [
+        block_backward(upstream, q, k[keys], v[keys], out, lse, part, **options)
+        for keys, part in blocks
+    ]
+    dq, dk, dv = zip(*grads, strict=True)
+    actual = out, sum(dq), torch.cat(dk), torch.cat(dv)
+    for ours, theirs in zip(actual, expected_of((q, k, v), mask, upstream, 0.5), strict=True):
+        target.assert_close(ours, theirs)
+
+
+@on(TARGETS)
+def test_merged_blocks_match_attention_written_out(target):
+    rng = random.Random(str(target))
+    for case in range(60 if target in KERNELS else 15):
+        with short_strips(4 if case % 2 else 64):
+            assert_ring_matches(target, rng)
+
+
+@on([Target("cuda", torch.float64, real=False)])
+def test_the_quadratic_path_has_a_block_form(target):
+    forbid_fallback(False)
+    rng = random.Random(0)
+    with pytest.warns(FallbackWarning, match="float64"):
+        for _ in range(30):
+            assert_ring_matches(target, rng)
+
+
+@on(KERNELS)
+@pytest.mark.parametrize("sizes", [(0, 5, 2, 4, 2), (3, 5, 0, 4, 2), (3, 5, 2, 0, 0)])
+def test_blocks_without_queries(target, sizes):
+    q, k, v = target.inputs(*sizes)
+    out, lse = block_forward(q, k, v, None, scale=1.0)
+    assert (out.shape, lse.shape) == (q.shape, q.shape[:3])
+    grads = block_backward(out, q, k, v, out, lse, None, scale=1.0)
+    assert all(torch.equal(g, torch.zeros_like(x)) for g, x in zip(grads, (q, k, v), strict=True))
+
+
+def test_merging_is_in_float32_and_safe_where_no_key_is_visible():
+    lse_a = torch.tensor([-torch.inf, -torch.inf, 0, 0, -3e38]).view(5, 1, 1)
+    lse_b = torch.tensor([-torch.inf, 1, -torch.inf, 0, -3e38]).view(5, 1, 1)
+    out_a = torch.tensor([0, 0, 1, 1, 2]).view(5, 1, 1, 1).bfloat16()
+    out_b = torch.tensor([0, 5, 0, 256, 4]).view(5, 1, 1, 1).bfloat16()
+    out, lse = merge_blocks(out_a, lse_a, out_b, lse_b)
+    assert out.flatten().tolist() == [0, 5, 1, 128.5, 3]
+    assert lse.flatten().tolist() == pytest.approx([-torch.inf, 1, 0, 0.693147, -3e38])
