@@ -11,7 +11,10 @@ from .errors import one_line_errors
 
 __all__ = ["main", "one_line_errors"]
 
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "doctor": "show versions, devices and kernels, and check that the ranks reach each other",
+    "verify": "check a layout on these devices against one device and golden outputs",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -78,6 +78,7 @@ def launch_layout(
     }
     world_size = args.tp * args.cp * (args.dp or 1)
     launched = launched_world_size()
+    check_device(args.device or backends.detect_device_type())
     if launched is None:
         _check_local_devices(args, world_size)
     elif args.dp is not None and launched != world_size:
@@ -94,6 +95,11 @@ def launch_layout(
     return launch(_call, function, args, settings, world_size=world_size, preload=preload)
 
 
+def check_device(kind: str) -> None:
+    if backends.device_count(kind) == 0:
+        raise ValueError(f"There is no {kind} device here. Check its driver, or use --device cpu.")
+
+
 def _check_local_devices(args: Namespace, ranks: int) -> None:
     if ranks > _MOST_LOCAL_RANKS:
         raise ValueError(
@@ -102,8 +108,6 @@ def _check_local_devices(args: Namespace, ranks: int) -> None:
         )
     kind = args.device or backends.detect_device_type()
     count, backend = backends.device_count(kind), args.distributed_backend
-    if count == 0:
-        raise ValueError(f"There is no {kind} device here. Check its driver, or use --device cpu.")
     if backend not in (None, "gloo", backends.collective_library(kind)):
         raise ValueError(f"--distributed-backend {backend} does not serve {kind}. Leave it out.")
     if (backend or backends.collective_library(kind)) != "gloo" and count < ranks:
