@@ -14,7 +14,7 @@ from .devices import (
     synchronize,
 )
 from .dispatch import FallbackError, FallbackWarning, forbid_fallback, kernel_for
-from .elementwise import rms_norm, rotate, swiglu
+from .elementwise import layer_norm, rms_norm, rotate, swiglu
 from .kernel import KERNEL_LAYOUTS
 from .mask import AttentionMask
 from .paged import paged_attention, preferred_block_size
@@ -40,6 +40,7 @@ __all__ = [
     "device_rng_state",
     "forbid_fallback",
     "kernel_for",
+    "layer_norm",
     "merge_blocks",
     "paged_attention",
     "preferred_block_size",

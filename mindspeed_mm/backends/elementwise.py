@@ -1,4 +1,4 @@
-"""RMS norm, rotary positions and SwiGLU: fused on an NPU, plain operators elsewhere."""
+"""Norms, rotary positions and SwiGLU: fused on an NPU, plain operators elsewhere."""
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,17 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return fused
     normed = F.rms_norm(x, x.shape[-1:], None, eps).to(x.dtype)  # autocast may have widened it
     return normed if weight is None else normed * weight
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """Normalise the last axis."""
+    trains = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+    if trains and x.device.type == "cpu" and x.dtype.itemsize == 2:
+        # The CPU kernel sums the parameters' gradients in the dtype of x. In bfloat16 they are
+        # 16% off after 16,384 rows.
+        weight, bias = (None if p is None else p.float() for p in (weight, bias))
+        return F.layer_norm(x.float(), x.shape[-1:], weight, bias, eps).to(x.dtype)
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -66,6 +66,11 @@ class LlamaRMSNorm(RMSNorm):
         super().__init__(hidden_size, eps, parallel=parallel)
 
 
+class _LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return backends.layer_norm(input, self.weight, self.bias, self.eps)
+
+
 class FP32LayerNorm(_Norm):
     """A layer norm that computes in float32, and returns the dtype of its input."""
 
@@ -113,7 +118,7 @@ def normalize(
     if norm_type == "groupnorm":
         return nn.GroupNorm(num_groups, in_channels, eps, affine, dtype=dtype)
     if norm_type == "layernorm":
-        return nn.LayerNorm(in_channels, eps, affine, dtype=dtype)
+        return _LayerNorm(in_channels, eps, affine, dtype=dtype)
     if norm_type == "rmsnorm":
         return RMSNorm(
             in_channels,
