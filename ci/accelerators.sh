@@ -17,4 +17,5 @@ make install PYTHON="$python"
     verify --device "$device" --tp 2 --cp 2
 
 make test PYTHON="$python"
+MINDSPEED_MM_DEVICE=$device "$python" -m pytest tests/test_reference_case.py
 make demo PYTHON="$python"

@@ -102,7 +102,7 @@ def _kernels(device: str, head_size: int) -> Table:
         "dropout": (None, 0.1),
     }
     dtypes = ("bfloat16", "float16", "float32")
-    table = _table(f"Attention kernels on {device}, for heads of size {head_size}", "", *dtypes)
+    table = _table(f"Kernels on {device}, head size {head_size}", "", *dtypes)
     reasons = {}
     for name, (mask, dropout) in cases.items():
         kernels = []

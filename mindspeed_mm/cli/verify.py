@@ -14,7 +14,7 @@ from rich.text import Text
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing._compare import Difference, tolerance_for
-from mindspeed_mm.testing._parity import from_all_ranks
+from mindspeed_mm.testing._parity import from_all_ranks, parity_tolerance
 from mindspeed_mm.testing._recording import Recording
 
 from ._cases import CASES, GOLDEN_FOLDER, Case
@@ -60,9 +60,11 @@ def verify(parallel: ParallelContext, args: Namespace) -> int:
     if "float64" in dtypes and not backends.supports_float64(parallel.device):
         raise ValueError(f"{parallel.device.type} has no float64. Leave it out of --dtype.")
     cases = [case for case in CASES if args.case is None or case.name in args.case]
-    console = Console(quiet=dist.is_initialized() and dist.get_rank() > 0, markup=False)
-    console.print(f"Verifying {parallel}", highlight=False, soft_wrap=True)
-    console.print(f"on {backends.describe_device(parallel.device)}", highlight=False)
+    console = Console(
+        quiet=dist.is_initialized() and dist.get_rank() > 0, markup=False, highlight=False
+    )
+    console.print(f"Verifying {parallel}", soft_wrap=True)
+    console.print(f"on {backends.describe_device(parallel.device)}")
     runs = [(case, dtype) for case in cases for dtype in dtypes]
     steps = track(runs, "Cases", console=console, transient=True, disable=not console.is_terminal)
     results = [_run_case(parallel, case, dtype) for case, dtype in steps]
@@ -92,18 +94,21 @@ def _worst(check: str, by_rank: dict[int, list[Difference]]) -> tuple[float, lis
 
 
 def _report(console: Console, results: list[_Result]) -> None:
-    table = Table("case", "", "dtype", "parity", "golden", "limit", "", box=None, pad_edge=False)
+    table = Table("case", "", "dtype", "parity", "golden", "", box=None, pad_edge=False)
     previous = None
     for result in results:
         names = ("", "") if result.case is previous else (result.case.name, result.case.summary)
-        limit = tolerance_for([getattr(torch, result.dtype)])
-        errors = (f"{error:.0e}" for error in (result.parity, result.golden, limit))
+        errors = (f"{error:.0e}" for error in (result.parity, result.golden))
         verdict = Text("FAIL", "bold red") if result.complaints else Text("ok", "green")
         table.add_row(*names, result.dtype, *errors, verdict)
         previous = result.case
     console.print(table)
+    console.print("\nThe figures are the largest relative errors. Their limits, parity and golden:")
+    for name in dict.fromkeys(result.dtype for result in results):
+        dtypes = [getattr(torch, name)]
+        console.print(f"  {name:9}{parity_tolerance(dtypes):.0e}  {tolerance_for(dtypes):.0e}")
     failed = [result for result in results if result.complaints]
     for result in failed:
         lines = [f"\n{result.case.name} in {result.dtype}:", *result.complaints]
-        console.print("\n  ".join(lines), highlight=False, soft_wrap=True)
-    console.print(f"\n{len(results) - len(failed)} passed, {len(failed)} failed.", highlight=False)
+        console.print("\n  ".join(lines), soft_wrap=True)
+    console.print(f"\n{len(results) - len(failed)} passed, {len(failed)} failed.")

@@ -1,6 +1,6 @@
 """Hold a module in a parallel layout to its own results on one device."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -89,6 +89,11 @@ def _assert_parity(parallel: ParallelContext, check: "Parity") -> Any:
     return pytree.tree_map_only(Tensor, lambda x: x.detach().cpu(), output)
 
 
+def parity_tolerance(dtypes: Iterable[torch.dtype]) -> float:
+    """In 16 bits the tolerance is a few roundings, and here both sides have theirs."""
+    return max((tolerance_for([d]) * (2 if d.itemsize == 2 else 1) for d in dtypes), default=0.0)
+
+
 def from_all_ranks(parallel: ParallelContext, value: Any) -> dict[int, Any]:
     group = parallel.groups.stage_host
     values = [value] * group.size
@@ -137,7 +142,7 @@ class Parity:
         tolerance = self.tolerance
         if tolerance is None:
             tensors = (*expected.outputs.values(), *whole.parameters())
-            tolerance = tolerance_for(tensor.dtype for tensor in tensors)
+            tolerance = parity_tolerance(tensor.dtype for tensor in tensors)
         differences = compare_names(actual.outputs, expected.outputs) or [
             compare(name, actual.outputs[name], output, tolerance)
             for name, output in expected.outputs.items()
@@ -241,7 +246,7 @@ def _compare_input_gradients(
             mean = mean.contiguous()
             if stage.size > 1:
                 dist.all_reduce(mean, group=stage.process_group)
-            loosest = max(tolerance, tolerance_for([leaf.dtype]))
+            loosest = max(tolerance, parity_tolerance([leaf.dtype]))
             wanted = _gradient(expected.leaves[name])
             differences.append(compare(f"the gradient of {name}", mean, wanted, loosest))
     return differences

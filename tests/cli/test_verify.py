@@ -30,11 +30,13 @@ def test_shipped_outputs_are_attention_written_out(case, golden):
     shipped(written_out_in_float64(), case.name, reference=written_out_in_float64, sample=512)
 
 
-def test_every_case_passes_in_every_dtype(capsys):
-    assert run_ranks(main, ["verify", "--tp", "2", "--cp", "2"], world_size=4) == [0] * 4
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_every_case_passes(dtype, capsys):
+    line = ["verify", "--tp", "2", "--cp", "2", "--dtype", dtype]
+    assert run_ranks(main, line, world_size=4) == [0] * 4
     out = capsys.readouterr().out
     assert out.count("Verifying ParallelContext(tp=2, cp=2") == 1
-    assert f"{4 * len(CASES)} passed, 0 failed" in out
+    assert f"{len(CASES)} passed, 0 failed" in out
 
 
 def test_a_missing_gradient_reduction_fails_parity(capsys):
