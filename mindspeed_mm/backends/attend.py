@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from .devices import forked_generator
 from .dispatch import choose_kernel
@@ -43,7 +44,7 @@ def attention(
             if this differs, as it should between ranks and groups of heads.
     """
     q, k, v = autocast_inputs(q, k, v)
-    mask = _NO_MASK if mask is None else mask
+    mask = _as_mask(mask)
     trains_mask = mask.tensor is not None and mask.tensor.requires_grad and torch.is_grad_enabled()
     kernel, strips, options = _prepare(q, k, v, mask, scale, dropout, layout, trains_mask)
     if not dropout:
@@ -68,7 +69,7 @@ def block_forward(
         float32. Where a query sees no key, they are zero and -inf. See `merge_blocks`.
     """
     with torch.no_grad():
-        kernel, strips, options = _prepare(q, k, v, mask or _NO_MASK, scale, 0.0, layout)
+        kernel, strips, options = _prepare(q, k, v, _as_mask(mask), scale, 0.0, layout)
         out, lse, _ = tiled_forward(kernel, strips, q, k, v, options)
     return out, lse
 
@@ -95,7 +96,7 @@ def block_backward(
             f"axis, but they are {list(grad_out.shape)}, {list(out.shape)} and {list(lse.shape)}."
         )
     with torch.no_grad():
-        kernel, strips, options = _prepare(q, k, v, mask or _NO_MASK, scale, 0.0, layout)
+        kernel, strips, options = _prepare(q, k, v, _as_mask(mask), scale, 0.0, layout)
         return tiled_backward(kernel, strips, grad_out, (q, k, v), options, Result(out, lse))
 
 
@@ -107,6 +108,17 @@ def autocast_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
     dtype = torch.get_autocast_dtype(kind)
     q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
     return q, k, v
+
+
+def _as_mask(mask: AttentionMask | None) -> AttentionMask:
+    if mask is None:
+        return _NO_MASK
+    if not isinstance(mask, AttentionMask):
+        raise TypeError(
+            f"The mask is a {type(mask).__name__}, not an AttentionMask or None. Pass a tensor as "
+            "AttentionMask(tensor), in which True hides a key."
+        )
+    return mask
 
 
 def _prepare(
@@ -208,11 +220,10 @@ class _TiledAttention(torch.autograd.Function):
         return out
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask_tensor, out, lse = ctx.saved_tensors
         kernel, strips, options, states = ctx.plan
-        if torch.is_grad_enabled():
-            raise RuntimeError("Fused attention has no second derivative; drop create_graph=True.")
         grads = tiled_backward(kernel, strips, grad, (q, k, v), options, Result(out, lse, states))
         # A mask that is trained takes the quadratic kernel, so it comes here only without scores.
         grad_mask = torch.zeros_like(mask_tensor) if ctx.needs_input_grad[3] else None

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .kernel import Case, Gradients, Kernel, Options, Result, additive, at_least_float32
 from .mask import AttentionMask
+from .tracing import strides_are_hidden
 
 PAGE_SIZE = 16
 
@@ -49,8 +50,7 @@ class CpuFlashKernel(Kernel):
 
 def _to_kernel(x: Tensor) -> Tensor:
     """Return [B, N, S, D]. The kernel misreads a head that is not a row-major matrix, silently."""
-    strides = x.stride()
-    if strides[3] != 1 or strides[0] < x.shape[3]:
+    if strides_are_hidden() or x.stride(3) != 1 or x.stride(0) < x.shape[3]:
         x = x.contiguous()
     return x.permute(1, 2, 0, 3)
 
@@ -61,7 +61,7 @@ def _bias(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     # Half inputs take a float32 mask as it is; float64 inputs silently misread one.
     exact = tensor.dtype in (torch.bool, dtype)
     bias = additive(tensor, dtype if exact else at_least_float32(dtype))
-    return bias if bias.stride(3) == 1 else bias.contiguous()
+    return bias.contiguous() if strides_are_hidden() or bias.stride(3) != 1 else bias
 
 
 FLASH = CpuFlashKernel()

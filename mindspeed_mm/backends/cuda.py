@@ -29,7 +29,7 @@ from .kernel import (
 )
 from .mask import AttentionMask
 from .pages import PagedCache, PagedPlan
-from .tracing import constant, run_when_traced
+from .tracing import constant, run_when_traced, strides_are_hidden
 
 PAGE_SIZE = 256  # FlashAttention 2 reads block tables only for multiples of this
 
@@ -60,7 +60,7 @@ class FlashKernel(Kernel):
             **window,
         )
         if mask.segments is not None:
-            lse = lse.view(heads, batch, sq).transpose(0, 1)
+            lse = lse.reshape(heads, batch, sq).transpose(0, 1)
         return Result(_from_flash(out, batch, head_dim), lse.permute(2, 0, 1), (rng_state, unused))
 
     def backward(
@@ -99,6 +99,8 @@ def _aligned(x: Tensor) -> Tensor:
     """Pad the last axis with zeros, or copy, until every row starts on a 16-byte boundary."""
     if padding := -x.shape[-1] % _ALIGNMENT:
         return F.pad(x, (0, padding)).contiguous()
+    if strides_are_hidden():
+        return x.contiguous()
     offset = 0 if torch.compiler.is_compiling() else x.storage_offset()
     if x.stride(-1) == 1 and all(step % _ALIGNMENT == 0 for step in (offset, *x.stride()[:-1])):
         return x

@@ -204,8 +204,9 @@ def blind_rows(mask: AttentionMask, sq: int, sk: int) -> Tensor:
     causal = mask.segments is None and is_top_left_causal(mask, sq, sk)
     tensor = mask.tensor if causal else fold(mask, sq, sk, device)
     assert tensor is not None
-    blind, first_visible = hidden_keys(tensor).view(torch.uint8).min(-1)
-    blind = blind.bool()
+    hidden = hidden_keys(tensor)
+    blind = hidden.all(-1)
     if causal:
+        first_visible = hidden.to(torch.uint8).argmin(-1)
         blind = blind | (first_visible > torch.arange(sq, device=device))
     return blind.permute(2, 0, 1)

@@ -28,6 +28,11 @@ def run_when_traced(function: _Function) -> _Function:
     return function
 
 
+def strides_are_hidden() -> bool:
+    """Say whether this may be a Function's backward, which torch.compile traces without strides."""
+    return torch.compiler.is_compiling() and not torch.is_grad_enabled()
+
+
 def constant(build: Callable[..., Tensor], like: Tensor, *arguments: Hashable) -> Tensor:
     """Return `build(*arguments, device=like.device)`, kept between calls on real tensors."""
     if torch.compiler.is_compiling() or type(like) is not Tensor:

@@ -166,6 +166,7 @@ def test_the_profiler_shows_the_kernel():
         ({"q": torch.zeros(3, 2, 4, 8).half()}, "torch.float16, torch.float32"),
         ({"mask": AttentionMask(torch.zeros(2, 1, 1, 4))}, r"\[2, 1, 1, 4\].*3 or 1, 5\]"),
         ({"mask": AttentionMask(segments=((0, 3), (0, 4)))}, "key 4.*5 keys"),
+        ({"mask": torch.zeros(2, 1, 1, 5)}, r"AttentionMask\(tensor\)"),
         ({"layout": "bsh"}, "'bsh' is unknown"),
         ({"dropout": 1.0}, "below 1"),
     ],
