@@ -114,7 +114,7 @@ class Pool:
                 f"The function and its arguments are pickled for the ranks, which failed: {error}. "
                 "Create that object inside the function instead."
             ) from error
-        surroundings = Surroundings.here([*_preloaded, *modules])
+        surroundings = Surroundings.here([*_preloaded, *modules] if self._can_fork else modules)
         with self._lock:
             self._learn(surroundings)
             ranks = self._first_ranks(world_size)

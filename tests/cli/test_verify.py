@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from mindspeed_mm.backends import forbid_fallback
 from mindspeed_mm.cli import main
 from mindspeed_mm.cli._cases import CASES, GOLDEN_FOLDER
 from mindspeed_mm.models.common.attention import ParallelAttention
@@ -12,6 +13,7 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing import run_ranks
 from tests.layer_written_out import layer_written_out
 from tests.processes import environment
+from tests.stand_ins import stand_in
 
 QUICK = ["--case", "uneven", "--dtype", "float32"]
 
@@ -88,3 +90,13 @@ def test_it_runs_under_torchrun():
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("1 passed, 0 failed") == 1
+
+
+@pytest.mark.parametrize("kind", ["npu", "cuda"])
+def test_every_case_is_within_the_accelerators_limits(kind):
+    def on_stand_in():
+        forbid_fallback()
+        with stand_in(kind) as calls:
+            return main(["verify", "--cp", "2", "--dtype", "bfloat16"]), len(calls) > 0
+
+    assert run_ranks(on_stand_in, world_size=2) == [(0, True)] * 2

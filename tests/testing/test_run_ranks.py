@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_mm.testing import DistributedTest, RankError, judge_expression, run_ranks
+from mindspeed_mm.parallel import get_parallel_context
+from mindspeed_mm.testing import DistributedTest, RankError, _pool, judge_expression, run_ranks
 
 
 def sum_of_ranks(offset=0):
@@ -55,6 +56,25 @@ def test_each_call_starts_afresh():
     first = run_ranks(look_then_spoil, world_size=2)
     assert first[0][2:] == (torch.float32, True, "cpu", None)
     assert run_ranks(look_then_spoil, world_size=2) == first
+
+
+def test_a_layout_gets_its_context_and_the_next_call_none():
+    def place(parallel, label):
+        return label, parallel.tp_rank, parallel.dp_rank, parallel.params_dtype
+
+    places = run_ranks(place, "x", tp=2, dp=2, params_dtype=torch.bfloat16)
+    assert places == [("x", t, d, torch.bfloat16) for d in range(2) for t in range(2)]
+    assert run_ranks(lambda: get_parallel_context().mesh, world_size=4) == [None] * 4
+
+
+def test_ranks_that_cannot_be_forked_start_afresh(monkeypatch):
+    """As on a machine with an accelerator."""
+    monkeypatch.setattr(_pool, "can_fork_ranks", lambda: False)
+    pool = _pool.Pool(clone_caller=True)
+    try:
+        assert pool.run(sum_of_ranks, world_size=2, timeout=120) == [1, 1]
+    finally:
+        pool.close()
 
 
 def test_ranks_follow_the_callers_environment_and_folder(monkeypatch, tmp_path):
