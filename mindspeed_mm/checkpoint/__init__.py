@@ -1,5 +1,6 @@
 """Saving, loading and exporting models in any layout."""
 
-from ._whole import full_state_dict
+from ._weights import export
+from ._whole import full_gradients, full_state_dict
 
-__all__ = ["full_state_dict"]
+__all__ = ["export", "full_gradients", "full_state_dict"]

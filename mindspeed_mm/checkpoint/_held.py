@@ -1,0 +1,103 @@
+"""Which boxes of a whole tensor this rank holds, under tensor parallelism and FSDP2 alike."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.sharding import Shard
+
+
+class Box(NamedTuple):
+    """Values, and the index of their first corner in the whole tensor."""
+
+    corner: tuple[int, ...]
+    values: Tensor
+
+    def overlap(self, corner: Sequence[int], shape: Sequence[int]) -> Tensor:
+        """Return the view of the values that also lie in another box."""
+        view = self.values
+        for dim, (mine, start, size) in enumerate(zip(self.corner, corner, shape, strict=True)):
+            view = (
+                Span(start, start + size).within(Span(mine, mine + view.shape[dim])).of(view, dim)
+            )
+        return view
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """One rank's share of a tensor. TP cuts it by `shard`; FSDP2 then cuts that, as a DTensor."""
+
+    tensor: Tensor
+    shard: Shard | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the whole tensor."""
+        return self.shard.whole_shape(self.tensor.shape) if self.shard else self.tensor.shape
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether several ranks divide the tensor. All ranks give the same answer."""
+        return is_dtensor(self.tensor) or (self.shard is not None and self.shard.group.size > 1)
+
+    def boxes(self) -> list[Box]:
+        """Return views of what this rank holds. Two ranks' boxes are equal or do not meet."""
+        return [box for box in self._boxes() if box.values.numel()]
+
+    def _boxes(self) -> Iterator[Box]:
+        local = _local_box(self.tensor.detach())
+        if self.shard is None:
+            yield local
+            return
+        dim = self.shard.dim
+        here = Span(local.corner[dim], local.corner[dim] + local.values.shape[dim])
+        for run in self.shard.runs:
+            start = run.whole.start + here.within(run.local).start
+            corner = (*local.corner[:dim], start, *local.corner[dim + 1 :])
+            yield Box(corner, run.local.within(here).of(local.values, dim))
+
+    @torch.no_grad()
+    def fill(self, sources: Sequence[Box]) -> None:
+        """Copy this rank's share out of boxes of the whole tensor. Nothing else is read."""
+        for box in self.boxes():
+            for source in sources:
+                target = box.overlap(source.corner, source.values.shape)
+                if target.numel():
+                    target.copy_(source.overlap(box.corner, box.values.shape))
+
+    @torch.no_grad()
+    def gather(self) -> Tensor:
+        """Return the whole tensor on every rank. A collective."""
+        tensor: Any = self.tensor.detach()
+        if is_dtensor(tensor):
+            tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+        return self.shard.gather(tensor) if self.shard else tensor
+
+    def like(self, tensor: Tensor) -> Held:
+        """Describe a tensor that is cut like this one: a gradient, a moment or an average."""
+        return Held(tensor, self.shard)
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Nobody has a DTensor before its module is imported, and importing it takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _local_box(tensor: Any) -> Box:
+    if not is_dtensor(tensor):
+        return Box((0,) * tensor.dim(), tensor)
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(
+            f"A DTensor with placements {tensor.placements} is an unfinished sum. "
+            "Redistribute it first."
+        )
+    (chunk,) = tensor.__create_chunk_list__()
+    return Box(tuple(chunk.offsets), tensor.to_local())

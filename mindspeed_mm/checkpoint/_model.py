@@ -1,0 +1,98 @@
+"""What a model holds, under the names that it has on one device and without wrappers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mindspeed_mm.parallel import ParallelContext, get_parallel_context
+from mindspeed_mm.parallel.sharding import named_shards, shards_of
+
+from ._held import Held
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and by recomputation
+
+
+class ModelState:
+    """A model's state dict, by plain names. Tied weights are one `Held` under several names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
+        self._model = model
+        self._state = model.state_dict(keep_vars=True)  # first, as it makes FSDP2 reshard
+        self._keys = {_plain_name(model, key): key for key in self._state}
+        by_name = {_plain_name(model, key): shard for key, shard in named_shards(model).items()}
+        # A weight that is tied to a sharded one is sharded, whichever module names it first.
+        by_tensor = {
+            id(module._parameters[name]): shard
+            for module in model.modules()
+            for name, shard in shards_of(module).items()
+            if module._parameters.get(name) is not None
+        }
+        self.tensors: dict[str, Held] = {}
+        self.others: dict[str, Any] = {}  # what modules return from `get_extra_state`
+        seen: dict[int, Held] = {}
+        for name, key in self._keys.items():
+            value = self._state[key]
+            if isinstance(value, Tensor) and name.rpartition(".")[2] != "_extra_state":
+                shard = by_tensor.get(id(value), by_name.get(name))
+                self.tensors[name] = seen.setdefault(id(value), Held(value, shard))
+            else:
+                self.others[name] = value
+
+    def aliases(self) -> dict[Held, list[str]]:
+        """Return each tensor once, with all its names."""
+        names: dict[Held, list[str]] = {}
+        for name, held in self.tensors.items():
+            names.setdefault(held, []).append(name)
+        return names
+
+    def require_values(self) -> None:
+        if on_meta := [name for name, held in self.tensors.items() if held.tensor.is_meta]:
+            raise ValueError(
+                f"These tensors are on the meta device, and hold no values: {listed(on_meta)}. "
+                "Give the model memory first, with model.to_empty(device=...)."
+            )
+
+    def finish_loading(self, others: dict[str, Any]) -> None:
+        """Hand the state dict, filled in place, to the model, so that its loading hooks run."""
+        self._state.update({self._keys[name]: value for name, value in others.items()})
+        self._model.load_state_dict(self._state)
+
+
+def context_of(model: nn.Module) -> ParallelContext:
+    """Return the largest context that the model's layers are bound to, else the current one."""
+    bound = [getattr(module, "parallel", None) for module in model.modules()]
+    contexts = [context for context in bound if isinstance(context, ParallelContext)]
+    context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
+    context.check_usable()
+    return context
+
+
+def require_one_stage(context: ParallelContext) -> None:
+    if context.pp_size > 1:
+        raise ValueError(
+            f"pipeline_model_parallel_size={context.pp_size}, but checkpoints cover one stage. "
+            "Use a size of 1, or save each stage's full_state_dict yourself."
+        )
+
+
+def listed(items: Iterable[str], limit: int = 8) -> str:
+    items = list(items)
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+def _plain_name(model: nn.Module, key: str) -> str:
+    owner: Any = model
+    parts = []
+    for part in key.split("."):
+        in_ddp = part == "module" and isinstance(owner, DistributedDataParallel)
+        if not in_ddp and part not in _WRAPPED:
+            parts.append(part)
+        owner = getattr(owner, "_modules", {}).get(part)
+    return ".".join(parts)

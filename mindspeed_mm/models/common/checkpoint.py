@@ -1,0 +1,36 @@
+"""Loading one file of whole tensors into a model in any layout."""
+
+from __future__ import annotations
+
+import warnings
+
+from torch import nn
+
+from mindspeed_mm.checkpoint._files import PathLike
+from mindspeed_mm.checkpoint._model import listed
+from mindspeed_mm.checkpoint._weights import Mismatch, load_weights
+
+__all__ = ["load_checkpoint"]
+
+
+def load_checkpoint(
+    model: nn.Module, ckpt_path: PathLike, strict: bool = False, assign: bool = False
+) -> Mismatch:
+    """Fill `model` from a .safetensors, .pt or .pth file. Each rank reads its share. A collective.
+
+    A "model" or "state_dict" entry is unwrapped. Returns `missing_keys` and `unexpected_keys`.
+
+    Args:
+        strict: whether missing and unexpected keys are an error instead of a warning. A wrong
+            shape is always an error, and so is a file that has no key of the model.
+        assign: whether the model's tensors take the file's dtype, and get memory on this rank's
+            device if they are on the meta device.
+    """
+    mismatch = load_weights(model, ckpt_path, strict=strict, assign=assign)
+    if mismatch.missing_keys:
+        keys = listed(mismatch.missing_keys)
+        warnings.warn(f"{ckpt_path} lacks {keys}, which were left as they are.", stacklevel=2)
+    if mismatch.unexpected_keys:
+        keys = listed(mismatch.unexpected_keys)
+        warnings.warn(f"{ckpt_path} holds {keys}, which the model has no use for.", stacklevel=2)
+    return mismatch
