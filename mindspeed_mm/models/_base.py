@@ -1,0 +1,114 @@
+"""What all model families have in common."""
+
+from __future__ import annotations
+
+import os
+import typing
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.layer import ParallelLayer
+
+from ._config import ModelConfig
+from ._inputs import check_inputs
+from ._keys import matches
+from ._saving import save_pretrained
+
+M = TypeVar("M", bound="PretrainedModel")
+
+
+class PretrainedModel(ParallelLayer):
+    """A model that stands in for the transformers or diffusers class of the same name.
+
+    Its inputs and outputs are whole, and the same on all ranks of a replica.
+
+    Attributes:
+        config: a subclass annotates it with its own type of config.
+        generation_config: the contents of the generation_config.json that came with the weights.
+        library: whose folders it writes, "transformers" or "diffusers".
+        config_section: the key of its own options in the config of a model that it is part of.
+        ignored_keys: patterns of keys that a file may hold although nothing reads them.
+        keep_in_float32: patterns of parameters that never take a narrower dtype.
+        optional_modules: submodules that become None if a file has none of their weights.
+    """
+
+    config: Any
+    library: ClassVar[str] = "transformers"
+    config_section: ClassVar[str | None] = None
+    ignored_keys: ClassVar[tuple[str, ...]] = ()
+    keep_in_float32: ClassVar[tuple[str, ...]] = ()
+    optional_modules: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        parallel: ParallelContext | None = None,
+        *,
+        sequence_dim: int = 0,
+    ) -> None:
+        super().__init__(parallel, sequence_dim=sequence_dim)
+        if not isinstance(config, ModelConfig):
+            raise TypeError(
+                f"config is a {type(config).__module__}.{type(config).__name__}. Build the model "
+                f"with {type(self).__name__}.from_config(config)."
+            )
+        self.config = config
+        self.generation_config: dict[str, Any] | None = None
+        self._companions: dict[str, bytes] = {}
+
+    @classmethod
+    def config_class(cls) -> type[ModelConfig]:
+        return typing.get_type_hints(cls)["config"]
+
+    @classmethod
+    def from_pretrained(
+        cls: type[M],
+        name_or_folder: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> M:
+        """Call `mindspeed_mm.models.from_pretrained` with this class as the architecture."""
+        from ._auto import from_pretrained
+
+        return typing.cast(M, from_pretrained(name_or_folder, dtype, architecture=cls, **options))
+
+    @classmethod
+    def from_config(
+        cls: type[M], config: Any, dtype: torch.dtype | None = None, **options: Any
+    ) -> M:
+        """Call `mindspeed_mm.models.from_config` with this class as the architecture."""
+        from ._auto import from_config
+
+        return typing.cast(M, from_config(config, dtype, architecture=cls, **options))
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None
+    ) -> None:
+        """Write a folder that transformers or diffusers loads. All ranks must call this.
+
+        LoRA adapters are merged in the files, and the model stays as it is. The tokenizer,
+        processor and generation settings that came with the weights are written too.
+
+        Args:
+            dtype: what to convert the weights to. None keeps theirs.
+        """
+        save_pretrained(self, Path(folder).expanduser(), dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the weights, apart from the few that are kept in float32."""
+        # Adapters may be wider than the weights, but they never come first.
+        named = self.named_parameters()
+        return next(p.dtype for key, p in named if not matches(key, self.keep_in_float32))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def check_inputs(self, **inputs: tuple[Tensor | None, str]) -> dict[str, int]:
+        """Check `name=(tensor, "b 3 h w")` on all ranks of the replica; return the axes' sizes."""
+        return check_inputs(self.parallel, inputs)

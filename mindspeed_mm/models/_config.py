@@ -1,0 +1,214 @@
+"""Typed configs, read from the JSON of transformers and diffusers without importing either."""
+
+from __future__ import annotations
+
+import copy
+import json
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar, Union
+
+C = TypeVar("C", bound="ModelConfig")
+
+# What transformers writes into the config of any model, and what no forward pass of ours reads.
+_BOOKKEEPING = frozenset(
+    """
+    architectures auto_map dtype finetuning_task gradient_checkpointing id2label label2id
+    initializer_factor initializer_range model_type name_or_path prefix problem_type
+    task_specific_params tf_legacy_loss tokenizer_class torch_dtype torchscript
+    transformers.js_config transformers_version unsloth_fixed unsloth_version use_bfloat16
+
+    chunk_size_feed_forward output_attentions output_hidden_states return_dict use_cache
+    is_decoder tie_encoder_decoder tie_word_embeddings
+
+    bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping
+    encoder_no_repeat_ngram_size exponential_decay_length_penalty length_penalty max_length
+    min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_scores
+    remove_invalid_values repetition_penalty return_dict_in_generate suppress_tokens temperature
+    top_k top_p typical_p
+    """.split()  # noqa: SIM905
+)
+_NEVER_ON: dict[str, tuple[Any, ...]] = {
+    "add_cross_attention": (False,),
+    "is_encoder_decoder": (False,),
+    "pruned_heads": ({},),
+}
+_MAX_JSON_BYTES = 2**26
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The options of a model. Each key of a file is a field, in `only`, in `unused`, or an error.
+
+    Keys that are no fields can still be read, as attributes or as items.
+
+    Attributes:
+        only: options that are implemented for the listed values alone.
+        unused: keys that have no bearing on the computation.
+    """
+
+    only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    unused: ClassVar[tuple[str, ...]] = ()
+
+    _source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def upgrade(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite other spellings of the options as those of the fields."""
+        return values
+
+    @classmethod
+    def from_dict(cls: type[C], values: Mapping[str, Any]) -> C:
+        """Check the contents of a config.json, and return them typed."""
+        source = copy.deepcopy(dict(values))
+        current, hints = cls.upgrade(copy.deepcopy(source)), _field_types(cls)
+        for name in sorted(current.keys() - hints.keys()):
+            cls._check_unread(name, current[name])
+        for each in fields(cls):
+            if each.name not in current and each.default is each.default_factory is MISSING:
+                raise ValueError(f"{cls.__name__} needs {each.name!r}. Add it to the config.")
+        typed = {
+            name: _convert(current[name], hint, f"{cls.__name__}.{name}")
+            for name, hint in hints.items()
+            if name in current
+        }
+        for name in typed.keys() & cls.only.keys():
+            cls._check_supported(name, current[name], cls.only[name])
+        return cls(**typed, _source=source)
+
+    @classmethod
+    def _check_unread(cls, name: str, value: Any) -> None:
+        harmless = name in cls.unused or name in _BOOKKEEPING or name.endswith("_token_id")
+        if (supported := cls.only.get(name, _NEVER_ON.get(name))) is not None:
+            if value is not None:
+                cls._check_supported(name, value, supported)
+        elif not (harmless or name.startswith("_") or value is None):
+            raise ValueError(
+                f"The option {name}={_brief(value)} is not implemented by {cls.__name__}. If it "
+                f"has no bearing on the results, remove it or pass overrides={{{name!r}: None}}."
+            )
+
+    @classmethod
+    def _check_supported(cls, name: str, value: Any, supported: tuple[Any, ...]) -> None:
+        if _as_json(value) not in _as_json(supported):
+            raise ValueError(
+                f"The option {name}={_brief(value)} is not implemented by {cls.__name__}, which "
+                f"supports only {' or '.join(map(repr, supported))}."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the values as they were read, with any fields that have been replaced since."""
+        read = self.from_dict(self._source) if self._source else None
+        changed = {
+            name: getattr(self, name)
+            for name in _field_types(type(self))
+            if read is None or getattr(self, name) != getattr(read, name)
+        }
+        return _as_json({**self._source, **changed})
+
+    def __getattr__(self, name: str) -> Any:
+        source = self.__dict__.get("_source", {})
+        if name not in source:
+            raise AttributeError(f"{type(self).__name__} has no option {name!r}.")
+        return source[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in _field_types(type(self)) or name in self._source
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self, name) if name in self else default
+
+
+@cache
+def _field_types(config: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(config)
+    return {each.name: hints[each.name] for each in fields(config) if each.name != "_source"}
+
+
+def _convert(value: Any, hint: Any, name: str) -> Any:
+    is_union = typing.get_origin(hint) in (Union, types.UnionType)
+    for option in typing.get_args(hint) if is_union else (hint,):
+        if (converted := _as_type(value, option, name)) is not MISSING:
+            return converted
+    wanted = hint.__name__ if type(hint) is type else str(hint).replace("typing.", "")
+    raise ValueError(f"{name} is {_brief(value)}, but must be {wanted}.")
+
+
+def _as_type(value: Any, hint: Any, name: str) -> Any:
+    """Return a JSON value as the type `hint`, or MISSING if it is none."""
+    kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if kind is Any:
+        return value
+    if kind is Literal:
+        return value if value in arguments else MISSING
+    if kind in (tuple, list):
+        return _as_sequence(value, kind, arguments, name)
+    if issubclass(kind, ModelConfig) and isinstance(value, Mapping):
+        return kind.from_dict(value)
+    if kind in (int, float):
+        # Some editors and tools write 1.0 as 1, or the other way round.
+        fits = type(value) is int or (type(value) is float and (kind is float or value % 1 == 0))
+        return kind(value) if fits else MISSING
+    return value if isinstance(value, kind) else MISSING
+
+
+def _as_sequence(value: Any, kind: type, arguments: tuple[Any, ...], name: str) -> Any:
+    if not isinstance(value, list | tuple):
+        return MISSING
+    if kind is list or not arguments or arguments[-1] is Ellipsis:
+        arguments = (arguments[0] if arguments else Any,) * len(value)
+    if len(arguments) != len(value):
+        return MISSING
+    return kind(_convert(value[i], hint, f"{name}[{i}]") for i, hint in enumerate(arguments))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, ModelConfig):
+        return value.to_dict()
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 100 else f"{text[:100]}..."
+
+
+def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return `values` with `overrides` in their place; a dict changes only the keys that it has."""
+    merged = dict(values)
+    for name, new in (overrides or {}).items():
+        is_section = name.endswith("_config") and isinstance(merged.get(name), Mapping)
+        merged[name] = overridden(merged[name], new) if is_section and new else new
+    return merged
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object in any Unicode encoding, with or without a byte order mark."""
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise ValueError(f"{path} has over {_MAX_JSON_BYTES >> 20} MiB, so it is no config.")
+    try:
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}. Repair or replace it.") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} holds a {type(values).__name__}, not a JSON object of options.")
+    return values
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if values.setdefault(name, value) is not value and values[name] != value:
+            raise ValueError(f"{name!r} is both {_brief(values[name])} and {_brief(value)}")
+    return values

@@ -1,0 +1,87 @@
+"""Checks and conversions of a model's inputs, which every rank of a replica holds whole."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from mindspeed_mm.parallel import ParallelContext
+
+Inputs = Mapping[str, tuple[Tensor | None, str]]
+
+
+def check_inputs(parallel: ParallelContext, inputs: Inputs) -> dict[str, int]:
+    """Check each tensor against its pattern and against the other ranks'. Return the axes' sizes.
+
+    In a pattern such as "b 3 h w | b s", a name stands for the same size in all inputs.
+    Once the ranks are known to hold the same inputs, any further check raises on all of them.
+    """
+    parallel.check_usable()
+    given = {name: x for name, (x, _) in inputs.items() if x is not None}
+    if parallel.groups.replica_host.size > 1 and all(map(has_values, given.values())):
+        parallel.survey(lambda: (None, {f"input {k}": _describe(x) for k, x in given.items()}))
+    sizes: dict[str, int] = {}
+    for name, x in given.items():
+        sizes = _match(name, x, inputs[name][1], sizes)
+    return sizes
+
+
+def has_values(x: Any) -> bool:
+    """Whether the host may look at the elements of `x`, which it cannot in a trace or a plan."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (isinstance(x, Tensor) and (x.is_meta or is_fake(x)))
+
+
+def _describe(x: Any) -> str:
+    if not isinstance(x, Tensor):
+        return type(x).__name__
+    # Floats may differ in their last bits, where each rank has run an encoder of its own.
+    if x.is_floating_point():
+        return f"{list(x.shape)} {x.dtype}"
+    return f"{list(x.shape)} {x.dtype} with checksum {zlib.crc32(x.cpu().numpy().tobytes()):08x}"
+
+
+def _match(name: str, x: Any, pattern: str, sizes: dict[str, int]) -> dict[str, int]:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor of the shape [{pattern}].")
+    forms = [form.split() for form in pattern.split("|")]
+    for axes in forms:
+        bound = dict(sizes)
+        if len(axes) == x.dim() and all(
+            size == (int(axis) if axis.isdigit() else bound.setdefault(axis, size))
+            for axis, size in zip(axes, x.shape, strict=True)
+        ):
+            return bound
+    wanted = " or ".join(f"[{', '.join(axes)}]" for axes in forms)
+    known = [f"{axis}={size}" for axis, size in sizes.items() if any(axis in f for f in forms)]
+    others = f", with {', '.join(known)} as in the other inputs" if known else ""
+    raise ValueError(
+        f"{name} has the shape {list(x.shape)}, but must be {wanted}{others}. "
+        "Pass whole tensors: the model splits them itself."
+    )
+
+
+def hidden_keys(attention_mask: Tensor | None) -> Tensor | None:
+    """Turn a mask of transformers into one of ours, or into None if it hides nothing.
+
+    Theirs is [b, s] with 0 on padding, or 4-D: added to the scores, or False where hidden.
+    """
+    if attention_mask is None or (attention_mask.dim() == 4 and attention_mask.is_floating_point()):
+        return attention_mask
+    hidden = attention_mask == 0
+    if not has_values(hidden):
+        return hidden
+    # One wait for the device here lets every layer use its kernel for no mask.
+    hides, strange = torch.stack([hidden.any(), (attention_mask != ~hidden).any()]).tolist()
+    if strange:
+        raise ValueError(
+            "attention_mask holds values other than 0 and 1. Pass 1 for a token and 0 for "
+            "padding, or a 4-D float mask to add to the scores."
+        )
+    return hidden if hides else None

@@ -1,0 +1,71 @@
+"""Which tensors of a file make up which of a model's.
+
+Any module may have a table `file_names`, from dotted fragments of our keys to those in files:
+
+    "attn.proj_out": "self_attn.o_proj"                # a name
+    "layers": ("encoder.layer", "layers")              # spellings, of which the first is written
+    "mlp.net.0.proj": "mlp.up_proj + mlp.gate_proj"    # several tensors, stacked along dim 0
+    "wrapper": ""                                      # nothing
+    "": ("vision_model", "")                           # a prefix
+
+A table covers the path from its module down to the next submodule that has one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import product
+
+from torch import nn
+
+Table = Mapping[str, str | Sequence[str]]
+Stack = tuple[str, ...]  # the keys of the file's tensors that make up one of ours
+
+
+def file_keys(model: nn.Module, key: str, available: Container[str] = ()) -> Stack:
+    """Return the keys of `model`'s tensor `key` in a file that has the keys `available`.
+
+    If the file lacks it, these are the closest ones, or else those that we write.
+    """
+    return max(_spellings(model, key), key=lambda keys: sum(name in available for name in keys))
+
+
+def _spellings(model: nn.Module, key: str) -> list[Stack]:
+    """Return each way in which a file may hold `model`'s tensor `key`, the usual one first."""
+    choices = [each for table, path in _scopes(model, key) for each in _translate(table, path)]
+    return [_stack(fragments) for fragments in product(*choices)]
+
+
+def _scopes(model: nn.Module, key: str) -> list[tuple[Table, list[str]]]:
+    scopes: list[tuple[Table, list[str]]] = [({}, [])]
+    module: object = model
+    for name in key.split("."):
+        if (table := getattr(module, "file_names", None)) is not None:
+            scopes.append((table, []))
+        scopes[-1][1].append(name)
+        module = getattr(module, name, None)
+    return scopes
+
+
+def _translate(table: Table, path: list[str]) -> Iterator[Sequence[str]]:
+    """Yield the spellings of each fragment of `path`, taking the longest fragment first."""
+
+    def entry(fragment: str) -> Sequence[str]:
+        value = table.get(fragment, fragment)
+        return [value] if isinstance(value, str) else value
+
+    yield entry("")
+    while path:
+        length = next((n for n in range(len(path), 1, -1) if ".".join(path[:n]) in table), 1)
+        yield entry(".".join(path[:length]))
+        path = path[length:]
+
+
+def _stack(fragments: Iterable[str]) -> Stack:
+    parts = [fragment.split(" + ") for fragment in fragments if fragment]
+    return tuple(".".join(names) for names in product(*parts))
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)

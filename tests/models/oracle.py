@@ -1,0 +1,186 @@
+"""Hold a model family to the transformers or diffusers class that it stands in for."""
+
+import math
+import statistics
+
+import pytest
+import skimage.data
+import torch
+import torch.distributed as dist
+from PIL import Image
+
+from mindspeed_mm.models import from_pretrained
+from mindspeed_mm.models._keys import file_keys
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.sharding import named_shards
+from mindspeed_mm.testing import run_ranks
+from mindspeed_mm.testing._compare import assert_no_complaints, compare, typical_size
+
+LAYOUTS = {
+    "one_device": {},
+    "tp2_cp2": {"tp": 2, "cp": 2},
+    "cp3": {"cp": 3},
+}
+layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS.keys())
+
+TOLERANCE = 1e-4
+PRETRAINED_TOLERANCE = 1e-3
+# Inputs that may be floats, but that nobody differentiates by.
+CONSTANTS = ("mask", "_ids", "labels", "timestep", "guidance", "_ts")
+
+
+class Oracle:
+    """A tiny model with all weights random, and the folder that its own library saved it in."""
+
+    def __init__(self, model, tmp_path_factory):
+        self.model = randomise(model).eval()
+        self.folder = tmp_path_factory.mktemp(type(model).__name__)
+        model.save_pretrained(self.folder)
+
+    def load(self, **options):
+        """Return our model, on one device."""
+        return from_pretrained(self.folder, parallel=ParallelContext.single_device(), **options)
+
+    def assert_matches(self, layout, *, keep=None, **inputs):
+        """Compare outputs and all gradients. `keep` marks the positions that are no padding."""
+        ours = self.load()
+        with torch.no_grad():
+            fields = ours(**inputs)._fields
+        leaves = _as_leaves(inputs)
+        outputs = _named_outputs(self.model(**leaves), fields, keep)
+        generator = torch.Generator().manual_seed(1)
+        upstream = {k: torch.randn(x.shape, generator=generator) for k, x in outputs.items()}
+        self.model.zero_grad()
+        _objective(outputs, upstream).backward()
+        expected = {k: x.detach() for k, x in outputs.items()}
+        gradients = _input_gradients(leaves) | self._gradients_by_our_keys(ours)
+        run_in(layout, _compare, self.folder, inputs, keep, upstream, expected, gradients)
+
+    def _gradients_by_our_keys(self, ours):
+        theirs = self.model.state_dict(keep_vars=True)
+        return {
+            key: torch.cat([_gradient(theirs[name]) for name in file_keys(ours, key, theirs)])
+            for key, _ in ours.named_parameters()
+        }
+
+    @torch.no_grad()
+    def assert_golden(self, golden, name=None, **inputs):
+        """Compare the first output with a recording of the oracle's."""
+
+        def oracle():
+            return self.model(**inputs)[0]
+
+        golden(self.load()(**inputs)[0], name, reference=oracle, sample=512, tolerance=TOLERANCE)
+
+    @torch.no_grad()
+    def assert_round_trip(self, folder, **inputs):
+        """Export from TP 2. The oracle's library must load the very weights that it saved."""
+        run_ranks(_export, self.folder, folder, tp=2)
+        again, report = type(self.model).from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values()), report
+        torch.testing.assert_close(again.state_dict(), self.model.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(again.eval()(**inputs)[0], self.model(**inputs)[0])
+
+
+@torch.no_grad()
+def randomise(model):
+    """Leave no bias or gate at zero and no scale at one, and keep activations near 1."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in sorted(model.named_parameters()):
+        noise = torch.randn(parameter.shape, generator=generator)
+        if not name.endswith("weight"):
+            parameter.copy_(0.3 * noise)
+        elif parameter.dim() == 1:
+            parameter.copy_(1 + 0.2 * noise)
+        else:
+            parameter.copy_(noise / math.sqrt(parameter[0].numel()))
+    return model
+
+
+@torch.no_grad()
+def assert_pretrained_matches(name, oracle, *, keep=None, **inputs):
+    """Compare the outputs of real weights in float32, on TP 2 x CP 2."""
+    expected = {k: x for k, x in oracle.eval()(**inputs).items() if isinstance(x, torch.Tensor)}
+    architecture = type(oracle).__name__
+    run_ranks(_compare_pretrained, name, architecture, inputs, keep, expected, tp=2, cp=2)
+
+
+def photograph():
+    """Return Chelsea the cat, by Stefan van der Walt (CC0), as scikit-image ships her."""
+    return Image.fromarray(skimage.data.chelsea())
+
+
+def run_in(layout, function, *args):
+    """Call `function(parallel, *args)` on each rank of `layout`; one device is this process."""
+    if layout:
+        return run_ranks(function, *args, **layout)
+    with ParallelContext.single_device().as_current() as parallel:
+        return [function(parallel, *args)]
+
+
+def _compare(parallel, folder, inputs, keep, upstream, expected, gradients):
+    model, leaves = from_pretrained(folder), _as_leaves(inputs)
+    result = model(**leaves)
+    outputs = _named_outputs(result, result._fields, keep)
+    _objective({name: outputs[name] for name in expected}, upstream).backward()
+    parallel.reduce_gradients(model)
+    actual = _input_gradients(leaves)
+    if (group := parallel.groups.stage).size > 1:
+        for term in actual.values():
+            dist.all_reduce(term.div_(group.size), group=group.process_group)
+    actual |= {key: _gradient(p) for key, p in model.state_dict(keep_vars=True).items()}
+
+    differences = [compare(name, outputs[name], x, TOLERANCE) for name, x in expected.items()]
+    # Some gradients, such as a key bias's, are zero but for the rounding of larger terms.
+    floor = 0.1 * statistics.median(filter(None, map(typical_size, gradients.values())))
+    shards = named_shards(model)
+    for key, whole in gradients.items():
+        mine = shards[key].cut(whole) if key in shards else whole
+        scale = max(typical_size(whole), floor)
+        differences.append(compare(f"grad of {key}", actual[key], mine, TOLERANCE, scale=scale))
+    assert_no_complaints(f"{type(model).__name__} differs from its oracle.", differences)
+
+
+@torch.no_grad()
+def _compare_pretrained(parallel, name, architecture, inputs, keep, expected):
+    result = from_pretrained(name, torch.float32, architecture=architecture)(**inputs)
+    actual = _named_outputs(result, result._fields, keep)
+    expected = _named_outputs(expected, result._fields, keep)
+    differences = [compare(k, actual[k], x, PRETRAINED_TOLERANCE) for k, x in expected.items()]
+    assert_no_complaints(f"{name} differs from its oracle.", differences)
+
+
+def _export(parallel, source, folder):
+    from_pretrained(source).save_pretrained(folder)
+
+
+def _named_outputs(output, fields, keep):
+    """Return the tensors called `fields`. Element 0 counts whatever its library calls it."""
+    named = output._asdict() if hasattr(output, "_asdict") else dict(output)
+    chosen = {name: named.get(name) for name in fields} | {fields[0]: next(iter(named.values()))}
+    return {
+        name: x[keep] if keep is not None and x.shape[: keep.dim()] == keep.shape else x
+        for name, x in chosen.items()
+        if isinstance(x, torch.Tensor) and x.is_floating_point()
+    }
+
+
+def _objective(outputs, upstream):
+    return sum((x * upstream[name]).sum() for name, x in outputs.items())
+
+
+def _as_leaves(inputs):
+    def is_variable(name, x):
+        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return is_float and not name.endswith(CONSTANTS)
+
+    return {k: x.clone().requires_grad_() if is_variable(k, x) else x for k, x in inputs.items()}
+
+
+def _input_gradients(leaves):
+    variables = {k: x for k, x in leaves.items() if getattr(x, "requires_grad", False)}
+    return {f"input {name}": _gradient(x) for name, x in variables.items()}
+
+
+def _gradient(x):
+    return torch.zeros_like(x) if x.grad is None else x.grad
