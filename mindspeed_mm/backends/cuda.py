@@ -248,8 +248,8 @@ def choose_kernel(case: Case) -> Kernel | str:
 
 @functools.cache
 def _has_block_tables() -> bool:
-    schema = torch.ops.aten._flash_attention_forward.default._schema
-    return any(argument.name == "block_table" for argument in schema.arguments)
+    # The argument came to the operator before FlashAttention 2 accepted it, so go by the release.
+    return torch.__version__ >= "2.13"
 
 
 def attend_to_pages(
@@ -262,14 +262,16 @@ def attend_to_pages(
     version = _flash_version()
     reads_pages = version == "FA3" or (version == "FA2" and cache.block_size % PAGE_SIZE == 0)
     key_offsets: Tensor | None = plan.key_offsets
+    paging: dict[str, Any] = {}
     if reads_pages and _has_block_tables() and head_dim % _ALIGNMENT == 0:
         k, v = cache.keys, cache.values
         paging = {"block_table": plan.block_table, "seqused_k": plan.key_counts}
         if version == "FA3":  # it refuses the offsets that FlashAttention 2 demands
             key_offsets = None
+        elif max(plan.new_tokens) > 1:  # its split over keys misplaces rows of unequal sequences
+            paging["num_splits"] = 1
     else:
         k, v = (_aligned(x) for x in cache.read(plan.all_slots))
-        paging = {}
     causal, window = _window(before, 0)
     out = torch.ops.aten._flash_attention_forward(
         _aligned(q),

@@ -107,6 +107,8 @@ def flash_keys(version, call, x):
     require(version != "FA4", "FA4 reads pages only on some chips")
     require(version != "FA2" or x.shape[1] % 256 == 0, "pages hold a multiple of 256 tokens")
     require((call.cum_seq_k is None) == (version == "FA3"), "only FA2 takes key offsets with pages")
+    unsplit = version != "FA2" or call.max_q == 1 or call.num_splits == 1
+    require(unsplit, "FA2's split over keys assumes equally long queries")
     require(call.seqused_k.dtype == torch.int32, "seqused_k must be int32")
     require(call.seqused_k.max() <= call.max_k, "max_k is too small")
     return paged_sequences(x, call.block_table, call.seqused_k.tolist())
