@@ -47,7 +47,7 @@ class Case:
     layout: str = "sbh"
 
     def layer(self, parallel: ParallelContext | None = None) -> ParallelAttention:
-        biases = {f"proj_{part}_bias": True for part in ("q", "k", "v", "out")}
+        biases: dict[str, Any] = {f"proj_{part}_bias": True for part in ("q", "k", "v", "out")}
         return ParallelAttention(
             _WIDTH,
             None if self.keys is None else _KEY_WIDTH,

@@ -103,7 +103,7 @@ def _kernels(device: str, head_size: int) -> Table:
     }
     dtypes = ("bfloat16", "float16", "float32")
     table = _table(f"Kernels on {device}, head size {head_size}", "", *dtypes)
-    reasons = {}
+    reasons = set()
     for name, (mask, dropout) in cases.items():
         kernels = []
         for dtype in dtypes:
@@ -111,9 +111,9 @@ def _kernels(device: str, head_size: int) -> Table:
             kernel, _, reason = answer.partition(" (")
             kernels.append(kernel)
             if reason:
-                reasons[f"{kernel}: {reason[:-1]}"] = None
+                reasons.add(f"{kernel}: {reason[:-1]}")
         table.add_row(name, *kernels)
-    table.caption, table.caption_justify = "\n".join(reasons), "left"
+    table.caption, table.caption_justify = "\n".join(sorted(reasons)), "left"
     return table
 
 

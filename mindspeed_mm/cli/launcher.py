@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import sys
 import threading
 import time
@@ -27,7 +26,7 @@ from mindspeed_mm.testing._failure import (
     raise_first_failure,
 )
 from mindspeed_mm.testing._pool import can_fork_ranks
-from mindspeed_mm.testing._worker import leave_groups, rank_environment
+from mindspeed_mm.testing._worker import LOOPBACK, host_store, leave_groups, rank_environment
 
 __all__ = ["launch", "launched_world_size"]
 
@@ -68,16 +67,8 @@ def launch(
         raise ValueError(f"There must be at least one rank, got world_size={world_size}.")
     if world_size == 1 or launched_world_size() is not None:
         return _call_here(function, args)
-    with socket.create_server(("127.0.0.1", 0)) as listener, _caught_signals() as signals:
-        port = listener.getsockname()[1]
-        # As torchrun's agent does, we host the ranks' store. The port is never free in between.
-        store = dist.TCPStore(
-            "127.0.0.1",
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=os.dup(listener.fileno()),
-        )
+    store = host_store()  # as torchrun's agent does
+    with _caught_signals() as signals:
         job = _Job(signals, shutdown_timeout)
         try:
             job.start(function, args, world_size, store.port, preload)
@@ -139,7 +130,7 @@ class _Job:
             environment = {
                 **os.environ,
                 **rank_environment(rank, size),
-                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_ADDR": LOOPBACK,
                 "MASTER_PORT": str(port),
                 "TORCHELASTIC_USE_AGENT_STORE": "True",
             }
@@ -208,7 +199,7 @@ def _imports_of(function: object) -> list[str]:
     values = getattr(function, "__globals__", {}).values()
     definitions = [value for value in values if inspect.isclass(value) or inspect.isroutine(value)]
     names = {value.__name__ for value in values if inspect.ismodule(value)}
-    names |= {getattr(value, "__module__", None) for value in definitions}
+    names |= {getattr(value, "__module__", "") for value in definitions}
     return sorted((names & sys.modules.keys()) - {"__main__"})
 
 

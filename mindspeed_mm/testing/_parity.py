@@ -167,13 +167,15 @@ class Parity:
             parameter.add_(_noise_like(parameter, generator), alpha=self.perturb)
 
     def _forward(self, parallel: ParallelContext, module: nn.Module) -> _Pass:
-        leaves, given = {}, {}
+        leaves: dict[str, Tensor] = {}
+        given: dict[Any, Any] = {}
         for key, value in self.inputs.items():
             value = pytree.tree_map_only(Tensor, partial(self._leaf, parallel, key), value)
             leaves |= named_tensors(value, f"input {key!r}")
             split = partial(_apply_cut, parallel.split_sequence, self.cuts.get(key))
+            pieces = pytree.tree_map_only(Tensor, split, value)
             # A copy, since the module may work in place, which a leaf does not allow.
-            given[key] = pytree.tree_map_only(Tensor, lambda x, f=split: f(x).clone(), value)
+            given[key] = pytree.tree_map_only(Tensor, Tensor.clone, pieces)
         args = [given.pop(position) for position in sorted(k for k in given if isinstance(k, int))]
         _seed(2, parallel)
         with parallel.as_current():
@@ -227,9 +229,9 @@ def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
 def _backward(run: _Pass) -> None:
     """Every rank takes the same loss, so the mean of the ranks' losses is that of one device."""
     generator = torch.Generator().manual_seed(3)  # all ones could hide shards out of order
-    pairs = [(x, _noise_like(x, generator)) for x in run.outputs.values()]
-    if pairs := [(x, upstream) for x, upstream in pairs if x.requires_grad]:
-        torch.autograd.backward(*zip(*pairs, strict=True))
+    upstream = {name: _noise_like(x, generator) for name, x in run.outputs.items()}
+    if roots := {name: x for name, x in run.outputs.items() if x.requires_grad}:
+        torch.autograd.backward(list(roots.values()), [upstream[name] for name in roots])
 
 
 def _gradient(x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ import torch
 from ._failure import Failure, RankError, describe_death, failures_among, raise_first_failure
 from ._nursery import python_command, run_nursery
 from ._parcel import Surroundings, pack
-from ._worker import Task, log_file
+from ._worker import Task, host_store, log_file
 
 _GRACE = 0.5  # seconds for the other ranks to report once one has failed
 _CLEANUP_TIMEOUT = 20.0
@@ -98,6 +98,7 @@ class Pool:
         self._task_numbers = itertools.count()
         self._lock = threading.Lock()
         self._start_nursery(clone_caller and self._can_fork and threading.active_count() == 1)
+        self._store = host_store()  # only now, since it starts a thread
 
     @property
     def usable(self) -> bool:
@@ -118,11 +119,10 @@ class Pool:
         with self._lock:
             self._learn(surroundings)
             ranks = self._first_ranks(world_size)
-            store = self._folder / f"store{next(self._task_numbers)}"
+            port, number = self._store.port, next(self._task_numbers)
+            task = Task(packed, surroundings, world_size, device, port, number, timeout)
             try:
-                outcomes = self._gather(
-                    ranks, Task(packed, surroundings, world_size, device, store, timeout)
-                )
+                outcomes = self._gather(ranks, task)
             except BaseException:
                 self._stop_ranks()
                 raise

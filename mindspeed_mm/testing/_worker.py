@@ -5,7 +5,9 @@ import faulthandler
 import os
 import pickle
 import signal
+import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -22,6 +24,8 @@ from mindspeed_mm.random import set_random_seed
 from ._failure import Failure
 from ._parcel import Surroundings
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclass(frozen=True)
 class Task:
@@ -29,7 +33,8 @@ class Task:
     surroundings: Surroundings
     world_size: int
     device: str | torch.device | None
-    store: Path
+    store_port: int
+    number: int  # keeps this task's keys in the store apart from earlier ones
     timeout: float
 
 
@@ -80,6 +85,19 @@ def _run(task: Task, rank: int) -> bytes | Failure:
         return Failure.of(error)
 
 
+def host_store() -> dist.TCPStore:
+    """Start a store for local ranks to meet at, on a port that is never free in between.
+
+    Left to itself, a `TCPStore` listens on every interface. A `FileStore` polls, which takes
+    longer than most tests do.
+    """
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
 def rank_environment(rank: int, world_size: int) -> dict[str, str]:
     """torchrun's variables for a job on one host, with gloo kept to loopback."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -97,13 +115,15 @@ def _join_group(task: Task, rank: int) -> None:
     device = backends.select_device(task.device)
     # Only gloo lets ranks share a device.
     shared = backends.device_count(device.type) < task.world_size
+    # Later than the caller's deadline, at which the stacks are taken.
+    timeout = timedelta(seconds=task.timeout + 30)
+    store = dist.TCPStore(LOOPBACK, task.store_port, timeout=timeout)
     dist.init_process_group(
         "gloo" if shared else backends.collective_library(device),
-        store=dist.FileStore(str(task.store), task.world_size),
+        store=dist.PrefixStore(str(task.number), store),
         rank=rank,
         world_size=task.world_size,
-        # Later than the caller's deadline, at which the stacks are taken.
-        timeout=timedelta(seconds=task.timeout + 30),
+        timeout=timeout,
     )
     dist.barrier()  # or a quick task could close the group while a peer still connects
 
@@ -119,9 +139,13 @@ def _reset_torch() -> None:
 
 
 def leave_groups() -> None:
+    # Freeing a gloo group waits out a poll, so the last references are dropped side by side.
+    references = [[group] for group in dist.distributed_c10d._world.pg_map]
     destroy_all()
     if dist.is_initialized():
         dist.destroy_process_group()
+    with ThreadPoolExecutor(max(len(references), 1)) as threads:
+        threads.map(list.clear, references)
     # Both caches refer to groups by name, and the next task uses the same names for others.
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import debug
