@@ -12,10 +12,10 @@ from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._tiles import check_tile_tokens, count_tiles, run_tile
 from .activations import ACTIVATIONS, get_activation_layer
 from .dropout import Dropout
 from .linear import ColumnParallelLinear, RowParallelLinear
+from .tiles import check_tile_tokens, count_tiles, run_tile, split_tiles
 
 __all__ = ["FeedForward"]
 
@@ -103,7 +103,7 @@ class FeedForward(ParallelLayer):
         if layout is not None:
             by_rank = (Partition.balanced(size, count).sizes for size in layout.partition.sizes)
             cuts = [Partition(sizes) for sizes in zip(*by_rank, strict=True)]
-        tiles = zip(x.tensor_split(count, dim), cuts, strict=True)
+        tiles = zip(split_tiles(x, dim, count), cuts, strict=True)
         return torch.cat([run_tile(self._whole, tile, cut) for tile, cut in tiles], dim)
 
     def _check_tiles(self) -> None:

@@ -1,0 +1,52 @@
+"""Run a token-wise function tile by tile, so that its wide intermediates exist for one tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mindspeed_mm.parallel import Partition
+
+__all__ = ["set_tile_tokens"]
+
+
+def set_tile_tokens(model: nn.Module, tile_tokens: int | None) -> None:
+    """Make every feed-forward and loss in `model` work on about this many tokens at a time.
+
+    Results stay the same. Backward computes each tile again. None turns tiles off.
+    """
+    check_tile_tokens(tile_tokens)
+    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "tile_tokens")]
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has no FeedForward and no VocabParallelHead, so nothing in "
+            "it can be computed in tiles."
+        )
+    for layer in layers:
+        layer.tile_tokens = tile_tokens
+
+
+def check_tile_tokens(tile_tokens: int | None) -> None:
+    if tile_tokens is not None and not (isinstance(tile_tokens, int) and tile_tokens >= 1):
+        raise ValueError(f"tile_tokens={tile_tokens!r} must be 1 or more, or None for no tiles.")
+
+
+def count_tiles(tokens: int, tile_tokens: int) -> int:
+    """A rank without tokens runs one empty tile, so that its weights still get a gradient."""
+    return max(-(-tokens // tile_tokens), 1)
+
+
+def run_tile(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call `function`, and keep only its arguments: backward computes the rest again."""
+    if not torch.is_grad_enabled():
+        return function(*args)
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+def split_tiles(x: Tensor, dim: int, count: int) -> tuple[Tensor, ...]:
+    # Not tensor_split, whose backward fills a tensor of the whole size for every tile.
+    return x.split(list(Partition.balanced(x.shape[dim], count).sizes), dim)

@@ -1,0 +1,289 @@
+"""Embedding, head and loss for a vocabulary that is cut over the tensor-parallel ranks.
+
+Any size will do, with no padding; a rank may hold no entry. The loss never gathers the logits.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mindspeed_mm.models._inputs import has_values
+from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context, local_parameter
+from mindspeed_mm.parallel.collectives import all_gather, all_reduce, reduce_scatter
+from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.sharding import Shard, declare_shard
+from mindspeed_mm.random._weights import init_normal_
+
+from .linear import ColumnParallelLinear
+from .normalize import at_least_float32
+from .tiles import check_tile_tokens, count_tiles, run_tile, split_tiles
+
+__all__ = ["VocabParallelEmbedding", "VocabParallelHead", "vocab_parallel_cross_entropy"]
+
+
+class VocabParallelEmbedding(ParallelLayer):
+    """An embedding table of which each TP rank holds some rows.
+
+    Args:
+        padding_idx: a row that starts as zeros, and that lookups give no gradient.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+        sequence_dim: int = 0,
+    ) -> None:
+        super().__init__(parallel, sequence_parallel, sequence_dim)
+        if min(num_embeddings, embedding_dim) < 1:
+            raise ValueError(
+                f"num_embeddings={num_embeddings} and embedding_dim={embedding_dim} must be "
+                "positive."
+            )
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(
+                f"padding_idx={padding_idx} is outside the vocabulary of {num_embeddings}."
+            )
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        group = self.parallel.groups.tp
+        shard = Shard.of(0, [Partition.balanced(num_embeddings, group.size)], group)
+        (self.rows,) = shard.local_spans
+        dtype = self.parallel.params_dtype
+        self.weight = nn.Parameter(torch.empty(self.rows.size, embedding_dim, dtype=dtype))
+        declare_shard(self, "weight", shard)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init_normal_(self, "weight", self.parallel.settings.init_method_std)
+        if self._padding_row is not None:
+            self.weight.detach()[self._padding_row].zero_()
+
+    @property
+    def _padding_row(self) -> int | None:
+        if self.padding_idx is None or not self.rows.start <= self.padding_idx < self.rows.stop:
+            return None
+        return self.padding_idx - self.rows.start
+
+    def forward(self, ids: Tensor, *, partition: Partition | None = None) -> Tensor:
+        """Look up ids that are whole on every rank.
+
+        The result is whole too. With a `partition` it is just this rank's tokens, as from
+        `split_sequence`, and no rank builds the whole.
+        """
+        axes, group, dim = self.token_axes, self.parallel.groups.tp, self.sequence_dim
+        _check_ids(ids, self.num_embeddings, "token ids")
+        if partition is None:
+            return all_reduce(self._own_rows(ids), group)
+        term = self._own_rows(self.parallel.split_sequence(ids, dim, "cp", partition=partition))
+        if not self.sequence_parallel:
+            return all_reduce(term, group)
+        return reduce_scatter(term, dim, group, axes.place(partition, group.size).over_tp)
+
+    def _own_rows(self, ids: Tensor) -> Tensor:
+        """Return this rank's term of the result: zeros for the ids of other ranks."""
+        weight = local_parameter(self, "weight")
+        if self.parallel.tp_size == 1:
+            return F.embedding(ids, weight, self.padding_idx)
+        rows, foreign = _local_index(ids, self.rows)
+        if not self.rows.size:
+            weight = F.pad(weight, (0, 0, 0, 1))
+        return F.embedding(rows, weight, self._padding_row).masked_fill(foreign[..., None], 0)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, tp={self.parallel.tp_size}"
+
+
+class VocabParallelHead(ColumnParallelLinear):
+    """The output layer of a language model. Use `logits` or `loss`.
+
+    Called directly on tokens that all TP ranks hold, it returns this rank's columns of the logits.
+
+    Args:
+        tied_to: an embedding whose weight this layer shares.
+        tile_tokens: `loss` computes the logits of at most this many tokens at a time, and again
+            in backward. None computes all at once.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        vocab_size: int,
+        bias: bool = False,
+        *,
+        tied_to: VocabParallelEmbedding | None = None,
+        tile_tokens: int | None = None,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+        sequence_dim: int = 0,
+    ) -> None:
+        options: dict[str, Any] = {"parallel": parallel, "sequence_dim": sequence_dim}
+        with nullcontext() if tied_to is None or bias else torch.device("meta"):
+            super().__init__(dim, vocab_size, bias, sequence_parallel=False, **options)
+        check_tile_tokens(tile_tokens)
+        self.tile_tokens, self._input_is_split = tile_tokens, sequence_parallel
+        if tied_to is not None:
+            theirs = (tied_to.num_embeddings, tied_to.embedding_dim)
+            if theirs != (vocab_size, dim) or tied_to.parallel is not self.parallel:
+                raise ValueError(
+                    f"A head of {vocab_size} x {dim} in {self.parallel} cannot be tied to an "
+                    f"embedding of {theirs[0]} x {theirs[1]} in {tied_to.parallel}."
+                )
+            self.weight = tied_to.weight
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Map tokens that all TP ranks hold, [..., dim], to whole logits, [..., vocab_size]."""
+        return self.shard.gather(self(x), -1)
+
+    def loss(
+        self,
+        x: Tensor,
+        labels: Tensor,
+        *,
+        ignore_index: int = -100,
+        num_items: int | Tensor | None = None,
+        partition: Partition | None = None,
+    ) -> Tensor:
+        """Return the mean cross-entropy of the whole sequence, the same on every rank.
+
+        It is 0 if all labels are ignored. The logits of ignored tokens are never computed.
+
+        Args:
+            x: this rank's tokens, cut by `partition` or else by `split_sequence`.
+            labels: what each token should predict, whole on every rank. They are not shifted.
+            num_items: what the sum is divided by, instead of the number of labels that count.
+        """
+        _check_ids(labels, self.out_features, "labels", ignore_index)
+        axes, dim = self.parallel.token_axes("all", self._input_is_split), self.sequence_dim
+        if partition is None:
+            partition = axes.balanced(labels.shape[dim]).partition
+        layout = axes.place(partition, self.parallel.tp_size)
+        targets = self.parallel.split_sequence(labels, dim, "cp", partition=partition)
+        layout.check(x.shape[dim], "input")
+        x = layout.gather_chunk(x, dim)
+        if x.shape[:-1] != targets.shape:
+            raise ValueError(
+                f"The labels {list(labels.shape)} do not match the input {list(x.shape)}. "
+                "Pass one label per token of the whole sequence, with the axes in the same order."
+            )
+        total = self._summed_loss(x.flatten(0, -2), targets.flatten(), ignore_index)
+        count = (labels != ignore_index).sum().clamp(min=1) if num_items is None else num_items
+        return all_reduce(total, axes.cp) / count
+
+    def _summed_loss(self, x: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+        if has_values(labels):
+            counted = (labels != ignore_index).nonzero()[:, 0]
+            x, labels = x.index_select(0, counted), labels[counted]
+
+        def summed(x: Tensor, labels: Tensor) -> Tensor:
+            (columns,), group = self.shard.local_spans, self.shard.group
+            return _cross_entropy(self(x), labels, columns, group, ignore_index).sum()
+
+        if self.tile_tokens is None:
+            return summed(x, labels)
+        count = count_tiles(len(labels), self.tile_tokens)
+        tiles = zip(*(split_tiles(t, 0, count) for t in (x, labels)), strict=True)
+        return torch.stack([run_tile(summed, *tile) for tile in tiles]).sum()
+
+
+def vocab_parallel_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    *,
+    ignore_index: int = -100,
+    parallel: ParallelContext | None = None,
+) -> Tensor:
+    """Return each token's loss in at least float32, and 0 where its label is ignored.
+
+    Args:
+        logits: [..., vocab_size/tp], this rank's columns, as a column-parallel layer gives them.
+        labels: [...], the same on all TP ranks.
+    """
+    parallel = get_parallel_context() if parallel is None else parallel
+    group = parallel.groups.tp
+    columns = Partition.balanced(vocab_size, group.size).span(group.rank)
+
+    def check() -> tuple[None, dict[str, Any]]:
+        if logits.shape != (*labels.shape, columns.size):
+            raise ValueError(
+                f"The logits have the shape {list(logits.shape)}, but labels of "
+                f"{list(labels.shape)} and this rank's share of vocab_size={vocab_size} make "
+                f"{[*labels.shape, columns.size]}."
+            )
+        _check_ids(labels, vocab_size, "labels", ignore_index)
+        return None, {}
+
+    check() if torch.compiler.is_compiling() else parallel.survey(check)
+    return _cross_entropy(logits, labels, columns, group, ignore_index)
+
+
+def _cross_entropy(
+    logits: Tensor, labels: Tensor, columns: Span, group: Group, ignore_index: int
+) -> Tensor:
+    # Two numbers per token and rank are all that travels, in one collective.
+    summary = _Summarize.apply(logits, *_local_index(labels.long(), columns))
+    one_each = Partition((1,) * group.size)
+    log_sums, chosen = all_gather(summary[None], 0, group, one_each).unbind(1)
+    return (log_sums.logsumexp(0) - chosen.sum(0)).masked_fill(labels == ignore_index, 0)
+
+
+class _Summarize(torch.autograd.Function):
+    """Stack the log-sum-exp of this rank's logits on the label's logit, or on 0 if it is foreign.
+
+    It saves the logits in their own dtype, and each direction makes one tensor of their size.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, index: Tensor, foreign: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, index, foreign)
+        if not logits.shape[-1]:
+            zeros = at_least_float32(logits.sum(-1))
+            return torch.stack((zeros - torch.inf, zeros))
+        peak = at_least_float32(logits.amax(-1, keepdim=True))
+        log_sum = (logits - peak).exp_().sum(-1).log() + peak[..., 0]
+        chosen = logits.gather(-1, index[..., None])[..., 0].masked_fill(foreign, 0)
+        return torch.stack((log_sum, at_least_float32(chosen)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, index, foreign = ctx.saved_tensors
+        of_log_sum, of_chosen = grad[..., None]
+        result = logits.softmax(-1, dtype=grad.dtype).mul_(of_log_sum)
+        if logits.shape[-1]:
+            result.scatter_add_(-1, index[..., None], of_chosen.masked_fill(foreign[..., None], 0))
+        return result.to(logits.dtype), None, None
+
+
+def _local_index(ids: Tensor, held: Span) -> tuple[Tensor, Tensor]:
+    """Return each id's place among the `held` ones, and where it has none (and reads place 0)."""
+    foreign = (ids < held.start) | (ids >= held.stop)
+    return (ids - held.start).masked_fill(foreign, 0), foreign
+
+
+def _check_ids(ids: Tensor, vocab_size: int, what: str, ignored: int | None = None) -> None:
+    """Without this, an id that no rank holds would quietly read as zeros."""
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"The {what} have the dtype {ids.dtype}, but must be int64 or int32.")
+    outside = (ids < 0) | (ids >= vocab_size)
+    if ignored is not None:
+        outside &= ids != ignored
+    if torch.compiler.is_compiling():
+        torch._assert_async(~outside.any(), f"The {what} lie outside the vocabulary.")
+    elif has_values(ids) and outside.any():
+        raise ValueError(
+            f"The {what} include {int(ids[outside][0])}, but the vocabulary runs from 0 to "
+            f"{vocab_size - 1}. Use the model's own tokenizer"
+            + ("." if ignored is None else f", and {ignored} for a label that does not count.")
+        )
