@@ -12,10 +12,14 @@ if TYPE_CHECKING:
 # The name of a transformers or diffusers class, and our package that has a class of that name.
 ARCHITECTURES: dict[str, str] = {
     # Language
+    "LlamaForCausalLM": "llama",
+    "Qwen2ForCausalLM": "llama",
+    "Qwen3ForCausalLM": "llama",
     # Vision
     "ViTForImageClassification": "vit",
     "ViTModel": "vit",
     # Vision and language
+    "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
     # Diffusion
 }
 

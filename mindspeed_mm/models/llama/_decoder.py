@@ -1,0 +1,90 @@
+"""The stack of causal layers, one definition for training and for generation."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from mindspeed_mm.models.common.attention._masks import CumulativeLengths
+from mindspeed_mm.models.common.attention._parallel import KeyValueCache
+from mindspeed_mm.models.common.normalize import RMSNorm
+from mindspeed_mm.models.common.transformer import TransformerLayer
+from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding, VocabParallelHead
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.layer import ParallelLayer
+
+from ._config import GATED, DecoderConfig
+
+
+class Decoder(ParallelLayer):
+    """The embedding, layers and last norm of Llama and its kin. Tokens are on dim 0."""
+
+    file_names: ClassVar = {
+        "norm1": "input_layernorm",
+        "attn": "self_attn",
+        "attn.proj_qkv": "self_attn.q_proj + self_attn.k_proj + self_attn.v_proj",
+        "attn.proj_out": "self_attn.o_proj",
+        "norm2": "post_attention_layernorm",
+        "mlp.net.0.proj": "mlp.up_proj + mlp.gate_proj",
+        "mlp.net.2": "mlp.down_proj",
+    }
+
+    def __init__(self, config: DecoderConfig, *, parallel: ParallelContext | None = None) -> None:
+        super().__init__(parallel)
+        self.config, self.rope = config, config.build_rope()
+        self.embed_tokens = VocabParallelEmbedding(
+            config.vocab_size, config.hidden_size, config.pad_token_id, **self.layer_options
+        )
+        self.layers = nn.ModuleList(
+            TransformerLayer(
+                config.hidden_size,
+                config.num_attention_heads,
+                config.intermediate_size,
+                norm_type="rmsnorm",
+                norm_eps=config.rms_norm_eps,
+                activation_fn=GATED[config.hidden_act],
+                head_dim=self.rope.head_dim,
+                num_key_value_heads=config.num_key_value_heads,
+                fused_qkv=True,
+                causal=True,
+                rope=self.rope,
+                attention_dropout=config.attention_dropout,
+                **config.layer_options(index),
+                **self.layer_options,
+            )
+            for index in range(config.num_hidden_layers)
+        )
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, parallel=self.parallel)
+
+    def build_head(self, tied: bool) -> VocabParallelHead:
+        """Return a new output layer that fits this decoder."""
+        shape = self.config.hidden_size, self.config.vocab_size
+        embedding = self.embed_tokens if tied else None
+        return VocabParallelHead(*shape, tied_to=embedding, **self.layer_options)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor | None = None,
+        *,
+        cu_seqlens: CumulativeLengths | None = None,
+        cache: KeyValueCache | None = None,
+        partition: Partition,
+    ) -> Tensor:
+        """Take whole inputs, and return this rank's tokens under `partition`, [s/(cp tp), b, d].
+
+        Args:
+            tokens: ids, [s, b], or embeddings, [s, b, d].
+            positions: [s, b], or for M-RoPE [s, b, 3]. Their batch size may be 1.
+        """
+        split = self.parallel.split_sequence
+        if tokens.dim() == 2:
+            x = self.embed_tokens(tokens, partition=partition)
+        else:
+            x = split(tokens, 0, partition=partition).contiguous()
+        table = self.rope.table(split(positions, 0, "cp", partition=partition), x.dtype)
+        for layer in self.layers:
+            x = layer(x, mask, table, cu_seqlens=cu_seqlens, cache=cache, partition=partition)
+        return self.norm(x)

@@ -1,0 +1,165 @@
+"""What every model that predicts the next token has: logits, a loss, and the engine's calls."""
+
+from __future__ import annotations
+
+from typing import ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mindspeed_mm.models._base import PretrainedModel
+from mindspeed_mm.models._inputs import has_values, hidden_keys
+from mindspeed_mm.models.common.attention._parallel import KeyValueCache
+from mindspeed_mm.models.common.vocabulary import VocabParallelHead
+
+from ._decoder import Decoder
+
+_IGNORED = -100
+
+
+class LogitsOutput(NamedTuple):
+    logits: Tensor
+
+    @property
+    def loss(self) -> None:
+        """There is none without labels."""
+
+
+class LossOutput(NamedTuple):
+    loss: Tensor
+
+    @property
+    def logits(self) -> None:
+        """With labels they are never gathered."""
+
+
+Prediction = LogitsOutput | LossOutput
+
+
+class TextGenerator(PretrainedModel):
+    """A model around a `Decoder`. A subclass provides `decoder` and `lm_head`."""
+
+    lm_head: VocabParallelHead
+    ignored_keys: ClassVar = ("*.rotary_emb.inv_freq",)
+
+    @property
+    def decoder(self) -> Decoder:
+        raise NotImplementedError
+
+    def embed_tokens(self, ids: Tensor) -> Tensor:
+        """Return the embeddings of ids of any shape, whole on every rank."""
+        return self.decoder.embed_tokens(ids)
+
+    def decode(self, embeds: Tensor, positions: Tensor, cache: KeyValueCache) -> Tensor:
+        """Map packed tokens, [t, d], to their last hidden states, both whole on every rank.
+
+        Args:
+            positions: [t], or for M-RoPE also [3, t].
+            cache: knows which tokens belong to which sequence, and what came before them.
+        """
+        partition = self.parallel.partition(len(embeds))
+        positions = self._by_token(positions[..., None, :])
+        x = self.decoder(embeds[:, None], positions, cache=cache, partition=partition)
+        return self.parallel.gather_sequence(x, 0, partition=partition)[:, 0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Map last hidden states, [..., d], to logits, both whole on every rank."""
+        return self.lm_head.logits(hidden)
+
+    def predict(
+        self,
+        tokens: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        num_items_in_batch: int | Tensor | None = None,
+    ) -> Prediction:
+        """Return the loss if there are `labels`, else the logits. All tensors are whole.
+
+        `tokens` are ids, [b, s], or embeddings, [b, s, d]. The rest is as in transformers: without
+        an `attention_mask`, a document starts wherever `position_ids` do not rise by one.
+        """
+        batch, length = tokens.shape[:2]
+        _check_request(length, labels, logits_to_keep, num_items_in_batch)
+        if position_ids is None:
+            position_ids, borders = torch.arange(length, device=tokens.device)[None], None
+        else:
+            borders = self._documents(position_ids, batch) if attention_mask is None else None
+
+        def arranged(x: Tensor) -> Tensor:
+            """Lay packed rows end to end, so that one list of borders describes them all."""
+            if borders is None:
+                return x
+            return x.expand(-1, batch, *x.shape[2:]).transpose(0, 1).flatten(0, 1)[:, None]
+
+        tokens, positions = arranged(tokens.transpose(0, 1)), arranged(self._by_token(position_ids))
+        partition = self.parallel.partition(len(tokens))
+        mask = self._causal_compatible(hidden_keys(attention_mask))
+        x = self.decoder(tokens, positions, mask, cu_seqlens=borders, partition=partition)
+        if labels is not None:
+            targets = arranged(F.pad(labels[:, 1:], (0, 1), value=_IGNORED).T)
+            loss = self.lm_head.loss(x, targets, num_items=num_items_in_batch, partition=partition)
+            return LossOutput(loss)
+        x = self.parallel.gather_sequence(x, 0, partition=partition)
+        x = x.transpose(0, 1).reshape(batch, length, -1)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        return LogitsOutput(self.logits(x[:, kept].contiguous()))
+
+    def _by_token(self, position_ids: Tensor) -> Tensor:
+        """Turn [b, s] or [axes, b, s] into what the decoder's rope takes."""
+        axes = self.decoder.rope.num_axes
+        if axes == 1:
+            return position_ids.T
+        by_axis = position_ids if position_ids.dim() == 3 else position_ids.expand(axes, -1, -1)
+        return by_axis[-axes:].permute(2, 1, 0)
+
+    def _documents(self, position_ids: Tensor, batch: int) -> list[int] | None:
+        """Return the borders of packed documents, counted through all rows, if there are any."""
+        if (axes := self.decoder.rope.num_axes) > 1:
+            # Image positions jump about, so only an extra first row of text positions tells.
+            if position_ids.dim() != 3 or len(position_ids) == axes:
+                return None
+            position_ids = position_ids[0]
+        jumps = position_ids.expand(batch, -1).diff() != 1
+        if torch.compiler.is_compiling():
+            torch._assert_async(~jumps.any(), "Packed documents: compile the layers one by one.")
+        if not has_values(jumps) or not jumps.any():
+            return None
+        starts = F.pad(jumps, (1, 0), value=True).flatten()
+        return [*starts.nonzero()[:, 0].tolist(), len(starts)]
+
+    def _causal_compatible(self, mask: Tensor | None) -> Tensor | None:
+        """In transformers a 4-D mask replaces causality. Here it can only hide further keys."""
+        if mask is None or mask.dim() < 4 or not has_values(mask):
+            return mask
+        visible = ~mask if mask.dtype == torch.bool else mask > -1e3
+        visible = visible.expand(-1, -1, mask.shape[-1], -1)
+        windows = {layer.attn.sliding_window for layer in self.decoder.layers} - {None}
+        if visible.triu(1).any() or (windows and visible.tril(-min(windows)).any()):
+            raise ValueError(
+                "The 4-D attention_mask shows a query a later key, or one beyond its sliding "
+                "window, which this decoder never attends to. Hide those, or pass a 2-D mask."
+            )
+        return mask
+
+
+def _check_request(
+    length: int, labels: Tensor | None, keep: int | Tensor, num_items: int | Tensor | None
+) -> None:
+    if length < 1:
+        raise ValueError("The input has no tokens. Pass at least one.")
+    if isinstance(keep, int) and keep < 0:
+        raise ValueError(f"logits_to_keep={keep} must be a count of last tokens, or 0 for all.")
+    if labels is None and num_items is not None:
+        raise ValueError("num_items_in_batch divides the loss, so it needs labels.")
+    if labels is not None and not (isinstance(keep, int) and keep == 0):
+        raise ValueError("With labels the result is the loss alone. Leave out logits_to_keep.")
+
+
+def ids_or_embeddings(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    tokens = inputs_embeds if input_ids is None else input_ids
+    if tokens is None or (input_ids is not None and inputs_embeds is not None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    return tokens

@@ -1,0 +1,66 @@
+"""Llama, Qwen2 and Qwen3: one model, three configs."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from mindspeed_mm.parallel import ParallelContext
+
+from ._config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
+from ._decoder import Decoder
+from ._generator import Prediction, TextGenerator, ids_or_embeddings
+
+
+class _CausalLM(TextGenerator):
+    config: DecoderConfig
+
+    def __init__(self, config: DecoderConfig, *, parallel: ParallelContext | None = None) -> None:
+        super().__init__(config, parallel)
+        self.model = Decoder(config, parallel=self.parallel)
+        self.lm_head = self.model.build_head(tied=config.tie_word_embeddings)
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.model
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        num_items_in_batch: int | Tensor | None = None,
+    ) -> Prediction:
+        """Take the tensors of transformers, whole. Return the loss with `labels`, else logits."""
+        self.check_inputs(
+            input_ids=(input_ids, "b s"),
+            inputs_embeds=(inputs_embeds, f"b s {self.config.hidden_size}"),
+            attention_mask=(attention_mask, "b s | b 1 s s | 1 1 s s"),
+            position_ids=(position_ids, "b s | 1 s"),
+            labels=(labels, "b s"),
+        )
+        tokens = ids_or_embeddings(input_ids, inputs_embeds)
+        return self.predict(
+            tokens, attention_mask, position_ids, labels, logits_to_keep, num_items_in_batch
+        )
+
+
+class LlamaForCausalLM(_CausalLM):
+    """Llama 1 to 3, SmolLM and others of that shape."""
+
+    config: LlamaConfig
+
+
+class Qwen2ForCausalLM(_CausalLM):
+    """Qwen2 and Qwen2.5: biased queries, keys and values, and optional sliding windows."""
+
+    config: Qwen2Config
+
+
+class Qwen3ForCausalLM(_CausalLM):
+    """Qwen3: normalised queries and keys, and a head size of its own."""
+
+    config: Qwen3Config

@@ -1,0 +1,90 @@
+"""The config of Qwen2.5-VL, nested as transformers writes it now or flat as it was released."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from mindspeed_mm.models._config import ModelConfig
+from mindspeed_mm.models.common.rotary import RotaryEmbedding
+from mindspeed_mm.models.llama._config import Activation, Qwen2Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextConfig(Qwen2Config):
+    vocab_size: int = 152064
+    hidden_size: int = 8192
+    intermediate_size: int = 29568
+    num_hidden_layers: int = 80
+    num_attention_heads: int = 64
+    num_key_value_heads: int | None = 8
+    rms_norm_eps: float = 1e-5
+    max_window_layers: int | None = 80
+    rope_theta: float = 1e6
+
+    def rope_options(self) -> dict[str, Any]:
+        options = super().rope_options()
+        scaling = {key: value for key, value in options["scaling"].items() if value != "mrope"}
+        return options | {
+            "sections": scaling.pop("mrope_section", (16, 24, 24)),
+            "scaling": scaling,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig(ModelConfig):
+    depth: int = 32
+    hidden_size: int = 3584
+    hidden_act: Activation = "silu"
+    intermediate_size: int = 3420
+    num_heads: int = 16
+    in_channels: int = 3
+    patch_size: int = 14
+    spatial_merge_size: int = 2
+    temporal_patch_size: int = 2
+    tokens_per_second: float = 4
+    window_size: int = 112
+    out_hidden_size: int = 3584
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    rope_parameters: dict | None = None
+
+    unused: ClassVar = ("in_chans", "spatial_patch_size")  # repeats that transformers never reads
+
+    def __post_init__(self) -> None:
+        if self.window_size < self.patch_size * self.spatial_merge_size:
+            raise ValueError(
+                f"window_size={self.window_size} must hold at least one merged token of "
+                f"{self.patch_size * self.spatial_merge_size} pixels a side."
+            )
+
+    def build_rope(self) -> RotaryEmbedding:
+        scaling = {k: v for k, v in (self.rope_parameters or {}).items() if v != "axial"}
+        per_axis = self.hidden_size // self.num_heads // 2
+        return RotaryEmbedding(
+            (per_axis, per_axis), scaling.pop("rope_theta", 1e4), scaling=scaling
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen2_5_VLConfig(ModelConfig):
+    text_config: TextConfig
+    vision_config: VisionConfig
+    image_token_id: int = 151655
+    video_token_id: int = 151656
+    tie_word_embeddings: bool = False
+
+    @classmethod
+    def upgrade(cls, values: dict[str, Any]) -> dict[str, Any]:
+        # Some releases of transformers wrote both forms. The nested one counts.
+        names = {field.name for field in fields(TextConfig)} - {"tie_word_embeddings"}
+        flat = {name: values.pop(name) for name in names & values.keys()}
+        values["text_config"] = values.get("text_config") or flat
+        values["vision_config"] = values.get("vision_config") or {}
+        return values
+
+    def __post_init__(self) -> None:
+        if self.vision_config.out_hidden_size != self.text_config.hidden_size:
+            raise ValueError(
+                f"The tower's out_hidden_size={self.vision_config.out_hidden_size} must be the "
+                f"decoder's hidden_size={self.text_config.hidden_size}."
+            )

@@ -1,0 +1,168 @@
+"""Qwen2.5-VL: the tower's tokens take the place of the prompt's image and video tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.models.common.image_tokens import place_features
+from mindspeed_mm.models.llama import Decoder, TextGenerator
+from mindspeed_mm.models.llama._generator import Prediction, ids_or_embeddings
+from mindspeed_mm.parallel import ParallelContext
+
+from ._config import Qwen2_5_VLConfig
+from ._geometry import cell_offsets, read_grids, row_positions
+from ._tower import VisionTower
+
+_IMAGE, _VIDEO = 1, 2  # as in the processor's mm_token_type_ids
+_NAMES = {_IMAGE: "image", _VIDEO: "video"}
+
+
+class Qwen2_5_VLForConditionalGeneration(TextGenerator):
+    """Qwen2.5-VL, for images and videos."""
+
+    config: Qwen2_5_VLConfig
+    file_names: ClassVar = {
+        "visual": ("visual", "model.visual"),
+        "language_model": ("model", "model.language_model"),
+    }
+
+    def __init__(
+        self, config: Qwen2_5_VLConfig, *, parallel: ParallelContext | None = None
+    ) -> None:
+        super().__init__(config, parallel)
+        self.image_token_id, self.video_token_id = config.image_token_id, config.video_token_id
+        self.visual = VisionTower(config.vision_config, parallel=self.parallel)
+        self.language_model = Decoder(config.text_config, parallel=self.parallel)
+        tied = config.tie_word_embeddings or config.text_config.tie_word_embeddings
+        self.lm_head = self.language_model.build_head(tied)
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.language_model
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        pixel_values_videos: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        video_grid_thw: Tensor | None = None,
+        mm_token_type_ids: Tensor | None = None,
+        second_per_grid_ts: Tensor | Sequence[float] | None = None,
+        logits_to_keep: int | Tensor = 0,
+        num_items_in_batch: int | Tensor | None = None,
+    ) -> Prediction:
+        """Take the processor's tensors, whole. Return the loss with `labels`, else the logits.
+
+        Without `mm_token_type_ids`, the `input_ids` tell which tokens are images and videos.
+        """
+        self.check_inputs(
+            input_ids=(input_ids, "b s"),
+            inputs_embeds=(inputs_embeds, f"b s {self.config.text_config.hidden_size}"),
+            attention_mask=(attention_mask, "b s | b 1 s s | 1 1 s s"),
+            position_ids=(position_ids, "b s | 1 s | 3 b s | 3 1 s | 4 b s"),
+            labels=(labels, "b s"),
+            pixel_values=(pixel_values, "n p"),
+            pixel_values_videos=(pixel_values_videos, "m p"),
+            image_grid_thw=(image_grid_thw, "i 3"),
+            video_grid_thw=(video_grid_thw, "v 3"),
+            mm_token_type_ids=(mm_token_type_ids, "b s"),
+        )
+        tokens = ids_or_embeddings(input_ids, inputs_embeds)
+        media = [(pixel_values, image_grid_thw), (pixel_values_videos, video_grid_thw)]
+        if any(given is not None for pair in media for given in pair):
+            kinds = self._token_kinds(input_ids, mm_token_type_ids)
+            tokens = tokens if input_ids is None else self.embed_tokens(input_ids)
+            for (kind, what), (patches, grid_thw) in zip(_NAMES.items(), media, strict=True):
+                name = f"{what}_grid_thw"
+                if patches is not None:
+                    features = self._encode(patches, grid_thw, name)
+                    tokens = place_features(tokens, kinds == kind, features, what)
+                elif grid_thw is not None and inputs_embeds is None:
+                    raise ValueError(f"{name} needs its pixel values, or inputs_embeds.")
+            if position_ids is None:
+                grids = (image_grid_thw, video_grid_thw, second_per_grid_ts)
+                position_ids = self._positions(kinds, attention_mask, *grids)
+        return self.predict(
+            tokens, attention_mask, position_ids, labels, logits_to_keep, num_items_in_batch
+        )
+
+    def encode_images(
+        self, pixel_values: Tensor, image_grid_thw: Tensor, mm_token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        """Take what the processor returns beside the text. Return [image tokens, d], whole."""
+        return self._encode(pixel_values, image_grid_thw, "image_grid_thw")
+
+    def prompt_positions(
+        self,
+        input_ids: Tensor,
+        pixel_values: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        mm_token_type_ids: Tensor | None = None,
+    ) -> Tensor:
+        """Return the positions of one prompt, [3, t]. Generation goes on from the largest plus 1.
+
+        It takes the same keywords as `encode_images`.
+        """
+        kinds = self._token_kinds(input_ids.reshape(1, -1), None)
+        return self._positions(kinds, None, image_grid_thw, None, None)[:, 0]
+
+    def _encode(self, patches: Tensor, grid_thw: Tensor | None, name: str) -> Tensor:
+        merge = self.config.vision_config.spatial_merge_size
+        return self.visual(patches, read_grids(grid_thw, merge, name))
+
+    def _token_kinds(self, input_ids: Tensor | None, stated: Tensor | None) -> Tensor:
+        if input_ids is None:
+            if stated is None:
+                raise ValueError("With inputs_embeds, images and videos need mm_token_type_ids.")
+            return stated
+        images, videos = input_ids == self.image_token_id, input_ids == self.video_token_id
+        kinds = images * _IMAGE + videos * _VIDEO
+        if stated is not None and (stated != kinds).any():
+            raise ValueError(
+                f"mm_token_type_ids must be {_IMAGE} just where input_ids are "
+                f"{self.image_token_id}, and {_VIDEO} where they are {self.video_token_id}. "
+                "Pad and cut the two alike, or leave mm_token_type_ids out."
+            )
+        return kinds
+
+    def _positions(
+        self,
+        kinds: Tensor,
+        attention_mask: Tensor | None,
+        image_grid_thw: Tensor | None,
+        video_grid_thw: Tensor | None,
+        second_per_grid_ts: Tensor | Sequence[float] | None,
+    ) -> Tensor:
+        """Return [3, b, s]. Padding is skipped, and gets position 0."""
+        if attention_mask is not None and attention_mask.dim() != 2:
+            raise ValueError("A 4-D attention_mask does not tell the padding. Pass position_ids.")
+        config = self.config.vision_config
+        merge = config.spatial_merge_size
+        images = read_grids(image_grid_thw, merge, "image_grid_thw")
+        videos = read_grids(video_grid_thw, merge, "video_grid_thw")
+        seconds = [1] * len(videos) if second_per_grid_ts is None else second_per_grid_ts
+        steps = config.tokens_per_second * torch.as_tensor(seconds, device="cpu")
+        if steps.shape != (len(videos),):
+            raise ValueError(
+                f"second_per_grid_ts has the shape {list(steps.shape)}, but needs one number for "
+                f"each of the {len(videos)} videos."
+            )
+        offsets = {
+            _IMAGE: (cell_offsets(grid, merge) for grid in images),
+            _VIDEO: (cell_offsets(g, merge, step) for g, step in zip(videos, steps, strict=True)),
+        }
+        real = torch.ones_like(kinds) if attention_mask is None else attention_mask
+        positions = torch.zeros(3, *kinds.shape, dtype=torch.long, device="cpu")
+        for row, (kind, kept) in enumerate(zip(kinds.cpu(), real.cpu().bool(), strict=True)):
+            positions[:, row, kept] = row_positions(kind[kept].tolist(), offsets)
+        return positions.to(kinds.device)
