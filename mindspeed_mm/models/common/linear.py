@@ -49,6 +49,7 @@ class _ParallelLinear(ParallelLayer):
         )
         if bias and dim == 0:
             declare_shard(self, "bias", self.shard)
+        self.adapter: nn.Module | None = None  # adds to this rank's product; see `lora`
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -63,7 +64,8 @@ class _ParallelLinear(ParallelLayer):
                 f"The input has {x.shape[-1]} features, but {type(self).__name__}"
                 f"({self.extra_repr()}) takes {self.weight.shape[1]} on this rank."
             )
-        return F.linear(x, local_parameter(self, "weight"), bias)
+        y = F.linear(x, local_parameter(self, "weight"), bias)
+        return y if self.adapter is None else y + self.adapter(x).to(y.dtype)
 
     def extra_repr(self) -> str:
         return (
