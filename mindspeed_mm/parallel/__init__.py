@@ -7,9 +7,11 @@ from .arguments import add_parallel_arguments, initialize_from_arguments
 from .context import ParallelContext, get_parallel_context, initialize_model_parallel
 from .layer import shard_parameter
 from .partition import Partition
+from .sampler import GlobalBatchSampler
 from .sharding import local_parameter
 
 __all__ = [
+    "GlobalBatchSampler",
     "ParallelContext",
     "Partition",
     "add_parallel_arguments",

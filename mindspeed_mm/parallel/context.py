@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,15 +18,19 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm import backends
 
-from . import gradients
+from . import clipping, gradients, norms, wrappers
 from .agreement import require_same, share
 from .group import AXES, GroupFactory
+from .guard import Guard
+from .materialize import materialize
+from .overlapped_gradients import sending_early
 from .partition import Partition
 from .settings import DEFAULT_TIMEOUT, Settings, as_timeout
 from .tokens import TokenAxes, TokenLayout
 from .topology import ALONE, Groups, connect, grid_of
 
 Over = Literal["all", "cp", "tp"]
+M = TypeVar("M", bound=nn.Module)
 
 
 class ParallelContext:
@@ -37,6 +43,7 @@ class ParallelContext:
         self.mesh: DeviceMesh | None = None
         self.timeout = DEFAULT_TIMEOUT
         self._factory: GroupFactory | None = None
+        self._guard: Guard | None = None
         self._owns_world = False
         self._destroyed = False
 
@@ -68,6 +75,8 @@ class ParallelContext:
         self.groups, grid, self._factory = connect(self.settings, grid, backend, timeout)
         groups = [getattr(self.groups, axis).process_group for axis in AXES]
         self.mesh = DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=AXES)
+        if self.groups.stage.size > 1:
+            self._guard = Guard(self.groups, self.settings.require_reduced_gradients)
         _open.append(self)
 
     def destroy(self) -> None:
@@ -77,6 +86,8 @@ class ParallelContext:
             _current = None
         if self in _open:
             _open.remove(self)
+        if self._guard is not None:
+            self._guard.close()
         if self._factory is not None:
             self._destroyed = True
             self._factory.close()
@@ -197,9 +208,93 @@ class ParallelContext:
     # Training
 
     def reduce_gradients(self, model: nn.Module) -> None:
-        """Give each parameter the gradient of the mean of all ranks' losses."""
+        """Turn each rank's term of a gradient into the gradient of the mean of all ranks' losses.
+
+        Call it on all ranks after the last backward pass, also under `ddp` and `fully_shard`.
+        A second call changes nothing. A parameter that no rank has used keeps `grad=None`.
+        """
         self.check_usable()
-        gradients.reduce_gradients(model, self.groups)
+        gradients.reduce_gradients(model, self.groups, self.device)
+
+    @contextmanager
+    def reducing_gradients(self, model: nn.Module) -> Iterator[None]:
+        """Do `reduce_gradients` during the backward pass in this block, instead of after it.
+
+        Until the block ends, this holds a second copy of the gradients.
+        """
+        self.check_usable()
+        if self.groups.stage.size == 1:
+            yield
+        else:
+            with sending_early(model, self._background_groups, self.device):
+                yield
+        self.reduce_gradients(model)
+
+    def clip_grad_norm_(
+        self,
+        model: nn.Module,
+        max_norm: float,
+        norm_type: float = 2.0,
+        *,
+        error_if_nonfinite: bool = False,
+    ) -> Tensor:
+        """Clip by the norm of the whole model's gradient, and return that norm on every rank.
+
+        Gradients that were not reduced yet are reduced first.
+        """
+        self.check_usable()
+        return clipping.clip_grad_norm_(
+            model, max_norm, float(norm_type), error_if_nonfinite, self.groups, self.device
+        )
+
+    def token_mean(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return the weighted mean over the tokens of all ranks and replicas, on every rank.
+
+        A rank may hold no token that counts. If no rank does, the result is 0.
+        """
+        self.check_usable()
+        return norms.token_mean(losses, weights, self.groups.stage)
+
+    def ddp(self, model: nn.Module, **options: Any) -> nn.Module:
+        """Wrap `model` in torch's DDP over DP x CP. `options` are DDP's own."""
+        self.watch(model)
+        return wrappers.ddp(model, self._background_groups.dp_cp, options)
+
+    def fully_shard(self, model: M, blocks: Iterable[nn.Module] | None = None, **options: Any) -> M:
+        """Spread `model`'s parameters over DP x CP with FSDP2, in place. `options` are FSDP2's.
+
+        Args:
+            blocks: the submodules that are gathered one at a time, which every rank must call in
+                the same order. By default, the entries of the outermost `ModuleList`s.
+        """
+        self.watch(model)
+        wrappers.fully_shard(model, blocks, self._background_groups.dp_cp, self.device, options)
+        return model
+
+    def materialize(self, model: M) -> M:
+        """Move a model from the meta device to this rank's, and call each `reset_parameters`.
+
+        With the same seed, it gets the weights of a build on this device, also under FSDP.
+        """
+        self.check_usable()
+        materialize(model, self.device)
+        return model
+
+    def watch(self, module: nn.Module) -> None:
+        """Let no optimizer step on unreduced gradients of `module`. Our layers ask for it."""
+        if self._guard is not None:
+            self._guard.watch(module)
+
+    @cached_property
+    def _background_groups(self) -> Groups:
+        """The groups for gradients that travel during backward, beside the layers' own traffic."""
+        self.check_usable()
+        if self._factory is None or self.mesh is None:
+            return self.groups
+        along = partial(self._factory.along, self.mesh.mesh, lane="background")
+        return replace(
+            self.groups, dp_cp=along("dp ring ulysses"), stage=along("dp ring ulysses tp")
+        )
 
 
 class _NoContext(ParallelContext):
@@ -240,6 +335,7 @@ def initialize_model_parallel(
     ulysses_degree_in_cp: int | None = None,
     params_dtype: torch.dtype = torch.float32,
     init_method_std: float = 0.02,
+    require_reduced_gradients: bool = True,
     device: str | torch.device | None = None,
     backend: str | None = None,
     timeout: float | timedelta = DEFAULT_TIMEOUT,
@@ -258,6 +354,8 @@ def initialize_model_parallel(
         ulysses_degree_in_cp: under the hybrid, how many consecutive CP ranks run Ulysses.
         params_dtype: the dtype of new layers' parameters.
         init_method_std: the standard deviation of new weights.
+        require_reduced_gradients: whether an optimizer step raises if `reduce_gradients` was
+            not called since the last backward pass.
         device: "npu", "cuda" or "cpu", with or without an index. Detected if None.
         backend: "hccl", "nccl" or "gloo". If None, that of a borrowed group, or of the device.
         timeout: how long a rank waits for the others, in seconds.
@@ -272,6 +370,7 @@ def initialize_model_parallel(
         ulysses_degree_in_cp,
         params_dtype,
         init_method_std,
+        require_reduced_gradients=require_reduced_gradients,
     )
     context = ParallelContext(settings, backends.select_device(device))
     timeout = as_timeout(timeout)

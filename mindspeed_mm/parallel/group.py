@@ -49,25 +49,28 @@ class GroupFactory:
     def __init__(self, backend: str | None, timeout: timedelta) -> None:
         self._backend = backend
         self._timeout = timeout
-        self._made: dict[tuple[tuple[int, ...], bool], Any] = {}
+        self._made: dict[tuple[tuple[int, ...], bool, str], Any] = {}
 
-    def along(self, grid: Tensor, axes: str, *, ring: int = 1, host: bool = False) -> Group:
+    def along(
+        self, grid: Tensor, axes: str, *, ring: int = 1, host: bool = False, lane: str = ""
+    ) -> Group:
         """Return this rank's group among those that span `axes` of a [pp, dp, cp, tp] grid.
 
         Args:
             axes: names of axes, slowest first. The CP axis is written "ring ulysses".
             ring: the size of the ring axis.
             host: whether to make a gloo group that never waits for the device.
+            lane: groups in different lanes never wait for each other, even on the same ranks.
         """
         names = ["pp", "dp", "ring", "ulysses", "tp"]
         others = " ".join(name for name in names if name not in axes.split())
         rows = rearrange(grid, f"pp dp (ring ulysses) tp -> ({others}) ({axes})", ring=ring)
-        made = [(tuple(row), self._process_group(row, host)) for row in rows.tolist()]
+        made = [(tuple(row), self._process_group(row, host, lane)) for row in rows.tolist()]
         return next(Group.of(group, row) for row, group in made if dist.get_rank() in row)
 
-    def _process_group(self, ranks: list[int], host: bool) -> Any:
+    def _process_group(self, ranks: list[int], host: bool, lane: str) -> Any:
         # Axes that cover the same ranks share a process group: each one costs connections.
-        key = (tuple(sorted(ranks)), host)
+        key = (tuple(sorted(ranks)), host, lane)
         if key not in self._made:
             backend = "gloo" if host and dist.get_backend() != "fake" else self._backend
             self._made[key] = dist.new_group(list(key[0]), self._timeout, backend)
@@ -75,7 +78,7 @@ class GroupFactory:
 
     def close(self) -> None:
         made, self._made = self._made, {}
-        for (ranks, _), group in made.items():
+        for (ranks, *_), group in made.items():
             # Whoever ended the default group has ended these with it.
             alive = dist.is_initialized() and dist.get_rank() in ranks
             if alive and group in dist.distributed_c10d._world.pg_map:

@@ -28,6 +28,11 @@ class ParallelLayer(nn.Module):
             sequence_parallel = self.parallel.sequence_parallel
         self.sequence_parallel = sequence_parallel
         self.sequence_dim = sequence_dim
+        self.parallel.watch(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.parallel.watch(self)  # a deep copy
 
     @property
     def layer_options(self) -> dict[str, Any]:
@@ -74,7 +79,8 @@ def shard_parameter(
         parts: who holds what, such as an attention layer's `head_partition`; for a fused weight,
             a list with one entry per part. Balanced if None.
     """
-    group = (get_parallel_context() if parallel is None else parallel).groups.tp
+    parallel = get_parallel_context() if parallel is None else parallel
+    group = parallel.groups.tp
     whole = module._parameters.get(name)
     if whole is None or name in shards_of(module):
         free = [key for key in module._parameters if key not in shards_of(module)]
@@ -92,6 +98,7 @@ def shard_parameter(
         )
     setattr(module, name, nn.Parameter(shard.cut(whole.detach()), whole.requires_grad))
     declare_shard(module, name, shard)
+    parallel.watch(module)
     if group.size > 1 and _lend_shards not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(_lend_shards)
         module.register_forward_hook(_take_back_shards, always_call=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
@@ -24,6 +24,7 @@ class Settings:
     ulysses_degree_in_cp: int | None = None
     params_dtype: torch.dtype = torch.float32
     init_method_std: float = 0.02
+    require_reduced_gradients: bool = field(default=True, kw_only=True)
 
     def check(self, world_size: int) -> None:
         sizes = {name: size for name, size in vars(self).items() if name.endswith("parallel_size")}

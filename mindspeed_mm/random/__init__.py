@@ -1,5 +1,27 @@
-"""Seeds and random values that do not depend on the layout."""
+"""Seeds, random states, and random values that do not depend on the layout."""
 
+from ._noise import rand_per_sample, randint_per_sample, randn_like
 from ._seeds import set_random_seed
+from ._states import (
+    RandomState,
+    RandomStates,
+    branch_random_state,
+    get_current_random_state,
+    get_synced_random_state,
+    per_replica,
+    set_random_state,
+)
 
-__all__ = ["set_random_seed"]
+__all__ = [
+    "RandomState",
+    "RandomStates",
+    "branch_random_state",
+    "get_current_random_state",
+    "get_synced_random_state",
+    "per_replica",
+    "rand_per_sample",
+    "randint_per_sample",
+    "randn_like",
+    "set_random_seed",
+    "set_random_state",
+]

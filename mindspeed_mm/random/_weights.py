@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
-from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.sharding import shards_of
+from mindspeed_mm.parallel.partition import Partition, Span
+from mindspeed_mm.parallel.sharding import Shard, shards_of
+from mindspeed_mm.parallel.topology import ALONE
+from mindspeed_mm.parallel.weights import local_piece, local_spans
 
 from ._seeds import draw_seed
 
@@ -16,14 +18,18 @@ _TILE = 512
 
 @torch.no_grad()
 def init_normal_(module: nn.Module, name: str, std: float) -> None:
-    """Fill this rank's share of a sharded matrix with its part of one whole normal draw."""
-    weight, shard = getattr(module, name), shards_of(module)[name]
+    """Fill what this rank stores of a matrix with its part of one whole normal draw."""
+    weight, shard = getattr(module, name), shards_of(module).get(name)
     if weight.is_meta or is_fake(weight):
         return  # as in torch, nothing is drawn: a later reset gives the weights of an eager build
+    shard = shard or Shard.of(0, [Partition(weight.shape[:1])], ALONE)
     seed, shape = draw_seed(), shard.whole_shape(weight.shape)
+    stored = local_spans(weight)  # under FSDP, a part of the shard
     for run in shard.runs:
-        rows, columns = (run.whole if d == shard.dim else Span(0, n) for d, n in enumerate(shape))
-        _fill_from_tiles(run.local.of(weight, shard.dim), rows, columns, shape, seed, std)
+        block = run.local.within(stored[shard.dim]).of(local_piece(weight), shard.dim)
+        in_whole = stored[shard.dim].within(run.local).shifted(run.whole.start)
+        rows, columns = (in_whole if d == shard.dim else span for d, span in enumerate(stored))
+        _fill_from_tiles(block, rows, columns, shape, seed, std)
 
 
 def _fill_from_tiles(

@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from ._parity import assert_matches_one_device
     from ._pool import preload
     from ._ranks import run_ranks
+    from ._replicas import assert_replicas_equal
     from ._test_class import DistributedTest, judge_expression
 
 __all__ = [
     "DistributedTest",
     "RankError",
     "assert_matches_one_device",
+    "assert_replicas_equal",
     "judge_expression",
     "preload",
     "run_ranks",
@@ -25,6 +27,7 @@ _HOMES = {
     "DistributedTest": "_test_class",
     "RankError": "_failure",
     "assert_matches_one_device": "_parity",
+    "assert_replicas_equal": "_replicas",
     "judge_expression": "_test_class",
     "preload": "_pool",
     "run_ranks": "_ranks",

@@ -57,11 +57,15 @@ class FeedForward(ParallelLayer):
         super().__init__(parallel, sequence_parallel, sequence_dim)
         inner_dim = int(dim * mult) if inner_dim is None else inner_dim
         options = self.layer_options
+        widen = _Widen(dim, inner_dim, activation_fn, bias, options)
+        features = Partition.balanced(inner_dim, self.parallel.tp_size)
         self.net = nn.ModuleList(
             [
-                _Widen(dim, inner_dim, activation_fn, bias, options),
+                widen,
                 # The inner activation covers the whole CP chunk.
-                Dropout(dropout, **options | {"sequence_parallel": False}),
+                Dropout(
+                    dropout, feature_partition=features, **options | {"sequence_parallel": False}
+                ),
                 RowParallelLinear(inner_dim, dim if dim_out is None else dim_out, bias, **options),
             ]
         )

@@ -1,0 +1,85 @@
+"""Norms and means over all ranks, in float32 or wider."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .collectives import all_reduce, all_reduce_max
+from .group import Group
+from .topology import Groups
+from .weights import Weight, is_fully_sharded, local_piece, local_spans
+
+
+def statistics_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    """Return float64 only where the user has chosen it: an NPU has none."""
+    return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+
+
+def piece_norms(
+    pieces: Sequence[Tensor], order: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Return a vector of the norms of the pieces that are not empty, or of one zero."""
+    filled = [piece.abs() if piece.is_complex() else piece for piece in pieces if piece.numel()]
+    if not filled:
+        return torch.zeros(1, dtype=dtype, device=device)
+    return torch.stack(
+        [norm.to(device) for norm in torch._foreach_norm(filled, order, dtype=dtype)]
+    )
+
+
+def gradient_norm(
+    weights: Sequence[Weight], order: float, groups: Groups, device: torch.device
+) -> Tensor:
+    """Return the norm that the averaged gradients would have on one device."""
+    pieces = [piece for weight in weights for piece in _counted_here(weight, groups)]
+    norms = piece_norms(pieces, order, statistics_dtype(w.parameter for w in weights), device)
+    if order == math.inf:
+        # A maximum over ranks may lose a NaN, but not an infinity.
+        return all_reduce_max(norms.max().nan_to_num(math.inf, math.inf), groups.stage)
+    return all_reduce(norms.pow(order).sum(), groups.stage).pow(1 / order)
+
+
+def _counted_here(weight: Weight, groups: Groups) -> list[Tensor]:
+    """Return the parts of a gradient of which this rank holds the first copy."""
+    grad, shard = weight.parameter.grad, weight.shard
+    if grad is None or not _is_first_copy(grad, groups.dp_cp):
+        return []
+    piece = grad.coalesce().values() if grad.is_sparse else local_piece(grad)
+    if shard is None:
+        return [piece] if groups.tp.rank == 0 else []
+    if not shard.shared:
+        return [piece]
+    held = local_spans(grad)[shard.dim]
+    return [run.local.within(held).of(piece, shard.dim) for run in shard.owned_runs]
+
+
+def _is_first_copy(grad: Tensor, dp_cp: Group) -> bool:
+    if not is_fully_sharded(grad):
+        return dp_cp.rank == 0
+    places = zip(grad.placements, grad.device_mesh.get_coordinate(), strict=True)  # type: ignore[attr-defined]
+    return all(placement.is_shard() or index == 0 for placement, index in places)
+
+
+def token_mean(losses: Tensor, weights: Tensor | None, group: Group) -> Tensor:
+    """Return the weighted mean of all ranks' losses, or 0 if no token has a weight.
+
+    Tokens that several ranks hold enter both sums equally often, so they need no special case.
+    """
+    if weights is None:
+        weights = torch.ones_like(losses)
+    pairs = zip(weights.shape, losses.shape, strict=False)
+    if weights.dim() != losses.dim() or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"The weights have the shape {list(weights.shape)} and the losses "
+            f"{list(losses.shape)}. Cut both in the same way, and give the weights an axis of "
+            "size 1 where they are shared."
+        )
+    dtype = statistics_dtype([losses])
+    weights = weights.to(dtype).expand(losses.shape)
+    terms = losses.to(dtype).masked_fill(weights == 0, 0) * weights  # padding may hold NaN
+    total, count = all_reduce(torch.stack([terms.sum(), weights.sum()]), group)
+    return total / count.masked_fill(count == 0, 1)

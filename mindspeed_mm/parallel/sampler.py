@@ -1,0 +1,94 @@
+"""Batches that are the same in every layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sized
+
+import numpy as np
+
+from .context import ParallelContext, get_parallel_context
+
+_VERSION = 1
+
+
+class GlobalBatchSampler:
+    """A `batch_sampler` that cuts each global batch into one run per data-parallel replica.
+
+    All ranks of a replica get the same indices. Each pass yields the rest of the current epoch;
+    the samples that do not fill a last batch are left out of that epoch.
+
+    Args:
+        data: the dataset, or its length.
+        global_batch_size: the samples of one forward pass, over all replicas.
+    """
+
+    def __init__(
+        self,
+        data: Sized | int,
+        global_batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        parallel: ParallelContext | None = None,
+    ) -> None:
+        self._parallel = get_parallel_context() if parallel is None else parallel
+        self._samples = data if isinstance(data, int) else len(data)
+        replicas = self._parallel.dp_size
+        if not 1 <= global_batch_size <= self._samples or global_batch_size % replicas:
+            raise ValueError(
+                f"global_batch_size={global_batch_size} must be a multiple of the {replicas} "
+                f"data-parallel replica(s), and from 1 to the {self._samples} samples."
+            )
+        if seed < 0:
+            raise ValueError(f"seed={seed} must not be negative.")
+        self._batch_size, self._shuffle, self._seed = global_batch_size, shuffle, seed
+        self._position = 0
+
+    def __len__(self) -> int:
+        """Return the number of batches in a whole epoch."""
+        return self._samples // self._batch_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._parallel.check_usable()
+        epoch, first = divmod(self._position, len(self))
+        order = np.arange(self._samples)
+        if self._shuffle:  # numpy promises that this generator's stream never changes
+            np.random.RandomState([self._seed, epoch]).shuffle(order)
+        batches = order[: len(self) * self._batch_size].reshape(
+            len(self), self._parallel.dp_size, -1
+        )
+        for batch in batches[first:, self._parallel.dp_rank]:
+            self._position += 1
+            yield batch.tolist()
+
+    def seek(self, batches: int) -> None:
+        """Continue after this many batches, counted from the start of the first epoch."""
+        if batches < 0:
+            raise ValueError(f"batches={batches} must not be negative.")
+        self._position = batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Continue at the start of an epoch. After a whole pass, that happens by itself."""
+        self.seek(epoch * len(self))
+
+    def state_dict(self) -> dict[str, int]:
+        """Return the position. A loader with workers reads ahead: there, save your own count."""
+        return self._identity() | {"position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        for name, value in self._identity().items():
+            if state.get(name) != value:
+                raise ValueError(
+                    f"The saved sampler has {name}={state.get(name)}, but this one {value}, so "
+                    "the batches would differ. Build it as before, or choose a position by seek()."
+                )
+        self.seek(state["position"])
+
+    def _identity(self) -> dict[str, int]:
+        return {
+            "version": _VERSION,
+            "samples": self._samples,
+            "global_batch_size": self._batch_size,
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+        }

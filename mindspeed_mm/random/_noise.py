@@ -1,0 +1,72 @@
+"""Noise and timesteps that belong to the global batch, and so are the same in every layout."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context
+from mindspeed_mm.parallel.context import Over
+from mindspeed_mm.parallel.tokens import TokenAxes
+from mindspeed_mm.parallel.topology import ALONE
+
+from ._hashing import Cut, random_bits, to_normal
+
+_WHOLE = TokenAxes(ALONE, ALONE)
+
+
+def randn_like(
+    x: Tensor,
+    sequence_dim: int = 0,
+    *,
+    batch_dim: int | None = None,
+    whole: bool = False,
+    over: Over = "all",
+    partition: Partition | None = None,
+    parallel: ParallelContext | None = None,
+) -> Tensor:
+    """Return this rank's part of standard normal noise for the whole sequence and global batch.
+
+    Args:
+        x: this rank's tokens of this replica's samples. It gives shape, dtype and device.
+        batch_dim: by default the first dim that is not `sequence_dim`.
+        whole: whether every rank of the replica holds all of `x`.
+        over: what `x` was cut over, as in `split_sequence`.
+        partition: how `x` was cut. Without it, the ranks tell each other their lengths.
+    """
+    if not x.is_floating_point():
+        raise ValueError(f"Normal noise cannot have the dtype {x.dtype}. Pass a floating tensor.")
+    parallel = get_parallel_context() if parallel is None else parallel
+    axes = parallel.token_axes(over)
+    cut = Cut(parallel, _WHOLE if whole else axes, sequence_dim, batch_dim)
+    return to_normal(random_bits(x, cut, partition), x.dtype)
+
+
+def rand_per_sample(
+    batch_size: int,
+    *,
+    dtype: torch.dtype = torch.float32,
+    parallel: ParallelContext | None = None,
+) -> Tensor:
+    """Return a uniform number from [0, 1) for each of this replica's `batch_size` samples."""
+    if not dtype.is_floating_point:
+        raise ValueError(f"dtype={dtype} must be a floating type. See randint_per_sample.")
+    values = (_sample_bits(batch_size, parallel) >> 8).float().mul_(2.0**-24)
+    return values.to(dtype).clamp_(max=1 - torch.finfo(dtype).eps / 2)
+
+
+def randint_per_sample(
+    high: int, batch_size: int, *, parallel: ParallelContext | None = None
+) -> Tensor:
+    """Return an integer from 0 to `high` - 1 for each of this replica's `batch_size` samples."""
+    if not 1 <= high <= 2**24:
+        raise ValueError(f"high={high} must be from 1 to 2**24.")
+    return (_sample_bits(batch_size, parallel) * high) >> 32
+
+
+def _sample_bits(batch_size: int, parallel: ParallelContext | None) -> Tensor:
+    """Return integers from 0 to 2**32 - 1 on the context's device, without communication."""
+    parallel = get_parallel_context() if parallel is None else parallel
+    parallel.check_usable()
+    samples = torch.empty(batch_size, device=parallel.device)
+    return random_bits(samples, Cut(parallel, _WHOLE, 0), Partition((batch_size,))).long() + 2**31
