@@ -18,8 +18,13 @@ ARCHITECTURES: dict[str, str] = {
     # Vision
     "ViTForImageClassification": "vit",
     "ViTModel": "vit",
+    "SiglipModel": "siglip",
+    "SiglipTextModel": "siglip",
+    "SiglipVisionModel": "siglip",
     # Vision and language
     "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
+    "Idefics3ForConditionalGeneration": "smolvlm",
+    "SmolVLMForConditionalGeneration": "smolvlm",
     # Diffusion
 }
 
