@@ -73,6 +73,10 @@ def launch(
         try:
             job.start(function, args, world_size, store.port, preload)
             return job.result()
+        except (EOFError, BrokenPipeError):
+            if signals:  # it also reached the fork server, which was still importing
+                raise SystemExit(128 + signals[0]) from None
+            raise
         finally:
             job.end()
 
@@ -145,7 +149,7 @@ class _Job:
         finished = len(self._outcomes) == len(self._ranks) and not failures_among(self._outcomes)
         if finished:
             return pickle.loads(self._outcomes[0])
-        if self._signals:
+        if self._signals and (self._dead or not failures_among(self._outcomes)):
             raise SystemExit(128 + self._signals[0])
         if self._dead:  # whatever the others raised then is about their broken connections
             process = self._ranks[self._dead[0]].process

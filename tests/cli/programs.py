@@ -52,5 +52,6 @@ def finish_when_asked(folder):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with one_line_errors("program"):
         launch(globals()[sys.argv[1]], sys.argv[2], world_size=2)

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -39,14 +40,18 @@ def test_a_death_ends_the_other_ranks(tmp_path, monkeypatch):
     assert [running(pid) for pid in pids_in(tmp_path)] == [False] * 2
 
 
-@pytest.mark.parametrize(("end", "exit_code", "finished"), [("terminate", 0, 2), ("kill", -9, 0)])
+@pytest.mark.parametrize(
+    ("end", "exit_code", "finished"),
+    [(signal.SIGTERM, 0, 2), (signal.SIGINT, 130, 0), (signal.SIGKILL, -9, 0)],
+    ids=["handled", "interrupted", "killed"],
+)
 def test_no_process_outlives_the_launcher(tmp_path, end, exit_code, finished):
     command = [sys.executable, programs.__file__, "finish_when_asked", tmp_path]
     with subprocess.Popen(command, env=environment()) as process:
         try:
             wait_until(lambda: len(pids_in(tmp_path)) == 2)
             family = psutil.Process(process.pid).children(recursive=True)
-            getattr(process, end)()
+            process.send_signal(end)
             assert process.wait(60) == exit_code
         finally:
             process.kill()
