@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
@@ -42,6 +42,7 @@ class ParallelContext:
         self.groups = Groups()
         self.mesh: DeviceMesh | None = None
         self.timeout = DEFAULT_TIMEOUT
+        self.on_destroy = ExitStack()  # what must end while the groups are still alive
         self._factory: GroupFactory | None = None
         self._guard: Guard | None = None
         self._owns_world = False
@@ -81,6 +82,12 @@ class ParallelContext:
 
     def destroy(self) -> None:
         """Close this context's groups. A process group that was borrowed stays alive."""
+        try:
+            self.on_destroy.close()
+        finally:
+            self._close()
+
+    def _close(self) -> None:
         global _current
         if _current is self:
             _current = None

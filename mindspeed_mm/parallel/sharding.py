@@ -156,6 +156,8 @@ def declare_shard(module: nn.Module, name: str, shard: Shard) -> None:
     if not shards_of(module):
         module.__dict__["_shards"] = {}
         module.register_load_state_dict_pre_hook(_cut_whole_tensors)
+        if shard.group.size > 1:
+            module.register_state_dict_post_hook(_guard_against_stock_dcp)
     shards_of(module)[name] = shard
 
 
@@ -178,6 +180,22 @@ def local_parameter(module: nn.Module, name: str) -> Tensor:
     parameter = module._parameters[name] if name in module._parameters else getattr(module, name)
     assert parameter is not None
     return module._shards[name].used(parameter)  # type: ignore[index,union-attr]
+
+
+def _guard_against_stock_dcp(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Distributed Checkpoint would take the ranks' shards for copies, and keep just one."""
+    for name in shards_of(module):
+        tensor = state.get(prefix + name)
+        if isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter):
+            # The second keeps `torch.save` from storing either.
+            vars(tensor).update(__create_write_items__=_refuse_stock_dcp, __getstate__=dict)
+
+
+def _refuse_stock_dcp(key: str, _: Any) -> None:
+    raise ValueError(
+        f"{key} is one tensor-parallel rank's shard, and torch.distributed.checkpoint would lose "
+        "the others. Use mindspeed_mm.checkpoint.save."
+    )
 
 
 def _cut_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
