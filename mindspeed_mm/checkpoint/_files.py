@@ -160,7 +160,7 @@ def safetensors_header(specs: Mapping[str, Spec]) -> bytes:
         }
         start = stop
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text
 
 

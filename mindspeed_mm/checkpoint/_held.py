@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.sharding import Shard
+from mindspeed_mm.parallel.weights import is_fully_sharded, local_piece, local_spans
 
 
 class Box(NamedTuple):
@@ -45,20 +45,27 @@ class Held:
     @property
     def is_cut(self) -> bool:
         """Whether several ranks divide the tensor. All ranks give the same answer."""
-        return is_dtensor(self.tensor) or (self.shard is not None and self.shard.group.size > 1)
+        return is_fully_sharded(self.tensor) or (
+            self.shard is not None and self.shard.group.size > 1
+        )
 
-    def boxes(self) -> list[Box]:
-        """Return views of what this rank holds. Two ranks' boxes are equal or do not meet."""
-        return [box for box in self._boxes() if box.values.numel()]
+    def boxes(self, owned: bool = False) -> list[Box]:
+        """Return views of what this rank holds.
 
-    def _boxes(self) -> Iterator[Box]:
+        Args:
+            owned: whether to leave rows that several TP ranks hold to the first of them. Two
+                ranks' boxes are then equal or do not meet, however FSDP2 has cut those rows.
+        """
+        return [box for box in self._boxes(owned) if box.values.numel()]
+
+    def _boxes(self, owned: bool) -> Iterator[Box]:
         local = _local_box(self.tensor.detach())
         if self.shard is None:
             yield local
             return
         dim = self.shard.dim
         here = Span(local.corner[dim], local.corner[dim] + local.values.shape[dim])
-        for run in self.shard.runs:
+        for run in self.shard.owned_runs if owned else self.shard.runs:
             start = run.whole.start + here.within(run.local).start
             corner = (*local.corner[:dim], start, *local.corner[dim + 1 :])
             yield Box(corner, run.local.within(here).of(local.values, dim))
@@ -76,7 +83,7 @@ class Held:
     def gather(self) -> Tensor:
         """Return the whole tensor on every rank. A collective."""
         tensor: Any = self.tensor.detach()
-        if is_dtensor(tensor):
+        if is_fully_sharded(tensor):
             tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
         return self.shard.gather(tensor) if self.shard else tensor
 
@@ -85,19 +92,11 @@ class Held:
         return Held(tensor, self.shard)
 
 
-def is_dtensor(tensor: object) -> bool:
-    # Nobody has a DTensor before its module is imported, and importing it takes a second.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def _local_box(tensor: Any) -> Box:
-    if not is_dtensor(tensor):
-        return Box((0,) * tensor.dim(), tensor)
-    if any(placement.is_partial() for placement in tensor.placements):
+def _local_box(tensor: Tensor) -> Box:
+    placements = getattr(tensor, "placements", ())
+    if any(type(each).__name__ not in ("Shard", "Replicate") for each in placements):
         raise ValueError(
-            f"A DTensor with placements {tensor.placements} is an unfinished sum. "
+            f"A DTensor has the placements {placements}, but only Shard and Replicate are known. "
             "Redistribute it first."
         )
-    (chunk,) = tensor.__create_chunk_list__()
-    return Box(tuple(chunk.offsets), tensor.to_local())
+    return Box(tuple(span.start for span in local_spans(tensor)), local_piece(tensor))

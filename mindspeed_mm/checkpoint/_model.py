@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.sharding import named_shards, shards_of
+from mindspeed_mm.parallel.sharding import named_shards
+from mindspeed_mm.parallel.weights import weights_of
+from mindspeed_mm.parallel.wrappers import _Alone
 
 from ._held import Held
 
@@ -27,19 +29,14 @@ class ModelState:
         self._keys = {_plain_name(model, key): key for key in self._state}
         by_name = {_plain_name(model, key): shard for key, shard in named_shards(model).items()}
         # A weight that is tied to a sharded one is sharded, whichever module names it first.
-        by_tensor = {
-            id(module._parameters[name]): shard
-            for module in model.modules()
-            for name, shard in shards_of(module).items()
-            if module._parameters.get(name) is not None
-        }
+        by_tensor = {id(weight.parameter): weight.shard for weight in weights_of(model)}
         self.tensors: dict[str, Held] = {}
         self.others: dict[str, Any] = {}  # what modules return from `get_extra_state`
         seen: dict[int, Held] = {}
         for name, key in self._keys.items():
             value = self._state[key]
             if isinstance(value, Tensor) and name.rpartition(".")[2] != "_extra_state":
-                shard = by_tensor.get(id(value), by_name.get(name))
+                shard = by_tensor.get(id(value)) or by_name.get(name)
                 self.tensors[name] = seen.setdefault(id(value), Held(value, shard))
             else:
                 self.others[name] = value
@@ -73,6 +70,10 @@ def context_of(model: nn.Module) -> ParallelContext:
     return context
 
 
+def layout_of(context: ParallelContext) -> dict[str, int]:
+    return {"tp": context.tp_size, "cp": context.cp_size, "dp": context.dp_size}
+
+
 def require_one_stage(context: ParallelContext) -> None:
     if context.pp_size > 1:
         raise ValueError(
@@ -91,7 +92,7 @@ def _plain_name(model: nn.Module, key: str) -> str:
     owner: Any = model
     parts = []
     for part in key.split("."):
-        in_ddp = part == "module" and isinstance(owner, DistributedDataParallel)
+        in_ddp = part == "module" and isinstance(owner, DistributedDataParallel | _Alone)
         if not in_ddp and part not in _WRAPPED:
             parts.append(part)
         owner = getattr(owner, "_modules", {}).get(part)

@@ -2,15 +2,15 @@
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.random import set_random_seed
+from mindspeed_mm.testing import preload
+
+preload("mindspeed_mm.checkpoint._dcp", "torch._dynamo", "torch.distributed.fsdp")
 
 
 class Awkward(nn.Module):
@@ -43,13 +43,10 @@ class Awkward(nn.Module):
 def build(seed=0, wrapper="plain", **options):
     set_random_seed(seed)
     model = Awkward(**options).double()
-    parallel = model.parallel
     if wrapper == "ddp":
-        return DistributedDataParallel(model, process_group=parallel.groups.dp_cp.process_group)
+        return model.parallel.ddp(model)
     if wrapper == "fsdp":
-        mesh = DeviceMesh.from_group(parallel.groups.dp_cp.process_group, "cpu")
-        fully_shard(model.mlp, mesh=mesh)
-        return fully_shard(model, mesh=mesh)
+        return model.parallel.fully_shard(model, [model.mlp])
     return model
 
 

@@ -25,7 +25,7 @@ def whole_weights(seed=0):
     return {name: tensor.clone() for name, tensor in on_one_device(seed).state_dict().items()}
 
 
-@pytest.mark.parametrize(("layout", "wrapper"), [({"tp": 3}, "plain"), ({"tp": 2, "dp": 2}, "ddp")])
+@layouts
 def test_whole_weights_and_gradients_are_those_of_one_device(layout, wrapper):
     def compare(parallel):
         whole = on_one_device()
@@ -46,6 +46,8 @@ def test_wrappers_leave_no_trace_in_names():
         assert_equal(full_state_dict(torch.compile(model, backend="eager")), whole_weights())
 
     run_ranks(compare, tp=2)
+    model = on_one_device()
+    assert_equal(full_state_dict(model.parallel.ddp(model)), whole_weights())
 
 
 RENAMED = {

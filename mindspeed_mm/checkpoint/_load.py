@@ -1,0 +1,182 @@
+"""Loading a run in any layout. Everything is checked on every rank before anything changes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mindspeed_mm import backends
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.agreement import require_same, share
+from mindspeed_mm.random import RandomState, set_random_state
+
+from . import _background
+from ._boxes import BoxReader
+from ._files import PathLike
+from ._folder import read_manifest, verify
+from ._model import ModelState, context_of, layout_of, listed, require_one_stage
+from ._optimizer import Optimizers, as_list, decode_optimizer
+from ._values import Decoder, Node, entries
+from ._weights import require_fit
+
+
+def load(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    into: Mapping[str, Any] | None = None,
+    random_states: bool = True,
+) -> Any:
+    """Restore what `save` wrote, in this or another layout, and return its `extra`. A collective.
+
+    A damaged checkpoint, or one of another model, raises on every rank and changes nothing.
+
+    Args:
+        optimizer: of the saved class and with the saved groups; it need not have taken a step.
+        into: objects to restore in place from the entries of `extra` that have the same keys:
+            modules, and anything else that has a `load_state_dict`.
+        random_states: whether to restore the global generators.
+    """
+    context = context_of(model)
+    require_one_stage(context)
+    group, job = context.groups.stage_host, _Load(Path(path), context)
+    facts = share(group, job.verify)
+    require_same(group, facts, "Load the same folder on every rank, while no job is saving to it.")
+    share(group, lambda: job.plan(model, optimizer, into or {}, random_states))
+    for warning in job.warnings:
+        warnings.warn(warning, stacklevel=2)
+    share(group, job.apply)
+    return job.extra
+
+
+class _Load:
+    """The steps of one load. Only the last one changes anything."""
+
+    def __init__(self, path: Path, context: ParallelContext) -> None:
+        self._path = path
+        self._context = context
+        self._changes: list[Callable[[], Any]] = []
+        self.warnings: list[str] = []
+        self.extra: Any = None
+
+    def verify(self) -> dict[str, str]:
+        _background.finish_latest()
+        group = self._context.groups.stage_host
+        self._manifest = read_manifest(self._path)
+        verify(self._path, self._manifest["files"], group.rank, group.size)
+        return {"checkpoint's first file": min(self._manifest["files"])}
+
+    def plan(
+        self, model: nn.Module, optimizer: Optimizers, into: Mapping[str, Any], random_states: bool
+    ) -> None:
+        state = ModelState(model)
+        self._decoder = Decoder(BoxReader(self._path, self._manifest["files"]), state)
+        self._plan_module(state, self._document("model"), str(self._path))
+        if optimizers := as_list(optimizer):
+            self._plan_optimizers(optimizers)
+        self._plan_extra(self._document("extra"), into)
+        if random_states:
+            self._plan_random_state(self._decoder.decode(self._document("random")))
+
+    def apply(self) -> None:
+        for change in self._changes:
+            change()
+
+    def _plan_module(self, state: ModelState, document: Node, origin: str) -> None:
+        state.require_values()
+        saved = entries(document)
+        tensors = {name: n for name, n in saved.items() if isinstance(n, dict) and "shape" in n}
+        require_fit(
+            origin,
+            [n for n in state.tensors if n not in tensors]
+            + [n for n in state.others if n not in saved],
+            [name for name in saved if name not in state.tensors and name not in state.others],
+            {
+                n: (tensors[n]["shape"], held.shape)
+                for n, held in state.tensors.items()
+                if n in tensors
+            },
+        )
+        for held, names in state.aliases().items():
+            if len({saved[name]["key"] for name in names}) > 1:
+                raise ValueError(
+                    f"{listed(names)} are tied in this model, but not in {origin}. "
+                    "Build the model as it was saved."
+                )
+            self._changes.append(partial(self._decoder.fill, held, saved[names[0]]))
+        others = {name: self._decoder.decode(saved[name]) for name in state.others}
+        self._changes.append(partial(state.finish_loading, others))
+
+    def _plan_optimizers(self, optimizers: list[Any]) -> None:
+        saved = self._document("optimizers")
+        if len(saved) != len(optimizers):
+            raise ValueError(
+                f"{self._path} was saved with {len(saved)} optimizer(s), but {len(optimizers)} "
+                "were given. Pass the same ones, or none to load the weights alone."
+            )
+        for optimizer, node in zip(optimizers, saved, strict=True):
+            state = decode_optimizer(optimizer, node, self._decoder, self._context, str(self._path))
+            self._changes.append(partial(optimizer.load_state_dict, state))
+
+    def _plan_extra(self, document: Node, into: Mapping[str, Any]) -> None:
+        saved = entries(document)
+        for key, target in into.items():
+            if key not in saved:
+                raise ValueError(
+                    f"`into` names {key!r}, but the extra of {self._path} has only {list(saved)}. "
+                    "Leave it out, or save it."
+                )
+            if isinstance(target, nn.Module):
+                self._plan_module(ModelState(target), saved[key], f"extra[{key!r}] of {self._path}")
+            elif hasattr(target, "load_state_dict"):
+                value = self._decoder.decode(saved[key])
+                self._changes.append(partial(target.load_state_dict, value))
+            else:
+                raise TypeError(
+                    f"into[{key!r}] is a {type(target).__name__}, which has no load_state_dict. "
+                    "Take the value from what load returns."
+                )
+        if into:
+            rest = [[key, node] for key, node in document["items"] if key not in list(into)]
+            self.extra = {**self._decoder.decode(document | {"items": rest}), **into}
+        else:
+            self.extra = self._decoder.decode(document)
+
+    def _plan_random_state(self, state: RandomState) -> None:
+        if self._manifest["device_type"] != backends.detect_device_type():
+            state = replace(state, torch_device=None)  # it means nothing to another generator
+        self._changes.append(partial(set_random_state, state))
+
+    def _document(self, name: str) -> Node:
+        """Return the document of the saving rank that this rank takes over from."""
+        by_rank, then = self._manifest["documents"][name], self._manifest["layout"]
+        if then == layout_of(self._context):
+            return self._decoder.document(by_rank[self._context.groups.stage_host.rank])
+        size = then["tp"] * then["cp"]
+        mine = self._decoder.document(by_rank[self._context.dp_rank % then["dp"] * size])
+        # With as many replicas as before, each may keep values of its own.
+        peers = size if then["dp"] == self._context.dp_size else len(by_rank)
+        pairs = ((pointer, by_rank[rank - rank % peers]) for rank, pointer in enumerate(by_rank))
+        if pair := next((pair for pair in pairs if pair[0] != pair[1]), None):
+            self._report_loss(name, *(entries(self._decoder.document(each)) for each in pair))
+        return mine
+
+    def _report_loss(self, name: str, one: dict[str, Node], other: dict[str, Node]) -> None:
+        differing = [f"{name}[{key!r}]" for key in one | other if one.get(key) != other.get(key)]
+        fault = (
+            f"{listed(differing or [name], 4)} differed between the ranks that saved {self._path} "
+            f"in the layout {self._manifest['layout']}"
+        )
+        if name == "optimizers":
+            raise ValueError(
+                f"The state of the {fault}, so it cannot be resharded. Resume in that layout, or "
+                "load without the optimizer."
+            )
+        self.warnings.append(f"{fault}. Each replica takes that of one saved replica's first rank.")

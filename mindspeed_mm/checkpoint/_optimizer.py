@@ -1,0 +1,135 @@
+"""Optimizer state by parameter name, so that it can be cut anew together with the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.weights import is_fully_sharded
+
+from ._model import ModelState, listed
+from ._values import Decoder, Encoder, Like, Node, entries, undivided_tensors
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+# These choose the implementation, which is a matter of the device that training resumes on.
+_OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def as_list(optimizers: Optimizers) -> list[Optimizer]:
+    if optimizers is None:
+        return []
+    given: list[Any] = list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
+    if not all(hasattr(optimizer, "param_groups") for optimizer in given):
+        raise TypeError(
+            f"`optimizer` is a {type(optimizers).__name__}, not an optimizer or a list of them. "
+            "Other values go into extra=."
+        )
+    return given
+
+
+def encode_optimizer(
+    optimizer: Optimizer, encoder: Encoder, context: ParallelContext, place: str
+) -> Node:
+    saved, names = dict(optimizer.state_dict()), _names(optimizer, encoder.model)
+    groups, states = saved.pop("param_groups"), saved.pop("state")
+    by_name = {}
+    for name, index in _indices(groups, names).items():
+        held = encoder.model.tensors[name]
+        if index in states:
+            by_name[name] = {
+                field: Like(name, held.like(value)) if _per_element(value, held.tensor) else value
+                for field, value in states[index].items()
+            }
+    options = [{k: v for k, v in group.items() if k not in _OF_THIS_RUN} for group in groups]
+    document = {
+        "class": type(optimizer).__name__,
+        "cut": _cut(optimizer, context),
+        "names": names,
+        "options": options,
+        "state": by_name,
+        "rest": saved,
+    }
+    return encoder.encode(document, place)
+
+
+def decode_optimizer(
+    optimizer: Optimizer, node: Node, decoder: Decoder, context: ParallelContext, origin: str
+) -> dict[str, Any]:
+    """Return the state dict for `optimizer.load_state_dict`, or say why it does not fit."""
+    saved, names = entries(node), _names(optimizer, decoder.model)
+    if saved["class"] != type(optimizer).__name__:
+        raise ValueError(
+            f"{origin} holds the state of {saved['class']}, not of {type(optimizer).__name__}. "
+            "Build the same optimizer, or load without one."
+        )
+    _require_same_groups(saved["names"], names, origin)
+    places = [place for place, _ in undivided_tensors(saved["state"], "state")]
+    if places and saved["cut"] != (cut := _cut(optimizer, context)):
+        raise ValueError(
+            f"{saved['class']}'s {listed(places, 3)} in {origin} cannot be resharded, as it is "
+            f"not one value per weight. It was saved with {saved['cut']}, not {cut}. "
+            "Resume in that layout, or load without the optimizer."
+        )
+    groups = optimizer.state_dict()["param_groups"]
+    index_of = _indices(groups, names)
+    return {
+        **decoder.decode(saved["rest"]),
+        "state": {index_of[name]: state for name, state in decoder.decode(saved["state"]).items()},
+        "param_groups": [
+            group | options
+            for group, options in zip(groups, decoder.decode(saved["options"]), strict=True)
+        ],
+    }
+
+
+def _per_element(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0 and value.shape == parameter.shape
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _names(optimizer: Optimizer, model: ModelState) -> list[list[str]]:
+    """Return the names of the parameters of each group."""
+    name_of = {id(held.tensor): names[0] for held, names in model.aliases().items()}
+    if strangers := [str(list(p.shape)) for p in _parameters(optimizer) if id(p) not in name_of]:
+        raise ValueError(
+            f"The optimizer has parameters that are not the model's, of shapes {listed(strangers)}."
+            " Pass a module that holds them all, such as an nn.ModuleDict, and build the optimizer "
+            "after fully_shard."
+        )
+    return [[name_of[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+
+
+def _indices(groups: Sequence[dict[str, Any]], names: list[list[str]]) -> dict[str, int]:
+    return {
+        name: index
+        for group, in_group in zip(groups, names, strict=True)
+        for name, index in zip(in_group, group["params"], strict=True)
+    }
+
+
+def _cut(optimizer: Optimizer, context: ParallelContext) -> str:
+    sharded = any(is_fully_sharded(parameter) for parameter in _parameters(optimizer))
+    return f"tp={context.tp_size}" + (" under FSDP2" if sharded else "")
+
+
+def _require_same_groups(saved: list[list[str]], names: list[list[str]], origin: str) -> None:
+    remedy = "Build it with the same parameter groups, or load without it."
+    if len(saved) != len(names):
+        raise ValueError(
+            f"The optimizer has {len(names)} parameter group(s), but that of {origin} had "
+            f"{len(saved)}. {remedy}"
+        )
+    for number, (then, now) in enumerate(zip(saved, names, strict=True)):
+        if differing := sorted(set(then) ^ set(now)):
+            raise ValueError(
+                f"Parameter group {number} of the optimizer differs from that of {origin} in "
+                f"{listed(differing)}. {remedy}"
+            )
