@@ -50,7 +50,7 @@ def reduce_gradients(model: nn.Module, groups: Groups, device: torch.device) -> 
         if group.size > 1:
             average_(pending[group], group, device)
     if any(status.left or status.absent for _, status in present):
-        spread_overflow([weight for weight, _ in present], groups.tp, device)
+        spread_overflow([weight for weight, _ in present], groups.stage, device)
 
     under_fsdp = any(is_fully_sharded(weight.parameter) for weight in weights)
     for weight, status in present:
@@ -111,7 +111,7 @@ def _dense_gradient(parameter: nn.Parameter) -> Tensor:
     return local_piece(parameter.grad)
 
 
-def spread_overflow(weights: Sequence[Weight], tp: Group, device: torch.device) -> None:
+def spread_overflow(weights: Sequence[Weight], group: Group, device: torch.device) -> None:
     """If one rank's shard of a gradient is not finite, put a NaN into all ranks' gradients.
 
     A loss scaler looks only at its own rank, and all must skip the same steps.
@@ -120,7 +120,7 @@ def spread_overflow(weights: Sequence[Weight], tp: Group, device: torch.device) 
         return
     dtype = statistics_dtype(weight.parameter for weight in weights)
     shards = [local_piece(weight.parameter.grad) for weight in weights if weight.shard]
-    one_or_nan = all_reduce(piece_norms(shards, 2.0, dtype, device).sum(), tp) * 0 + 1
+    one_or_nan = all_reduce(piece_norms(shards, 2.0, dtype, device).sum(), group) * 0 + 1
     grads = [local_piece(weight.parameter.grad) for weight in weights]
     scale_([grad[(0,) * grad.dim()] for grad in grads if grad.numel()], one_or_nan)
 

@@ -107,6 +107,6 @@ def _receive(
             parameter.grad = torch.zeros_like(parameter)
         if weight in means:
             parameter.grad.copy_(means[weight])
-    spread_overflow(done, groups.tp, device)
+    spread_overflow(done, groups.stage, device)
     for weight in done:
         marks.mark_averaged(weight.parameter)

@@ -13,6 +13,7 @@ from mindspeed_mm.parallel.weights import is_fully_sharded, weights_of
 from mindspeed_mm.random import set_random_seed
 
 WIDTH, BATCH = 12, 6
+WRAPPERS = ["plain", "ddp", "fully_shard"]
 
 
 class Block(nn.Module):

@@ -11,10 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.parallel import buckets
 from mindspeed_mm.testing import assert_replicas_equal, run_ranks
-from tests.training.helpers import alone, assert_same, build, loss_of, whole, wrap
+from tests.training.helpers import WRAPPERS, alone, assert_same, build, loss_of, whole, wrap
 
 F64 = {"params_dtype": torch.float64}
-WRAPPERS = ["plain", "ddp", "fully_shard"]
 
 
 def train(parallel, wrapper="plain", steps=3, make_optimizer=None, **options):

@@ -1,0 +1,136 @@
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+
+from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.random import set_random_seed
+from mindspeed_mm.testing import run_ranks
+from tests.training.helpers import Model, alone, assert_same, build, loss_of, whole, wrap
+
+
+class Odd(nn.Module):
+    """Has two dtypes, a scalar, and a weight that two blocks share."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(5, 5) for _ in range(3))
+        self.blocks[1].weight = self.blocks[0].weight
+        self.wide = nn.Parameter(torch.empty(5, dtype=torch.float64))
+        self.gain = nn.Parameter(torch.empty(()))
+        self.register_buffer("offset", torch.empty(5), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.normal_(self.wide)
+        nn.init.ones_(self.gain)
+        self.offset.uniform_()
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x) + self.offset
+        return x * self.gain * self.wide
+
+
+def seeded(make):
+    set_random_seed(0)
+    return make()
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_fsdp_takes_mixed_dtypes_scalars_and_ties(kind):
+    def check(parallel):
+        models = []
+        for context in (parallel, alone(parallel)):
+            models.append(context.fully_shard(seeded(Odd)))
+            optimizer = torch.optim.AdamW(models[-1].parameters(), **{kind: True})
+            for step in range(2):
+                loss_of(context, models[-1], step).backward()
+                with torch.no_grad():
+                    loss_of(context, models[-1])
+                context.clip_grad_norm_(models[-1], 0.1)
+                optimizer.step()
+        assert [isinstance(block, FSDPModule) for block in models[0].blocks] == [False, False, True]
+        assert_same(*models, tolerance=1e-5)
+
+    run_ranks(check, dp=2)
+
+
+def test_fsdp_keeps_a_share_of_each_shard_and_passes_options_on():
+    def check(parallel):
+        model = build(parallel)
+        before = model.blocks[0].attn.proj_q.weight.numel()
+        parallel.fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        assert model.blocks[0].attn.proj_q.weight.to_local().numel() == before // 2
+        assert model(torch.ones(4, 2, 5)).dtype == torch.bfloat16
+        with pytest.raises(ValueError, match="Leave out mesh="):
+            parallel.fully_shard(Odd(), mesh=parallel.mesh)
+        with pytest.raises(ValueError, match="a Linear that is not part of the model"):
+            parallel.fully_shard(Odd(), [nn.Linear(1, 1)])
+
+    run_ranks(check, tp=2, cp=2)
+
+
+def test_ddp_leaves_each_ranks_buffers_alone():
+    def check(parallel):
+        model = seeded(Odd)
+        model.offset.fill_(parallel.cp_rank)
+        parallel.ddp(model)(torch.ones(5))
+        assert (model.offset == parallel.cp_rank).all()
+
+    run_ranks(check, cp=2)
+
+
+def test_the_same_script_runs_without_a_process_group():
+    parallel = ParallelContext.single_device()
+    model = parallel.ddp(build(parallel))
+    with model.no_sync(), parallel.reducing_gradients(model):
+        loss_of(parallel, model).backward()
+    assert model.module.first.weight.grad is not None
+    with pytest.raises(ValueError, match="Start under torchrun"):
+        parallel.fully_shard(Odd(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "fully_shard"])
+def test_a_meta_build_gets_the_weights_of_an_ordinary_one(wrapper):
+    def check(parallel):
+        for make in (Model, Odd):
+            with alone(parallel).as_current():
+                reference = seeded(make)
+            with torch.device("meta"):
+                model = wrap(parallel, seeded(make), wrapper)
+            assert_same(parallel.materialize(model), reference, tolerance=0)
+            for context, each in ((parallel, model), (alone(parallel), reference)):
+                loss_of(context, each).backward()
+                context.reduce_gradients(each)
+            assert_same(model, reference, gradients=True, tolerance=1e-4)
+
+    run_ranks(check, tp=2, dp=2)
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "fully_shard"])
+def test_our_layers_also_reset_by_hand(wrapper):
+    def make():
+        overlapping = [[(0, 600), (300, 700)], [(0, 1), (1, 3)]]
+        return nn.Sequential(
+            ColumnParallelLinear(5, 703, parts=overlapping), RowParallelLinear(703, 515)
+        )
+
+    def check(parallel):
+        with torch.device("meta"):
+            model = wrap(parallel, seeded(make), wrapper)
+        for layer in model.to_empty(device="cpu"):
+            layer.reset_parameters()
+        actual, expected = whole(model), whole(seeded(make))
+        assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+    run_ranks(check, tp=2, dp=2)
+
+
+def test_materialize_refuses_to_leave_or_lose_values():
+    parallel = ParallelContext.single_device()
+    with pytest.raises(ValueError, match="weight is on cpu"):
+        parallel.materialize(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="Give ParameterList a method reset_parameters"):
+        parallel.materialize(nn.ParameterList([torch.empty(1, device="meta")]))
