@@ -2,6 +2,7 @@
 
 from .attend import attention, autocast_inputs, block_backward, block_forward
 from .devices import (
+    cache_budget,
     collective_library,
     describe_device,
     detect_device_type,
@@ -33,6 +34,7 @@ __all__ = [
     "autocast_inputs",
     "block_backward",
     "block_forward",
+    "cache_budget",
     "collective_library",
     "describe_device",
     "detect_device_type",

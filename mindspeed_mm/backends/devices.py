@@ -108,6 +108,18 @@ def synchronize(device: Device) -> None:
     torch.get_device_module(_known_type(device)).synchronize(torch.device(device))
 
 
+def cache_budget(device: Device) -> int:
+    """Return the bytes that a KV cache may take by default: half of the device's free memory.
+
+    Ranks share the host's memory, so on a CPU it is a fixed amount, used only once it is written.
+    """
+    kind = _known_type(device)
+    if kind == "cpu":
+        return 2 * 2**30
+    free, _ = torch.get_device_module(kind).mem_get_info(torch.device(device))
+    return free // 2
+
+
 def describe_device(device: Device) -> str:
     """Return one line about the device, for people."""
     kind = _known_type(device)

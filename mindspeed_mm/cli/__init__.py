@@ -14,6 +14,7 @@ __all__ = ["main", "one_line_errors"]
 COMMANDS: dict[str, str] = {
     "doctor": "show versions, devices and kernels, and check that the ranks reach each other",
     "verify": "check a layout on these devices against one device and golden outputs",
+    "generate": "stream a language model's answer to a prompt, with or without images",
 }
 
 

@@ -1,0 +1,110 @@
+"""`mindspeed-mm generate`: stream a model's answer to one prompt."""
+
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import torch
+
+from mindspeed_mm.inference import Completion, InferenceConfig, InferenceEngine
+from mindspeed_mm.inference._images import read_image
+from mindspeed_mm.inference._prompts import load_processor
+from mindspeed_mm.models import from_pretrained
+from mindspeed_mm.parallel import ParallelContext
+
+from .layout import add_device_arguments, launch_layout, positive_int
+
+_LOOKUP = ("lookup", "prompt_lookup")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a name on the Hugging Face Hub, or a folder")
+    add("prompt", help="the user's message")
+    add("--image", action="append", default=[], metavar="FILE", help="repeat it for several")
+    add("--tp", type=positive_int, default=1, metavar="N", help="ranks that share each weight")
+    add("--draft", metavar="MODEL", help="a smaller model that drafts tokens, or 'lookup'")
+    add("--draft-tokens", type=positive_int, metavar="N", help="the most tokens in one draft")
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--dtype", choices=("fp32", "bf16", "fp16"), help="default: the file's; fp32 on a CPU")
+    add = parser.add_argument_group("sampling (default: the model's own settings)").add_argument
+    add("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
+    add("--temperature", type=float, metavar="T", help="0 is greedy")
+    add("--top-k", type=int, metavar="K")
+    add("--top-p", type=float, metavar="P")
+    add("--repetition-penalty", type=float, metavar="R")
+    add("--seed", type=int, metavar="N")
+    add(
+        "--stop", action="append", metavar="TEXT", help="end after this text; repeat it for several"
+    )
+    add_device_arguments(parser)
+    parser.set_defaults(
+        cp=1, dp=1, context_parallel_algo="ulysses_cp_algo", ulysses_degree_in_cp=None
+    )
+
+
+def run(args: Namespace) -> None:
+    # Refuse what can be refused before the weights load.
+    if not args.prompt and not args.image:
+        raise ValueError("The prompt is empty. Give it at least one character.")
+    args.image = [read_image(path, index) for index, path in enumerate(args.image)]
+    launch_layout(_generate, args, preload=["transformers"], sequence_parallel=False)
+
+
+def _generate(parallel: ParallelContext, args: Namespace) -> None:
+    dtype: Any = InferenceConfig(dtype=args.dtype).dtype
+    if dtype is None and parallel.device.type == "cpu":
+        dtype = torch.float32  # most CPUs emulate half precision
+    model, draft = from_pretrained(args.model, dtype), args.draft
+    if draft is not None:
+        draft = "prompt_lookup" if draft in _LOOKUP else from_pretrained(draft, dtype)
+    processor = load_processor(args.model, images=bool(args.image))
+    engine = InferenceEngine(model, processor, InferenceConfig(max_batch_size=1), draft=draft)
+    chat = not args.raw and bool(getattr(processor, "chat_template", None))
+    settings = _settings(args)
+    engine.submit(
+        engine.prepare(args.prompt, images=args.image, generation_config=settings, chat=chat)
+    )
+    _stream(engine, show=parallel.tp_rank == 0)
+
+
+def _settings(args: Namespace) -> dict[str, Any]:
+    asked = any(
+        value is not None for value in (args.temperature, args.top_k, args.top_p, args.seed)
+    )
+    return {
+        "max_new_tokens": args.max_new_tokens,
+        "do_sample": asked or None,
+        "temperature": args.temperature,
+        "top_k": args.top_k,
+        "top_p": args.top_p,
+        "repetition_penalty": args.repetition_penalty,
+        "seed": args.seed,
+        "stop_strings": args.stop,
+        "num_draft_tokens": args.draft_tokens,
+    }
+
+
+def _stream(engine: InferenceEngine, show: bool) -> None:
+    start, first = time.perf_counter(), None
+    while engine.has_unfinished():
+        for update in engine.advance():
+            elapsed = time.perf_counter() - start
+            first = first or elapsed
+            if show:
+                print(update.text, end="\n" if update.result else "", flush=True)
+            if show and update.result is not None:
+                print(_summary(update.result, first, elapsed), file=sys.stderr)
+
+
+def _summary(result: Completion, first: float, total: float) -> str:
+    count = len(result.token_ids)
+    parts = [
+        f"{count} tokens in {total:.2f} s, {count / total:.1f} tokens/s",
+        f"first after {first:.2f} s, for a prompt of {len(result.prompt_token_ids)} tokens",
+        f"ended by {result.finish_reason}",
+    ]
+    if result.drafted_tokens:
+        parts.append(f"{result.accepted_tokens} of {result.drafted_tokens} drafts accepted")
+    return "; ".join(parts)

@@ -1,0 +1,14 @@
+"""Generation on the layers that train: a batching engine, and `decoder` for array requests."""
+
+from ._config import InferenceConfig
+from ._engine import InferenceEngine
+from ._requests import Completion, PreparedRequest, RefusedRequests, Update
+
+__all__ = [
+    "Completion",
+    "InferenceConfig",
+    "InferenceEngine",
+    "PreparedRequest",
+    "RefusedRequests",
+    "Update",
+]

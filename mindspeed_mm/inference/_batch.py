@@ -1,0 +1,136 @@
+"""One step: schedule, draft, run the model, choose tokens, and record them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm import backends
+from mindspeed_mm.models.llama import TextGenerator
+
+from ._blocks import BlockManager, SequenceState
+from ._config import InferenceConfig, check_layout, limits_of
+from ._drafts import DraftModel, look_up
+from ._generation import Generation, Pick
+from ._models import WeightWatch
+from ._ranks import Ranks
+from ._requests import Update
+from ._runner import Feed, ModelRunner, bytes_per_token
+from ._sampling import Context, choose
+from ._scheduler import Chunk, Scheduler
+
+
+class Batcher:
+    """The requests that wait or run, and the caches and models that they run on."""
+
+    def __init__(
+        self, model: TextGenerator, draft: TextGenerator | None, config: InferenceConfig
+    ) -> None:
+        models = [model] if draft is None else [model, draft]
+        check_layout(config, model.parallel)
+        self._ranks = Ranks(model.parallel)
+        block_size = config.block_size or backends.preferred_block_size(model.device)
+        room = config.cache_bytes or backends.cache_budget(model.device)
+        affordable = room // max(block_size * sum(map(bytes_per_token, models)), 1)
+        length = model.decoder.config.max_position_embeddings
+        self.limits = limits_of(config, length, block_size, min(self._ranks.gather(affordable)))
+        pages = self.limits.num_blocks, block_size
+        self.scheduler = Scheduler(
+            BlockManager(*pages, config.share_prefixes),
+            self.limits.max_batch_size,
+            self.limits.max_batch_tokens,
+        )
+        self._runner, self._draft = ModelRunner(model, *pages), None
+        if draft is not None:
+            check_layout(InferenceConfig(), draft.parallel)
+            runner = ModelRunner(draft, *pages, sees_images=False)
+            self._draft = DraftModel(runner, self._runner.vocab_size, self._ranks)
+        self._weights = WeightWatch(model) if config.share_prefixes else None
+        self._generations: dict[SequenceState, Generation] = {}
+
+    def add(self, generation: Generation) -> None:
+        self._generations[generation.sequence] = generation
+        self.scheduler.add(generation.sequence)
+
+    def remove(self, generation: Generation) -> None:
+        del self._generations[generation.sequence]
+        self.scheduler.remove(generation.sequence)
+
+    def step(self) -> list[Update]:
+        """Run one batch. If the model raises, no request has lost or gained a token."""
+        self._check_state()
+        chunks = self.scheduler.schedule()
+        generations = [self._generations[chunk.sequence] for chunk in chunks]
+        with torch.inference_mode():
+            drafts = self._propose(chunks, generations)
+            work = list(zip(chunks, generations, drafts, strict=True))
+            picks = iter(self._compute(work))
+        updates = []
+        for (sequence, _, stop), generation, draft in work:
+            sequence.draft_lag = 0
+            if stop < len(sequence.tokens):
+                self.scheduler.mark_computed(sequence, stop)
+                continue
+            update = generation.extend(list(islice(picks, len(draft) + 1)), draft)
+            updates.append(update)
+            # The draft model never read its own last token.
+            sequence.draft_lag = int(self._model_drafts(generation) and draft != [])
+            self.scheduler.mark_computed(sequence, len(sequence.tokens) - 1)
+            if update.result is not None:
+                self.remove(generation)
+        return updates
+
+    def _check_state(self) -> None:
+        scheduler = self.scheduler
+        # Only the head of the queue can enter this step.
+        near = [*scheduler.running, *islice(scheduler.waiting, scheduler.max_batch_size)]
+        self._ranks.require_same_requests([self._generations[sequence] for sequence in near])
+        if self._weights is None or scheduler.running:
+            return
+        if any(self._ranks.gather(self._weights.changed())):
+            scheduler.blocks.forget_prefixes()
+
+    def _model_drafts(self, generation: Generation) -> bool:
+        return self._draft is not None and not generation.settings.prompt_lookup
+
+    def _propose(self, chunks: list[Chunk], generations: list[Generation]) -> list[list[int]]:
+        found, counts = [], []
+        for chunk, generation in zip(chunks, generations, strict=True):
+            count, draft = generation.room_for_drafts if chunk.is_last else 0, []
+            if count and not self._model_drafts(generation):
+                draft, count = look_up(chunk.sequence.tokens, count), 0
+            room = self.scheduler.reserve_drafts(chunk.sequence, count or len(draft))
+            found.append(draft[:room])
+            counts.append(min(count, room))
+        if self._draft is None:
+            return found
+        drafted = self._draft.propose(chunks, generations, counts)
+        return [one or other for one, other in zip(found, drafted, strict=True)]
+
+    def _compute(self, work: Sequence[tuple[Chunk, Generation, list[int]]]) -> list[Pick]:
+        """Return the model's token after each finished chunk, and after each of its drafts."""
+        feeds, contexts, sizes = [], [], []
+        for chunk, generation, draft in work:
+            sequence, start, stop = chunk
+            ahead = range(len(draft) + 1 if chunk.is_last else 0)
+            of_prompt = generation.missing_prompt_logits(start, stop)
+            wanted = [*of_prompt, *(stop - 1 + i for i in ahead)]
+            feeds.append(Feed(sequence, start, sequence.tokens[start:stop] + draft, wanted))
+            contexts += [generation.context(draft[:i]) for i in ahead]
+            sizes += [len(of_prompt), len(ahead)]
+        logits = self._runner.run(feeds)
+        if len(logits) > len(contexts):
+            pieces = logits.split(sizes)
+            for (_, generation, _), of_prompt in zip(work, pieces[::2], strict=True):
+                generation.keep_prompt_logits(of_prompt)
+            logits = torch.cat(pieces[1::2])
+        return self._pick(logits, contexts) if contexts else []
+
+    def _pick(self, logits: Tensor, contexts: list[Context]) -> list[Pick]:
+        tokens, scores = choose(logits, contexts)
+        logprobs = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+        chosen = self._ranks.from_first([tokens.tolist(), logprobs.tolist()])
+        return [Pick(*row) for row in zip(*chosen, logits.unbind(), scores, strict=True)]

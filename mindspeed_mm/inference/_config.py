@@ -1,0 +1,130 @@
+"""The engine's limits."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import NamedTuple
+
+import torch
+
+from mindspeed_mm.parallel import ParallelContext
+
+from ._checks import integer
+
+_DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp64": torch.float64,
+}
+_MOST_SEQUENCES = 256
+
+
+@dataclass
+class InferenceConfig:
+    """The limits of an engine. What is left at None follows the model, its context and the cache.
+
+    Args:
+        max_batch_size: how many requests run at once; the others wait.
+        max_input_len: a prompt of this many tokens or more is refused.
+        max_output_len: a request ends after this many new tokens, whatever it asks for.
+        max_seq_len: a request ends when prompt and completion are this long together.
+        block_size: tokens per cache block. The default is what the device's kernel reads in place.
+        dtype: a torch dtype, or "fp32", "fp16" or "bf16". Another than the model's makes a copy.
+        tp_size: if given, it must be that of the model's context.
+        max_batch_tokens: the tokens of one step, drafts aside. Longer prompts go in chunks.
+        num_blocks: the size of the KV cache in blocks.
+        cache_bytes: the size of each rank's KV cache in bytes, in place of `num_blocks`.
+        share_prefixes: whether requests that start alike share cache blocks.
+    """
+
+    max_batch_size: int | None = None
+    max_input_len: int | None = None
+    max_output_len: int | None = None
+    max_seq_len: int | None = None
+    block_size: int | None = None
+    dtype: torch.dtype | str | None = None
+    tp_size: int | None = None
+    pp_size: int = 1
+    _: KW_ONLY
+    max_batch_tokens: int = 1024
+    num_blocks: int | None = None
+    cache_bytes: int | None = None
+    share_prefixes: bool = True
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name not in ("dtype", "share_prefixes") and value is not field.default:
+                integer(field.name, value, 1)
+        if isinstance(self.dtype, str):
+            self.dtype = _DTYPES.get(self.dtype, self.dtype)
+        if self.dtype is not None and self.dtype not in _DTYPES.values():
+            raise ValueError(
+                f"dtype={self.dtype!r} must be one of {list(_DTYPES)}, or its torch dtype."
+            )
+        if self.pp_size != 1:
+            raise ValueError(f"pp_size={self.pp_size} is not supported. Use tensor parallelism.")
+        if self.num_blocks and self.cache_bytes:
+            raise ValueError("num_blocks and cache_bytes both size the cache. Give one of them.")
+        if self.max_seq_len and _asked_length(self) > self.max_seq_len:
+            raise ValueError(
+                f"max_input_len={self.max_input_len} plus max_output_len={self.max_output_len} "
+                f"must fit into max_seq_len={self.max_seq_len}."
+            )
+
+
+class Limits(NamedTuple):
+    """A config with every size filled in."""
+
+    max_batch_size: int
+    max_input_len: int
+    max_output_len: int
+    max_seq_len: int
+    max_batch_tokens: int
+    block_size: int
+    num_blocks: int
+
+
+def _asked_length(config: InferenceConfig) -> int:
+    return (config.max_input_len or 0) + (config.max_output_len or 0)
+
+
+def check_layout(config: InferenceConfig, parallel: ParallelContext) -> None:
+    if parallel.cp_size > 1 or parallel.pp_size > 1:
+        raise ValueError(
+            f"Generation supports neither context nor pipeline parallelism, but the model is in "
+            f"{parallel}. Load its weights into a model with tensor and data parallelism only."
+        )
+    if config.tp_size not in (None, parallel.tp_size):
+        raise ValueError(
+            f"tp_size={config.tp_size}, but the model is in {parallel}. Leave tp_size out, or call "
+            f"initialize_model_parallel({config.tp_size}) in a world of that size first."
+        )
+
+
+def limits_of(
+    config: InferenceConfig, model_length: int, block_size: int, affordable_blocks: int
+) -> Limits:
+    """Fill in a config, so that the longest request fits the cache when it runs alone."""
+    required = config.max_seq_len or _asked_length(config)
+    complete = config.max_seq_len or (config.max_input_len and config.max_output_len)
+    length = required if complete else max(model_length, required)
+    batch = config.max_batch_size or _MOST_SEQUENCES
+    blocks = config.num_blocks or min(affordable_blocks, batch * -(-length // block_size))
+    if blocks * block_size < max(required, 2):
+        raise ValueError(
+            f"The cache holds {blocks} blocks of {block_size} tokens, but one request may need "
+            f"{max(required, 2)} tokens. Raise num_blocks or cache_bytes, or lower max_seq_len, "
+            "max_input_len and max_output_len."
+        )
+    length = min(length, blocks * block_size)
+    return Limits(
+        max_batch_size=config.max_batch_size or min(batch, blocks),
+        max_input_len=config.max_input_len or length,
+        max_output_len=config.max_output_len or length,
+        max_seq_len=length,
+        max_batch_tokens=config.max_batch_tokens,
+        block_size=block_size,
+        num_blocks=blocks,
+    )

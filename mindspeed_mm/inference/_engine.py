@@ -1,0 +1,234 @@
+"""`InferenceEngine`: requests in, tokens and text out."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from ._batch import Batcher
+from ._checks import listed
+from ._config import InferenceConfig
+from ._generation import Generation
+from ._models import as_generator
+from ._prompts import PromptReader
+from ._requests import Completion, PreparedRequest, RefusedRequests, RequestId, Update
+from ._settings import given_fields
+
+_LOOKUP_TOKENS = 15
+_DRAFT_MODEL_TOKENS = 4
+
+
+class InferenceEngine:
+    """Generates for many requests at once, on the weights and the ranks of a model.
+
+    All tensor-parallel ranks make the same calls, and get the same results. Building the engine
+    and running it are collectives; preparing, adding and cancelling requests are not.
+
+    Args:
+        model: one of our language models, whose weights the engine shares, or a transformers
+            model, which it copies into the current context.
+        tokenizer: the model's tokenizer or, for images, its processor.
+        verbose: whether the first rank prints the limits, and a line for each finished request.
+        draft: a smaller model with the same tokenizer, or "prompt_lookup". Requests then speculate
+            unless they set `num_draft_tokens=0`. That changes their speed, but not their tokens.
+
+    Attributes:
+        limits: the config's sizes, with the defaults filled in.
+        request_handler: the scheduler, with its `waiting` and `running` sequences.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        inference_config: InferenceConfig | None = None,
+        verbose: bool = False,
+        *,
+        draft: Any = None,
+    ) -> None:
+        self.inference_config = config = inference_config or InferenceConfig()
+        if isinstance(draft, str) and draft != "prompt_lookup":
+            raise ValueError(f"draft={draft!r} must be a loaded model, or 'prompt_lookup'.")
+        self.model = as_generator(model, config.dtype)
+        small = None if isinstance(draft, str | None) else as_generator(draft, config.dtype)
+        self._batcher = Batcher(self.model, small, config)
+        self.limits, self.request_handler = self._batcher.limits, self._batcher.scheduler
+        defaults = given_fields(self.model.generation_config)
+        if draft is not None:
+            defaults["num_draft_tokens"] = _LOOKUP_TOKENS if small is None else _DRAFT_MODEL_TOKENS
+        self._reader = PromptReader(
+            tokenizer,
+            self.limits,
+            vocab_size=self.model.decoder.config.vocab_size,
+            image_token_id=getattr(self.model, "image_token_id", None),
+            defaults=defaults,
+        )
+        self.tokenizer = self._reader.tokenizer
+        self._live: dict[RequestId, Generation] = {}
+        self._counter = itertools.count()
+        self._verbose = verbose and self.model.parallel.tp_rank == 0
+        self._report(f"{type(self.model).__name__} on {self.model.device}: {self.limits}")
+
+    def add_request(
+        self,
+        requests_id: Sequence[RequestId] | RequestId | None = None,
+        prompts: Sequence[str] | str | None = None,
+        prompts_token_ids: Any = None,
+        *,
+        request_ids: Sequence[RequestId] | RequestId | None = None,
+        images: Any = None,
+        generation_config: Any = None,
+        chat: bool = False,
+    ) -> list[RequestId]:
+        """Queue one prompt or a list of them, and return their ids.
+
+        If some are refused, the others are queued, and `RefusedRequests` names both.
+
+        Args:
+            request_ids: another name for `requests_id`.
+            images: for each prompt an image, a list of images or None.
+            generation_config: for all prompts, or a list with one each. Without it, they take that
+                of `generate`.
+            chat: whether each prompt is a user's message for the model's chat template.
+        """
+        if requests_id is not None and request_ids is not None:
+            raise ValueError("requests_id and request_ids are one argument. Give one of them.")
+        ids = requests_id if request_ids is None else request_ids
+        rows = _by_prompt(ids, prompts, prompts_token_ids, images, generation_config)
+        accepted, reasons = [], {}
+        for index, (request_id, text, token_ids, pictures, config) in enumerate(rows):
+            try:
+                request = self.prepare(
+                    text, token_ids=token_ids, images=pictures, generation_config=config, chat=chat
+                )
+                accepted.append(self.submit(request, request_id))
+                self._live[accepted[-1]].has_own_settings = config is not None
+            except ValueError as error:
+                name = f"Prompt {index}" if request_id is None else f"Request {request_id!r}"
+                reasons[index] = f"{name} is refused: {error}"
+        if reasons:
+            rest = [f"The other {len(accepted)} are queued."] if accepted else []
+            raise RefusedRequests("\n".join([*reasons.values(), *rest]), reasons, accepted)
+        return accepted
+
+    def prepare(
+        self,
+        text: str | None = None,
+        *,
+        token_ids: Any = None,
+        images: Any = (),
+        generation_config: Any = None,
+        chat: bool = False,
+    ) -> PreparedRequest:
+        """Tokenise and check one request, without changing the engine. It raises `ValueError`.
+
+        Args:
+            images: PIL images, uint8 arrays, the bytes of image files, or paths.
+            generation_config: a `transformers.GenerationConfig`, or a dict of its fields. A request
+                that samples and has no `seed` draws one from torch's default generator.
+        """
+        ids, pictures = self._reader.read(text, token_ids, images, chat)
+        return PreparedRequest(ids, self._reader.settings(generation_config, len(ids)), pictures)
+
+    def submit(self, request: PreparedRequest, request_id: RequestId | None = None) -> RequestId:
+        """Queue a prepared request, and return its id."""
+        if len(request.token_ids) + request._settings.max_new_tokens > self.limits.max_seq_len:
+            raise ValueError(
+                f"The request may outgrow max_seq_len={self.limits.max_seq_len}. Prepare it with "
+                "this engine, or with one that has the same limits."
+            )
+        if request_id is None:
+            request_id = next(count for count in self._counter if count not in self._live)
+        if not isinstance(request_id, Integral | str):
+            raise ValueError(f"The request id {request_id!r} must be an integer or a string.")
+        if request_id in self._live:
+            raise ValueError(
+                f"The request id {request_id!r} is a duplicate: that request has not ended yet."
+            )
+        self._live[request_id] = Generation(request_id, request, self.tokenizer)
+        self._batcher.add(self._live[request_id])
+        return request_id
+
+    def cancel(self, request_id: RequestId) -> Completion | None:
+        """End a request now, and return what it has so far. None if no such request is live."""
+        if (generation := self._live.pop(request_id, None)) is None:
+            return None
+        self._batcher.remove(generation)
+        return generation.completion("cancelled")
+
+    def has_unfinished(self) -> bool:
+        return bool(self._live)
+
+    def advance(self) -> list[Update]:
+        """Run one batch, and return what it added. The engine keeps nothing of ended requests."""
+        updates = self._batcher.step() if self._live else []
+        for update in updates:
+            if (result := update.result) is not None:
+                del self._live[update.request_id]
+                self._report(
+                    f"request {result.request_id!r}: {len(result.prompt_token_ids)} + "
+                    f"{len(result.token_ids)} tokens, ended by {result.finish_reason}"
+                )
+        return updates
+
+    def step(self) -> list[str]:
+        """Run one batch, and return prompt plus completion of each request that it ended."""
+        return [update.result.full_text for update in self.advance() if update.result is not None]
+
+    def complete(self, generation_config: Any = None) -> list[Completion]:
+        """Run until no request is left, and return their results in the order of submission.
+
+        `generation_config` is for the requests that were added without one.
+        """
+        if generation_config is not None:
+            self._apply(generation_config)
+        order, results = list(self._live), {}
+        while self._live:
+            results.update({u.request_id: u.result for u in self.advance() if u.result is not None})
+        return [results[request_id] for request_id in order]
+
+    def generate(self, generation_config: Any = None) -> list[str]:
+        """Like `complete`, but return each request's prompt plus completion as text."""
+        return [result.full_text for result in self.complete(generation_config)]
+
+    def _apply(self, generation_config: Any) -> None:
+        self._reader.settings(generation_config, 0)  # refused even if no request takes it
+        takers = [g for g in self._live.values() if not g.has_own_settings]
+        checked = [self._reader.settings(generation_config, g.prompt_length) for g in takers]
+        for generation, settings in zip(takers, checked, strict=True):
+            generation.follow(settings)
+
+    def _report(self, line: str) -> None:
+        if self._verbose:
+            print(line, file=sys.stderr)
+
+
+def _by_prompt(ids: Any, texts: Any, token_ids: Any, images: Any, config: Any) -> list[Any]:
+    """Return `add_request`'s arguments as one tuple per prompt."""
+    if (texts is None) == (token_ids is None):
+        raise ValueError("Give either prompts or prompts_token_ids, by name.")
+    if texts is None:
+        token_ids = listed("prompts_token_ids", token_ids)
+    if isinstance(texts, str):
+        texts, images = [texts], [images]
+    elif token_ids and isinstance(token_ids[0], Integral):
+        token_ids, images = [token_ids], [images]
+    texts = None if texts is None else listed("prompts", texts)
+    count = len(token_ids if texts is None else texts)
+    if count == 0:
+        raise ValueError("The list of prompts is empty. Give at least one.")
+    columns = {
+        "requests_id": [ids] if isinstance(ids, Integral | str) else ids,
+        "prompts": texts,
+        "prompts_token_ids": token_ids,
+        "images": images if isinstance(images, list | tuple | None) else [images],
+        "generation_config": config if isinstance(config, list | tuple) else [config] * count,
+    }
+    lists = {k: [None] * count if v is None else listed(k, v) for k, v in columns.items()}
+    for name, values in lists.items():
+        if len(values) != count:
+            raise ValueError(f"{name} has {len(values)} entries, but there are {count} prompts.")
+    return list(zip(*lists.values(), strict=True))

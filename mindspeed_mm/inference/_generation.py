@@ -1,0 +1,116 @@
+"""A request while it runs: what it has produced, and when it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._blocks import SequenceState
+from ._requests import Completion, FinishReason, PreparedRequest, RequestId, Update
+from ._sampling import Context
+from ._settings import Settings
+from ._text import TextStream, completes_stop_string
+
+
+class Pick(NamedTuple):
+    """The model's token for one position."""
+
+    token: int
+    logprob: float
+    logits: Tensor
+    scores: Tensor
+
+
+class Generation:
+    def __init__(self, request_id: RequestId, request: PreparedRequest, tokenizer: Any) -> None:
+        self.request_id, self.prompt_length = request_id, len(request.token_ids)
+        self.sequence = SequenceState(list(request.token_ids), request._images)
+        self.has_own_settings = True
+        self._tokenizer, self._stream = tokenizer, TextStream(tokenizer, request.token_ids)
+        self._logprobs: list[float] = []
+        self._logits: list[Tensor] = []
+        self._scores: list[Tensor] = []
+        self._prompt_logits: list[Tensor] = []
+        self._drafted = self._accepted = 0
+        self.follow(request._settings)
+
+    def follow(self, settings: Settings) -> None:
+        self.settings = settings
+        self.sequence.reuses_prefix = not settings.output_prompt_logits
+
+    @property
+    def room_for_drafts(self) -> int:
+        """A step yields one token more than the drafts that it accepts."""
+        left = self.settings.max_new_tokens - len(self._logprobs) - 1
+        return min(self.settings.num_draft_tokens, left)
+
+    def context(self, draft: Sequence[int] = ()) -> Context:
+        """Return what decides the token that follows the known ones and `draft`."""
+        tokens = self.sequence.tokens
+        return Context(self.settings, [*tokens, *draft] if draft else tokens, self.prompt_length)
+
+    def missing_prompt_logits(self, start: int, stop: int) -> range:
+        """Return the positions of a chunk whose logits the request still wants."""
+        if not self.settings.output_prompt_logits or start > len(self._prompt_logits):
+            return range(0)
+        return range(len(self._prompt_logits), min(stop, self.prompt_length))
+
+    def keep_prompt_logits(self, logits: Tensor) -> None:
+        self._prompt_logits += logits.to("cpu", copy=True).unbind()
+
+    def extend(self, picks: Sequence[Pick], draft: Sequence[int]) -> Update:
+        """Take the model's tokens, for as long as they followed a draft that was right."""
+        before, reason = len(self._logprobs), None
+        self._drafted += len(draft)
+        for pick, guess in zip(picks, [*draft, None], strict=True):
+            self._append(pick)
+            self._accepted += pick.token == guess
+            if (reason := self._reason_to_end()) or pick.token != guess:
+                break
+        tokens = self.sequence.tokens[self.prompt_length + before :]
+        text = self._stream.add(tokens, last=reason is not None)
+        result = None if reason is None else self.completion(reason)
+        return Update(self.request_id, text, tokens, self._logprobs[before:], reason, result)
+
+    def completion(self, reason: FinishReason) -> Completion:
+        tokens = self.sequence.tokens
+        return Completion(
+            request_id=self.request_id,
+            text=self._stream.text,
+            full_text=self._tokenizer.decode(tokens, skip_special_tokens=True),
+            prompt_token_ids=tokens[: self.prompt_length],
+            token_ids=tokens[self.prompt_length :],
+            logprobs=self._logprobs,
+            finish_reason=reason,
+            cached_tokens=self.sequence.cached_tokens or 0,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+            logits=_stacked(self._logits),
+            scores=_stacked(self._scores),
+            prompt_logits=_stacked(self._prompt_logits),
+        )
+
+    def _append(self, pick: Pick) -> None:
+        self.sequence.tokens.append(pick.token)
+        self._logprobs.append(pick.logprob)
+        # A view would keep the whole batch's logits alive.
+        if self.settings.output_logits:
+            self._logits.append(pick.logits.to("cpu", copy=True))
+        if self.settings.output_scores:
+            self._scores.append(pick.scores.to("cpu", copy=True))
+
+    def _reason_to_end(self) -> FinishReason | None:
+        tokens, settings = self.sequence.tokens, self.settings
+        if tokens[-1] in settings.eos_token_ids:
+            return "eos"
+        stops = settings.stop_strings
+        if stops and completes_stop_string(self._tokenizer, tokens, stops):
+            return "stop"
+        return "length" if len(self._logprobs) >= settings.max_new_tokens else None
+
+
+def _stacked(rows: list[Tensor]) -> Tensor | None:
+    return torch.stack(rows) if rows else None

@@ -1,0 +1,56 @@
+"""Read the images of a request as a viewer would show them."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def read_image(source: Any, index: int) -> Any:
+    """Return an upright RGB copy of a PIL image, encoded bytes, a uint8 array or a file."""
+    from PIL import Image, ImageOps
+
+    is_path = isinstance(source, str | os.PathLike)
+    try:
+        if isinstance(source, np.ndarray) and source.dtype == np.uint8:
+            source = Image.fromarray(source)
+        if isinstance(source, Image.Image):
+            return _as_rgb(ImageOps.exif_transpose(source))
+        if not (is_path or isinstance(source, bytes | bytearray)):
+            raise TypeError(f"it is a {type(source).__name__}")
+        formats = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none runs another program
+        with Image.open(source if is_path else io.BytesIO(source), formats=formats) as image:
+            return _as_rgb(ImageOps.exif_transpose(image))
+    except Exception as error:  # each of PIL's decoders has errors of its own
+        name = repr(os.fspath(source)) if is_path else index
+        raise ValueError(
+            f"The image {name} cannot be read: {error}. Pass a PIL image, a uint8 array, or the "
+            "path or the bytes of a JPEG, PNG, WebP, GIF, BMP or TIFF file."
+        ) from error
+
+
+def _as_rgb(image: Any) -> Any:
+    from PIL import Image
+
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    if image.mode.startswith("I;16"):  # PIL would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def digest_of(inputs: Mapping[str, torch.Tensor]) -> bytes:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(inputs.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()

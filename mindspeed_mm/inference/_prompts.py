@@ -1,0 +1,153 @@
+"""Turn what a caller asks for into a checked request. Nothing here touches the model's ranks."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from . import _checks
+from ._config import Limits
+from ._images import digest_of, read_image
+from ._requests import Images
+from ._settings import Settings, given_fields, read_settings
+
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+def load_processor(name_or_folder: str, *, images: bool) -> Any:
+    """Load a model's processor if it has one, else its tokenizer. `images` insists on the first."""
+    from transformers import AutoProcessor, AutoTokenizer
+
+    name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (it may be a name on the hub)
+    try:
+        return AutoProcessor.from_pretrained(name)
+    except (ImportError, OSError, ValueError):  # some processors need torchvision
+        if images:
+            raise
+        return AutoTokenizer.from_pretrained(name)
+
+
+class PromptReader:
+    """Tokenises and checks prompts, and completes their settings from `defaults`."""
+
+    def __init__(
+        self,
+        processor: Any,
+        limits: Limits,
+        *,
+        vocab_size: int,
+        image_token_id: int | None,
+        defaults: Mapping[str, Any],
+    ) -> None:
+        # Calling a tokenizer resets its padding and truncation, so the caller's is left alone.
+        self._processor = copy.deepcopy(processor)
+        self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        self._limits, self._vocab_size, self._image_token_id = limits, vocab_size, image_token_id
+        eos = defaults.get("eos_token_id", [])
+        ends = {self.tokenizer.eos_token_id, *([eos] if isinstance(eos, int) else eos)}
+        ends = {token for token in ends if token is not None and token < vocab_size}
+        self._defaults = {**defaults, "eos_token_id": sorted(ends)}
+
+    def settings(self, generation_config: Any, prompt_length: int) -> Settings:
+        given = given_fields(generation_config)
+        defaults = dict(self._defaults)
+        for name in ("max", "min"):
+            if f"{name}_length" in given:
+                defaults.pop(f"{name}_new_tokens", None)
+        room = min(self._limits.max_output_len, self._limits.max_seq_len - prompt_length)
+        return read_settings(
+            defaults | given, prompt_length=prompt_length, room=room, vocab_size=self._vocab_size
+        )
+
+    def read(
+        self, text: str | None, token_ids: Any, images: Any, chat: bool
+    ) -> tuple[tuple[int, ...], Images | None]:
+        if (text is None) == (token_ids is None):
+            raise ValueError("A prompt is either a text or token ids. Give one of the two.")
+        if not isinstance(images, list | tuple):
+            images = [] if images is None else [images]
+        inputs: dict[str, Any] = {}
+        if text is not None:
+            self._check_text(text, len(images))
+            token_ids, inputs = self._encode(text, images, chat)
+        elif images or chat:
+            raise ValueError("Images and the chat template need the prompt as text, not as ids.")
+        ids = _checks.listed("The prompt", token_ids)
+        self._check_length(len(ids), bool(images))
+        checked = _checks.token_ids("The prompt", ids, self._vocab_size)
+        places = tuple(i for i, token in enumerate(checked) if token == self._image_token_id)
+        if bool(places) != bool(images):
+            raise ValueError(
+                f"The prompt has {len(places)} image tokens and {len(images)} images. "
+                "Pass the images that it refers to, with the model's own processor."
+            )
+        return checked, Images(inputs, places, digest_of(inputs)) if images else None
+
+    def _check_text(self, text: Any, images: int) -> None:
+        if not isinstance(text, str):
+            raise ValueError(f"The prompt must be a string, but is a {type(text).__name__}.")
+        if not text and not images:
+            raise ValueError("The prompt is empty. Give it at least one character.")
+        limit = self._limits.max_input_len
+        # Tokenising a text that cannot fit would take long.
+        if images >= limit or (len(text) > limit and len(text) > limit * self._longest_token):
+            raise ValueError(
+                f"The prompt is too long: {len(text)} characters and {images} images cannot be "
+                f"fewer than max_input_len={limit} tokens. Shorten it."
+            )
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise ValueError(f"The prompt is not valid Unicode: {error}.") from None
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def _check_length(self, length: int, has_images: bool) -> None:
+        if length == 0:
+            raise ValueError("The prompt is empty. Give it at least one token.")
+        if length >= self._limits.max_input_len:
+            raise ValueError(
+                f"The prompt is too long: it has {length} tokens"
+                f"{', images included' if has_images else ''}, and must have fewer than "
+                f"max_input_len={self._limits.max_input_len}. Shorten it, or raise that limit."
+            )
+
+    def _encode(
+        self, text: str, images: Sequence[Any], chat: bool
+    ) -> tuple[list[int], dict[str, Any]]:
+        if images and self._image_token_id is None:
+            raise ValueError("The request has an image, but this model reads text only.")
+        if images and self._processor is self.tokenizer:
+            raise ValueError("Images need the model's processor. Pass it in the tokenizer's place.")
+        if chat:
+            text = self._as_chat(text, len(images))
+        # A chat template writes the special tokens itself.
+        if not images:
+            return self.tokenizer(text, add_special_tokens=not chat, verbose=False).input_ids, {}
+        placeholder = self.tokenizer.convert_ids_to_tokens(self._image_token_id)
+        if text.count(placeholder) != len(images):
+            raise ValueError(
+                f"The request has {len(images)} images, but its prompt has {placeholder} "
+                f"{text.count(placeholder)} times. Write it once per image, or leave it out and "
+                "use the chat template."
+            )
+        pictures = [read_image(image, index) for index, image in enumerate(images)]
+        encoded = self._processor(
+            text=[text], images=[pictures], add_special_tokens=not chat, return_tensors="pt"
+        )
+        inputs = {name: value for name, value in encoded.items() if name not in _TEXT_INPUTS}
+        return encoded["input_ids"][0].tolist(), inputs
+
+    def _as_chat(self, text: str, images: int) -> str:
+        if not getattr(self._processor, "chat_template", None):
+            raise ValueError("This model has no chat template. Pass the prompt as plain text.")
+        parts = [*([{"type": "image"}] * images), {"type": "text", "text": text}]
+        content = text if self._processor is self.tokenizer else parts
+        return self._processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+        )

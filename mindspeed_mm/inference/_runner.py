@@ -1,0 +1,165 @@
+"""Run one model on packed tokens, against its paged cache."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm import backends
+from mindspeed_mm.models.common.attention import ParallelAttention
+from mindspeed_mm.models.llama import TextGenerator
+
+from ._blocks import SequenceState
+from ._models import evaluating
+
+
+class Feed(NamedTuple):
+    """Tokens that go into a sequence at `start`, and the positions whose logits are wanted."""
+
+    sequence: SequenceState
+    start: int
+    tokens: list[int]
+    wanted: Sequence[int]
+
+
+class _StepCache(NamedTuple):
+    """What the attention layers get as their `cache` during one step."""
+
+    pages: dict[ParallelAttention, backends.PagedCache]
+    plan: backends.PagedPlan
+
+    def attend(self, layer: ParallelAttention, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
+        pages, window = self.pages[layer], layer.sliding_window
+        if k.shape[2] > 1 and layer.parallel.tp_size > 1:
+            k, v = layer.local_heads.for_kernel(k), layer.local_heads.for_kernel(v)
+        before = None if window is None else window - 1
+        return backends.paged_attention(
+            q.squeeze(1),
+            k.squeeze(1),
+            v.squeeze(1),
+            pages,
+            self.plan,
+            scale=layer.softmax_scale,
+            before=before,
+        ).unsqueeze(1)
+
+
+def bytes_per_token(model: TextGenerator) -> int:
+    features = sum(_cached_heads(layer) * layer.head_dim for layer in _attention_layers(model))
+    return 2 * features * model.dtype.itemsize
+
+
+def _attention_layers(model: TextGenerator) -> list[ParallelAttention]:
+    return [module for module in model.decoder.modules() if isinstance(module, ParallelAttention)]
+
+
+def _cached_heads(layer: ParallelAttention) -> int:
+    heads = layer.local_heads
+    return heads.for_kernel(torch.empty(heads.key_value.size, 0)).shape[0]
+
+
+class ModelRunner:
+    """Owns a model's KV cache. With `sees_images` off, image tokens are read as any others."""
+
+    def __init__(
+        self, model: TextGenerator, num_blocks: int, block_size: int, *, sees_images: bool = True
+    ) -> None:
+        self.model, self.device, self._block_size = model, model.device, block_size
+        self.vocab_size = model.decoder.config.vocab_size
+        self._images = _ImagePlacer(model) if sees_images else None
+        where: dict[str, Any] = {"dtype": model.dtype, "device": self.device}
+        self._pages = {
+            layer: backends.PagedCache(
+                num_blocks, block_size, _cached_heads(layer), layer.head_dim, **where
+            )
+            for layer in _attention_layers(model)
+        }
+
+    def run(self, feeds: Sequence[Feed]) -> Tensor:
+        """Return the wanted logits, [n, vocabulary], in order and in at least float32."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        rows: list[int] = []
+        for feed in feeds:
+            rows += [len(tokens) + position - feed.start for position in feed.wanted]
+            tokens += feed.tokens
+            positions += range(feed.start, feed.start + len(feed.tokens))
+        with evaluating(self.model):
+            embeds, places = self.model.embed_tokens(self._tensor(tokens)), self._tensor(positions)
+            if self._images is not None and any(feed.sequence.images for feed in feeds):
+                places = self._images.place(feeds, embeds, places)
+            hidden = self.model.decode(embeds, places, _StepCache(self._pages, self._plan(feeds)))
+            if rows != list(range(len(tokens))):
+                hidden = hidden[self._tensor(rows)]
+            logits = self.model.logits(hidden) if rows else hidden.new_empty(0, self.vocab_size)
+            return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def _plan(self, feeds: Sequence[Feed]) -> backends.PagedPlan:
+        return backends.PagedPlan(
+            [len(feed.tokens) for feed in feeds],
+            [feed.start + len(feed.tokens) for feed in feeds],
+            [feed.sequence.blocks for feed in feeds],
+            block_size=self._block_size,
+            device=self.device,
+        )
+
+    def _tensor(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+
+class _ImagePlacer:
+    """Puts image features where their tokens are, and gives M-RoPE its three positions."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._features: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
+        self._positions: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
+
+    def place(self, feeds: Sequence[Feed], embeds: Tensor, positions: Tensor) -> Tensor:
+        """Write into `embeds`, [t, d], and return the positions, [t] or [3, t]."""
+        sizes = [len(feed.tokens) for feed in feeds]
+        for feed, own in zip(feeds, embeds.split(sizes), strict=True):
+            self._write_features(feed, own)
+        if not hasattr(self._model, "prompt_positions"):
+            return positions
+        pieces = zip(feeds, positions.split(sizes), strict=True)
+        return torch.cat([self._by_axis(feed, own) for feed, own in pieces], 1)
+
+    def _write_features(self, feed: Feed, embeds: Tensor) -> None:
+        sequence = feed.sequence
+        places = sequence.images.places if sequence.images else ()
+        first, stop = bisect_left(places, feed.start), bisect_left(places, feed.start + len(embeds))
+        if first == stop:
+            return
+        if sequence not in self._features:
+            self._features[sequence] = self._model.encode_images(**self._inputs(sequence, embeds))
+        rows = torch.tensor(places[first:stop], device=embeds.device) - feed.start
+        embeds[rows] = self._features[sequence][first:stop].to(embeds.dtype)
+        if stop == len(places):
+            del self._features[sequence]
+
+    def _by_axis(self, feed: Feed, positions: Tensor) -> Tensor:
+        sequence = feed.sequence
+        if sequence.images is None:
+            return positions.expand(3, -1)
+        if sequence not in self._positions:
+            # The text after the last image counts on from the first position behind it.
+            ids = torch.tensor([*sequence.tokens[: sequence.images.places[-1] + 1], 0])
+            known = self._model.prompt_positions(ids, **sequence.images.inputs)
+            self._positions[sequence] = known.to(positions.device)
+        known = self._positions[sequence]
+        inside = positions.clamp(max=known.shape[1] - 1)
+        return known[:, inside] + (positions - inside)
+
+    @staticmethod
+    def _inputs(sequence: SequenceState, like: Tensor) -> dict[str, Tensor]:
+        assert sequence.images is not None
+        return {
+            name: tensor.to(like if tensor.is_floating_point() else like.device)
+            for name, tensor in sequence.images.inputs.items()
+        }
