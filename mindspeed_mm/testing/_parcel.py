@@ -65,6 +65,8 @@ class _NotingPickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, types.ModuleType):
             self._note(obj.__name__)
+            if sys.modules.get(obj.__name__) is obj:  # `torch.backends` is of a class of its own
+                return importlib.import_module, (obj.__name__,)
         elif isinstance(obj, type | types.FunctionType):
             self._note(obj.__module__)
         return super().reducer_override(obj)
