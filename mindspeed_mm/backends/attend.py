@@ -100,14 +100,13 @@ def block_backward(
         return tiled_backward(kernel, strips, grad_out, (q, k, v), options, Result(out, lse))
 
 
-def autocast_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Cast as autocast would for attention, if it is on. The raw kernels are not on its lists."""
-    kind = q.device.type
+def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Cast as autocast would for a product, if it is on. The raw kernels are not on its lists."""
+    kind = tensors[0].device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return q, k, v
+        return tensors
     dtype = torch.get_autocast_dtype(kind)
-    q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
-    return q, k, v
+    return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)
 
 
 def _as_mask(mask: AttentionMask | None) -> AttentionMask:

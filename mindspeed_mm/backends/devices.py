@@ -173,3 +173,11 @@ def forked_generator(device: Device, seed: int) -> Iterator[None]:
         yield
     finally:
         generator.set_state(state)
+
+
+def least_overlapped_elements(device: torch.device) -> int:
+    """Return the size of a rank's tensor from which cutting its exchange into pieces pays.
+
+    The figure for accelerators is an estimate: each piece must outlast the launch of its kernels.
+    """
+    return 2**19 if device.type == "cpu" else 2**23

@@ -7,17 +7,21 @@ from .arguments import add_parallel_arguments, initialize_from_arguments
 from .context import ParallelContext, get_parallel_context, initialize_model_parallel
 from .layer import shard_parameter
 from .partition import Partition
+from .recompute import recompute
 from .sampler import GlobalBatchSampler
+from .settings import Schedule
 from .sharding import local_parameter
 
 __all__ = [
     "GlobalBatchSampler",
     "ParallelContext",
     "Partition",
+    "Schedule",
     "add_parallel_arguments",
     "get_parallel_context",
     "initialize_from_arguments",
     "initialize_model_parallel",
     "local_parameter",
+    "recompute",
     "shard_parameter",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .context import ParallelContext, initialize_model_parallel
-from .settings import ALGORITHMS
+from .settings import ALGORITHMS, Schedule
 
 
 def add_parallel_arguments(parser: ArgumentParser) -> ArgumentParser:
@@ -26,6 +26,9 @@ def add_parallel_arguments(parser: ArgumentParser) -> ArgumentParser:
     add("--device", help="npu, cuda or cpu (default: detected)")
     add("--distributed-backend", choices=("hccl", "nccl", "gloo"), help="default: the device's")
     add("--distributed-timeout-minutes", type=float, default=10, metavar="MINUTES")
+    add("--no-overlap", action="store_true", help="never compute while tensors travel")
+    add("--recompute-head-groups", action="store_true", help="attend a few heads at a time")
+    add("--regather-input", action="store_true", help="gather tokens again in backward")
     precision = group.add_mutually_exclusive_group()
     precision.add_argument("--bf16", action="store_true", help="bfloat16 parameters")
     precision.add_argument("--fp16", action="store_true", help="float16 parameters")
@@ -51,6 +54,11 @@ def initialize_from_arguments(args: Namespace, **overrides: Any) -> ParallelCont
     )
     settings = {name: flags[name] for name in same_name} | {
         "params_dtype": flags.get("params_dtype") or dtype,
+        "schedule": Schedule(
+            overlap=False if flags["no_overlap"] else None,
+            recompute_head_groups=flags["recompute_head_groups"],
+            keep_gathered_input=not flags["regather_input"],
+        ),
         "backend": flags["distributed_backend"],
         "timeout": 60 * flags["distributed_timeout_minutes"],
     }

@@ -31,6 +31,16 @@ def moving(dim: int, group: Group, held: Sequence[Span], wanted: Sequence[Span])
     return Exchange("move", group, cut, join)
 
 
+def shifting(dim: int, group: Group, step: int, sent: int, received: int, name: str) -> Exchange:
+    """Return the exchange in which each rank sends its tensor to the rank `step` further on."""
+
+    def only(peer: int, size: int) -> Pieces:
+        sizes = tuple(size if rank == peer % group.size else 0 for rank in range(group.size))
+        return Pieces.tiles(dim, Partition(sizes))
+
+    return Exchange(name, group, only(group.rank + step, sent), only(group.rank - step, received))
+
+
 def all_gather(x: Tensor, dim: int, group: Group, partition: Partition) -> Tensor:
     """Concatenate the ranks' pieces, whose sizes along `dim` are `partition`."""
     return gathering(dim, group, partition)(x)

@@ -20,16 +20,18 @@ from mindspeed_mm import backends
 
 from . import clipping, gradients, norms, wrappers
 from .agreement import require_same, share
-from .group import AXES, GroupFactory
+from .group import AXES, Group, GroupFactory
 from .guard import Guard
 from .materialize import materialize
 from .overlapped_gradients import sending_early
 from .partition import Partition
-from .settings import DEFAULT_TIMEOUT, Settings, as_timeout
+from .settings import DEFAULT_TIMEOUT, Schedule, Settings, as_timeout
 from .tokens import TokenAxes, TokenLayout
 from .topology import ALONE, Groups, connect, grid_of
 
 Over = Literal["all", "cp", "tp"]
+
+_SAME_CALL = "The ranks of one replica must make the same call on parts of the same batch."
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -49,13 +51,14 @@ class ParallelContext:
         self._destroyed = False
 
     @classmethod
-    def single_device(
-        cls, device: str | torch.device = "cpu", *, params_dtype: torch.dtype = torch.float32
-    ) -> ParallelContext:
-        """Return a context without any process group. It does not become current."""
-        settings = Settings(params_dtype=params_dtype)
-        settings.check(world_size=1)
-        return cls(settings, torch.device(device))
+    def single_device(cls, device: str | torch.device = "cpu", **settings: Any) -> ParallelContext:
+        """Return a context without any process group. It does not become current.
+
+        `settings` are those of `initialize_model_parallel`, such as `params_dtype`.
+        """
+        context = cls(Settings(**settings), torch.device(device))
+        context.settings.check(world_size=1)
+        return context
 
     @classmethod
     def from_mesh(
@@ -145,7 +148,7 @@ class ParallelContext:
 
     def partition_of(self, x: Tensor, dim: int, over: Over = "all") -> Partition:
         """Return the partition of a sequence that the caller has cut. A collective."""
-        return self._observe(x, dim, over).partition
+        return self.observe(x, dim, self.token_axes(over)).partition
 
     def split_sequence(
         self, x: Tensor, dim: int, over: Over = "all", *, partition: Partition | None = None
@@ -170,7 +173,7 @@ class ParallelContext:
     ) -> Tensor:
         """Undo `split_sequence`. Without a `partition`, the ranks first tell their lengths."""
         if partition is None:
-            return self._observe(x, dim, over).gather(x, dim)
+            return self.observe(x, dim, self.token_axes(over)).gather(x, dim)
         layout = self.token_axes(over).place(partition, self.tp_size)
         layout.check(x.shape[dim], "sequence")
         return layout.gather(x, dim)
@@ -186,15 +189,19 @@ class ParallelContext:
             tp=self.groups.tp if over != "cp" and cut_by_tp else ALONE,
         )
 
-    def _observe(self, x: Tensor, dim: int, over: Over) -> TokenLayout:
-        axes = self.token_axes(over)
+    def observe(self, x: Tensor, dim: int, axes: TokenAxes) -> TokenLayout:
+        """Ask the other ranks how the sequence of which `x` is a piece is cut over `axes`."""
         if axes.size == 1:
             return axes.balanced(x.shape[dim])
-        reports = self.survey(lambda: ([x.shape[dim]], describe_tokens(x, dim)))
-        # Each TP group cuts its own chunk, and chunks may differ in length.
-        if over == "tp":
+        # TP ranks that hold the same tokens may hold different features of them.
+        facts = describe_tokens(x, dim) if axes.tp.size == self.tp_size else {"dtype": str(x.dtype)}
+        reports = self.survey(lambda: ((x.shape[dim], describe_tokens(x, dim)), facts))
+        for t in range(self.tp_size):
+            group = Group(self.groups.replica_host.ranks[t :: self.tp_size])
+            require_same(group, [shape for _, shape in reports[t :: self.tp_size]], _SAME_CALL)
+        if axes.cp.size == 1:  # each TP group cuts its own chunk, and chunks may differ in length
             reports = reports[self.cp_rank * self.tp_size :][: self.tp_size]
-        return axes.observed([length for (length,) in reports], self.tp_size, "sequence")
+        return axes.observed([length for length, _ in reports], self.tp_size, "sequence")
 
     def survey(self, report: Callable[[], tuple[Any, Mapping[str, Any]]]) -> Sequence[Any]:
         """Check a call on all ranks of this replica at once, and return each rank's own values.
@@ -203,8 +210,7 @@ class ParallelContext:
         """
         group = self.groups.replica_host
         reports = share(group, report)
-        remedy = "The ranks of one replica must make the same call on parts of the same batch."
-        require_same(group, [facts for _, facts in reports], remedy)
+        require_same(group, [facts for _, facts in reports], _SAME_CALL)
         return [own for own, _ in reports]
 
     def check_usable(self) -> None:
@@ -343,6 +349,7 @@ def initialize_model_parallel(
     params_dtype: torch.dtype = torch.float32,
     init_method_std: float = 0.02,
     require_reduced_gradients: bool = True,
+    schedule: Schedule | None = None,
     device: str | torch.device | None = None,
     backend: str | None = None,
     timeout: float | timedelta = DEFAULT_TIMEOUT,
@@ -363,6 +370,7 @@ def initialize_model_parallel(
         init_method_std: the standard deviation of new weights.
         require_reduced_gradients: whether an optimizer step raises if `reduce_gradients` was
             not called since the last backward pass.
+        schedule: how layers trade time for memory.
         device: "npu", "cuda" or "cpu", with or without an index. Detected if None.
         backend: "hccl", "nccl" or "gloo". If None, that of a borrowed group, or of the device.
         timeout: how long a rank waits for the others, in seconds.
@@ -378,6 +386,7 @@ def initialize_model_parallel(
         params_dtype,
         init_method_std,
         require_reduced_gradients=require_reduced_gradients,
+        schedule=schedule or Schedule(),
     )
     context = ParallelContext(settings, backends.select_device(device))
     timeout = as_timeout(timeout)

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+
+from mindspeed_mm.backends import profiler_range
 
 from .group import Group
 from .partition import Partition, Span
@@ -54,14 +57,16 @@ class Exchange:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Run the exchange, under autograd."""
-        return x if self.group.size == 1 else _Exchange.apply(x, self)
+        if self.group.size == 1 or torch.compiler.is_compiling():
+            return self.launch(x)()  # a compiler derives the backward from the operators
+        return _Exchange.apply(x, self)
 
     def start(self, x: Tensor) -> Pending:
         """Start the exchange under autograd. What runs before the wait overlaps it, both ways."""
         if self.group.size == 1 or torch.compiler.is_compiling():
             result = self(x)  # a compiler places the waits itself
             return lambda: result
-        mailbox: list[Pending] = []
+        mailbox = _Mailbox()
         link = _Start.apply(x, self, mailbox)
         return lambda: _Wait.apply(link, self, mailbox)
 
@@ -70,13 +75,15 @@ class Exchange:
 
     def launch(self, x: Tensor) -> Pending:
         """Start the exchange outside autograd."""
+        if self.group.size == 1:
+            return lambda: x
         mine = _resized(x.shape, self.cut.dim, self.cut.spans[self.group.rank].size)
         shapes = [_resized(mine, self.join.dim, span.size) for span in self.join.spans]
-        with _named_range(f"{self.name}.start"):
+        with profiler_range(f"mindspeed_mm::{self.name}.start"):
             received = self._send(x, [math.prod(shape) for shape in shapes])
 
         def finish() -> Tensor:
-            with _named_range(f"{self.name}.wait"):
+            with profiler_range(f"mindspeed_mm::{self.name}.wait"):
                 return self._join(_collectives.wait_tensor(received), shapes)
 
         return finish
@@ -91,6 +98,8 @@ class Exchange:
         flat = x.contiguous().view(-1) if in_order else _packed(pieces, outgoing)
         if self.join.kind == "copies" and self._suits_native_collective(self.cut):
             return _collectives.reduce_scatter_tensor(flat, "sum", size, name)
+        if torch.compiler.is_compiling():
+            return all_to_all_single_autograd(flat, incoming, outgoing, name)
         return _collectives.all_to_all_single(flat, incoming, outgoing, name)
 
     def _suits_native_collective(self, tiles: Pieces) -> bool:
@@ -138,15 +147,9 @@ def _packed(pieces: list[Tensor], sizes: list[int]) -> Tensor:
     return flat
 
 
-def _named_range(name: str) -> AbstractContextManager[Any]:
-    if torch.compiler.is_compiling() or not torch.autograd._profiler_enabled():
-        return nullcontext()
-    return torch.profiler.record_function(f"mindspeed_mm::{name}")
-
-
 def _standalone(x: Tensor) -> Tensor:
     """Cut a result's tie to its buffer: autograd forbids in-place ops on a Function's views."""
-    return x if torch.compiler.is_compiling() else x.detach()
+    return x.detach()
 
 
 class _Exchange(torch.autograd.Function):
@@ -160,6 +163,14 @@ class _Exchange(torch.autograd.Function):
         return ctx.exchange.adjoint()(grad), None
 
 
+class _Mailbox(list[Pending]):
+    def __del__(self) -> None:
+        # Recomputation stops at its last saved tensor, and torch holds unawaited buffers for ever.
+        for wait in self:
+            with suppress(RuntimeError):
+                wait()
+
+
 class _Start(torch.autograd.Function):
     """Starts an exchange in forward, and waits for its adjoint in backward.
 
@@ -167,7 +178,7 @@ class _Start(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, exchange: Exchange, mailbox: list[Pending]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, exchange: Exchange, mailbox: _Mailbox) -> Tensor:
         ctx.mailbox = mailbox
         mailbox.append(exchange.launch(x))
         return x.new_empty(0)
@@ -181,7 +192,7 @@ class _Wait(torch.autograd.Function):
     """Waits for an exchange in forward, and starts its adjoint in backward."""
 
     @staticmethod
-    def forward(ctx: Any, link: Tensor, exchange: Exchange, mailbox: list[Pending]) -> Tensor:
+    def forward(ctx: Any, link: Tensor, exchange: Exchange, mailbox: _Mailbox) -> Tensor:
         ctx.exchange, ctx.mailbox = exchange, mailbox
         return _standalone(mailbox.pop()())
 

@@ -29,10 +29,12 @@ class Heads:
     def dealt(self, ranks: int) -> tuple[Heads, ...]:
         return self.divided(Partition.balanced(self.query.size, ranks))
 
-    def select(self, q: Tensor, k: Tensor, v: Tensor, part: Heads) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the views of [s, b, h, e] tensors with these heads that hold those of `part`."""
-        key_value = part.key_value.within(self.key_value)
-        return part.query.within(self.query).of(q, 2), key_value.of(k, 2), key_value.of(v, 2)
+    def grouped(self, count: int, ranks: int) -> tuple[Heads, ...]:
+        """Cut into `count` runs that share no KV head. All but the last deal evenly to `ranks`."""
+        rounds = Partition.balanced(-(-self.key_value.size // ranks), count)
+        spans = (span.shifted(self.key_value.start) for span in rounds.scaled(ranks).spans)
+        sizes = (span.scaled(self.ratio).within(self.query).size for span in spans)
+        return self.divided(Partition(tuple(sizes)))
 
     def for_kernel(self, x: Tensor) -> Tensor:
         """Return keys or values [..., h, e] in which each head serves equally many query heads.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .context import ParallelContext, describe_tokens, get_parallel_context
+from .context import ParallelContext, get_parallel_context
 from .partition import Partition
 from .sharding import Part, Shard, declare_shard, local_parameter, shards_of
 from .tokens import TokenAxes, TokenLayout
@@ -49,15 +49,11 @@ class ParallelLayer(nn.Module):
 
     def token_layout(self, x: Tensor, partition: Partition | None) -> TokenLayout:
         """Return where the tokens of `x` are. Without a `partition`, this asks the other ranks."""
-        axes, dim, tp_size = self.token_axes, self.sequence_dim, self.parallel.tp_size
-        if partition is not None:
-            layout = axes.place(partition, tp_size)
-            layout.check(x.shape[dim], "input")
-            return layout
-        if axes.size == 1:
-            return axes.balanced(x.shape[dim])
-        lengths = self.parallel.survey(lambda: (x.shape[dim], describe_tokens(x, dim)))
-        return axes.observed(lengths, tp_size, "input")
+        if partition is None:
+            return self.parallel.observe(x, self.sequence_dim, self.token_axes)
+        layout = self.token_axes.place(partition, self.parallel.tp_size)
+        layout.check(x.shape[self.sequence_dim], "input")
+        return layout
 
 
 def shard_parameter(

@@ -12,6 +12,29 @@ DEFAULT_TIMEOUT = timedelta(minutes=10)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How layers trade time for memory. No choice changes a result beyond rounding.
+
+    Attributes:
+        overlap: whether to compute while tensors travel. None does so for large tensors.
+        head_groups: into how many groups attention cuts its heads, at most. None chooses.
+        recompute_head_groups: whether attention keeps only its input and its result, and
+            computes one group of heads at a time, in forward and again in backward.
+        keep_gathered_input: whether, under sequence parallelism, backward finds the gathered
+            tokens in memory or gathers them again.
+    """
+
+    overlap: bool | None = None
+    head_groups: int | None = None
+    recompute_head_groups: bool = False
+    keep_gathered_input: bool = True
+
+    def __post_init__(self) -> None:
+        if self.head_groups is not None and self.head_groups < 1:
+            raise ValueError(f"head_groups={self.head_groups} must be 1 or more, or None.")
+
+
 @dataclass(frozen=True)
 class Settings:
     """What all ranks of a job must agree on. `initialize_model_parallel` explains each field."""
@@ -25,6 +48,7 @@ class Settings:
     params_dtype: torch.dtype = torch.float32
     init_method_std: float = 0.02
     require_reduced_gradients: bool = field(default=True, kw_only=True)
+    schedule: Schedule = field(default_factory=Schedule)
 
     def check(self, world_size: int) -> None:
         sizes = {name: size for name, size in vars(self).items() if name.endswith("parallel_size")}

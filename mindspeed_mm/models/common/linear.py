@@ -6,13 +6,14 @@ Neither is an `nn.Linear`, so that no outside tool takes a shard for a whole wei
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter
-from mindspeed_mm.parallel.collectives import all_reduce, reduce_scatter
+from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter, schedule
+from mindspeed_mm.parallel.collectives import all_reduce
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.sharding import Part, Shard, declare_shard
 from mindspeed_mm.random._weights import init_normal_
@@ -67,6 +68,11 @@ class _ParallelLinear(ParallelLayer):
         y = F.linear(x, local_parameter(self, "weight"), bias)
         return y if self.adapter is None else y + self.adapter(x).to(y.dtype)
 
+    @property
+    def _token_wise(self) -> bool:
+        """Whether `_product` may be given the tokens piece by piece."""
+        return self.adapter is None
+
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
@@ -104,9 +110,14 @@ class ColumnParallelLinear(_ParallelLinear):
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map [s/(cp tp), ..., in] to [s/cp, ..., out/tp]."""
         self.parallel.check_usable()
+        bias = None if self.bias is None else local_parameter(self, "bias")
         if self.sequence_parallel and self.parallel.tp_size > 1:
-            x = self.token_layout(x, partition).gather_chunk(x, self.sequence_dim)
-        y = self._product(x, None if self.bias is None else local_parameter(self, "bias"))
+            layout, product = self.token_layout(x, partition), partial(self._product, bias=bias)
+            y = schedule.project_gathered(
+                self.parallel, product, x, self.sequence_dim, layout, token_wise=self._token_wise
+            )
+        else:
+            y = self._product(x, bias)
         return self.shard.gather(y, -1) if self.gather_output else y
 
 
@@ -146,14 +157,20 @@ class RowParallelLinear(_ParallelLinear):
             return self._product(x, self.bias)
         if not self.input_is_parallel:
             x = self.shard.cut(x, -1)
-        return self._sum_over_ranks(self._product(x, None), partition)
+        if not self.sequence_parallel:
+            return self._add_bias(all_reduce(self._product(x, None), self.parallel.groups.tp))
+        y = schedule.project_scattered(
+            self.parallel,
+            partial(self._product, bias=None),
+            x,
+            self.sequence_dim,
+            self._cut_of_chunk(x.shape[self.sequence_dim], partition),
+            width=self.out_features,
+            token_wise=self._token_wise,
+        )
+        return self._add_bias(y)
 
-    def _sum_over_ranks(self, term: Tensor, partition: Partition | None) -> Tensor:
-        group, dim = self.parallel.groups.tp, self.sequence_dim
-        if self.sequence_parallel:
-            y = reduce_scatter(term, dim, group, self._cut_of_chunk(term.shape[dim], partition))
-        else:
-            y = all_reduce(term, group)
+    def _add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def _cut_of_chunk(self, length: int, partition: Partition | None) -> Partition:

@@ -35,6 +35,8 @@ class RotaryEmbedding:
             moved. Otherwise the positions' device computes it, in at least float32.
     """
 
+    same_for_all_heads = True  # so attention may rotate a few heads at a time
+
     def __init__(
         self,
         dims: int | Sequence[int],

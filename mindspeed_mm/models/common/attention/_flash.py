@@ -5,10 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.attention import AttentionPlan, Kernel, attend
+from mindspeed_mm.parallel.attention import AttentionPlan, Kernel
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.recompute import next_shelf
+from mindspeed_mm.parallel.schedule import attend
 from mindspeed_mm.parallel.tokens import TokenAxes
 from mindspeed_mm.parallel.topology import ALONE
 
@@ -92,8 +94,8 @@ class FlashAttention(ParallelLayer):
         )
         heads = Heads(Span(0, query.shape[2]), _ratio(query, key))
         kernel = Kernel(self.softmax_scale, dropout, self.fa_layout)
-        groups = self.parallel.groups
-        plan = AttentionPlan(groups, heads, queries.over_cp, keys.over_cp, mask, kernel)
+        cuts = queries.over_cp, keys.over_cp
+        plan = AttentionPlan(self.parallel, heads, *cuts, mask, kernel, next_shelf())
         return attend(plan, query, key, value).flatten(2)
 
 

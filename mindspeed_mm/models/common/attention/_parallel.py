@@ -5,7 +5,6 @@ Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Protocol
 
@@ -15,21 +14,21 @@ from torch import Tensor, nn
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.common.normalize import normalize
-from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.attention import AttentionPlan, Kernel, attend
+from mindspeed_mm.parallel import ParallelContext, Partition, schedule
+from mindspeed_mm.parallel.attention import QKV, AttentionPlan, Kernel
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.recompute import next_shelf
 from mindspeed_mm.parallel.sharding import Part
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.topology import ALONE
 
 from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
+from ._inputs import Inputs, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
 from ._masks import CumulativeLengths, Scores, build_mask
+from ._opened import is_stock, opened, overrides
 from ._qk_norm import RMSNormAcrossHeads
-
-QKV = tuple[Tensor, Tensor, Tensor]
-Rotary = Tensor | Sequence[Tensor | None] | None
 
 
 class AttnType(Enum):
@@ -38,6 +37,8 @@ class AttnType(Enum):
 
 
 class Rope(Protocol):
+    """One that sets `same_for_all_heads = True` may be given a few heads at a time."""
+
     def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor, /) -> Tensor:
         """Rotate [s/cp, b, h/tp, e] by a table that has the positions on dim 0."""
 
@@ -209,24 +210,34 @@ class ParallelAttention(ParallelLayer):
         """
         inputs = (query, key, input_layout, rotary_pos_emb)
         queries, keys = self._locate(*inputs, partition, key_partition, mask, cu_seqlens)
-        cuts = {"partition": queries.partition, "key_partition": keys.partition}
-        if key is None:
-            cuts.pop("key_partition")
-        q, k, v = self._stage("function_before_core_attention", *inputs, **cuts)
+        x = swapped(query, input_layout)
+        source = None if key is None else swapped(key, input_layout)
         if cache is not None:
             if mask is not None or cu_seqlens is not None or self.cp_size > 1:
                 raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
-            out = cache.attend(self, q, k, v).flatten(2)
-        elif self._overrides("core_attention_flash"):
+            out = cache.attend(self, *self._first_stage(inputs, queries, keys))
+        elif overrides(self, ParallelAttention, "core_attention_flash"):
             packing: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
+            q, k, v = self._first_stage(inputs, queries, keys)
             out = self.core_attention_flash(q, k, v, mask, **packing)
         else:
-            out = attend(self._plan(q.shape[1], queries, keys, mask, cu_seqlens), q, k, v).flatten(
-                2
-            )
-        return self._stage(
-            "function_after_core_attention", out, input_layout, partition=queries.partition
-        )
+            plan = self._plan(x.shape[1], queries, keys, mask, cu_seqlens)
+            if schedule.takes_whole_layer(plan, x, queries) and is_stock(self, ParallelAttention):
+                layer = opened(self, rotary_pos_emb)
+                y = self.proj_out._add_bias(
+                    schedule.run_layer(plan, layer, x, source, queries, keys)
+                )
+                return swapped(self.dropout(y, partition=queries.partition), input_layout)
+            out = schedule.attend(plan, *self._first_stage(inputs, queries, keys))
+        # An override may not know of partitions; the stage that it calls then finds them again.
+        overridden = overrides(self, ParallelAttention, "function_after_core_attention")
+        cut = {} if overridden else {"partition": queries.partition}
+        return self.function_after_core_attention(out.flatten(2), input_layout, **cut)
+
+    def _first_stage(self, inputs: Inputs, queries: TokenLayout, keys: TokenLayout) -> QKV:
+        if overrides(self, ParallelAttention, "function_before_core_attention"):
+            return self.function_before_core_attention(*inputs)
+        return self._project(*inputs, queries, keys)
 
     def function_before_core_attention(
         self,
@@ -239,13 +250,25 @@ class ParallelAttention(ParallelLayer):
         key_partition: Partition | None = None,
     ) -> QKV:
         """Project, split heads, normalise and rotate. The results are [s/cp, b, h/tp, e]."""
-        queries, keys = self._locate(
-            query, key, input_layout, rotary_pos_emb, partition, key_partition
-        )
-        x = queries.gather_chunk(_swapped(query, input_layout), 0)
-        source = x if key is None else keys.gather_chunk(_swapped(key, input_layout), 0)
-        q, k, v = self.get_query_key_value_tensors(x, source)
-        return self._prepare_heads(self.local_heads, q, k, v, rotary_pos_emb)
+        inputs = (query, key, input_layout, rotary_pos_emb)
+        return self._project(*inputs, *self._locate(*inputs, partition, key_partition))
+
+    def _project(
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        layout: str,
+        rotary: Rotary,
+        queries: TokenLayout,
+        keys: TokenLayout,
+    ) -> QKV:
+        def gather_and_project(query: Tensor, key: Tensor | None) -> QKV:
+            x = schedule.gathered(swapped(query, layout), 0, queries)
+            source = x if key is None else schedule.gathered(swapped(key, layout), 0, keys)
+            return self.get_query_key_value_tensors(x, source)
+
+        q, k, v = schedule.regathering(self.parallel, gather_and_project)(query, key)
+        return self._prepare_heads(self.local_heads, q, k, v, rotary)
 
     def get_query_key_value_tensors(
         self, hidden_states: Tensor, key_value_states: Tensor | None = None
@@ -268,7 +291,7 @@ class ParallelAttention(ParallelLayer):
         if self.use_qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
-            for_query, for_key = _rotary_pair(rotary)
+            for_query, for_key = rotary_pair(rotary)
             q = q if for_query is None else self.rope.apply_rotary_pos_emb(q, for_query)
             k = k if for_key is None else self.rope.apply_rotary_pos_emb(k, for_key)
         return q.to(v.dtype), k.to(v.dtype), v  # norms and tables may be wider under autocast
@@ -307,7 +330,7 @@ class ParallelAttention(ParallelLayer):
             lambda: common_facts(query, query.shape[1], mask, cu_seqlens, self._draws),
         )
         plan = self._plan(query.shape[1], queries, keys, mask, cu_seqlens)
-        return attend(plan, query, key, value).flatten(2)
+        return schedule.attend(plan, query, key, value).flatten(2)
 
     def function_after_core_attention(
         self,
@@ -320,27 +343,18 @@ class ParallelAttention(ParallelLayer):
 
         Without a `partition`, those are the tokens that the first stage was last given.
         """
-        _check_layout(output_layout)
+        check_layout(output_layout)
         if partition is None and self.token_axes.tp.size > 1:
             partition = self._recall_partition(core_attn_out)
         cut = {"partition": partition} if self.token_axes.tp.size > 1 else {}
         out = self.dropout(self.proj_out(core_attn_out.flatten(2), **cut), partition=partition)
-        return _swapped(out, output_layout)
+        return swapped(out, output_layout)
 
     def _recall_partition(self, chunk: Tensor) -> Partition:
         """Return the cut of the tokens whose CP chunks the ranks hold now."""
         chunks, last = self.parallel.partition_of(chunk, 0, over="cp"), self._last_partition
         tp = self.parallel.tp_size
         return last if last is not None and last.merged(tp) == chunks else chunks.subdivided(tp)
-
-    def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(
-            ParallelAttention, method
-        )
-
-    def _stage(self, method: str, *args: Any, **partitions: Partition) -> Any:
-        """Call a stage. An override may not know the partitions, so its stage finds them again."""
-        return getattr(self, method)(*args, **({} if self._overrides(method) else partitions))
 
     @property
     def _key_axes(self) -> TokenAxes:
@@ -367,8 +381,8 @@ class ParallelAttention(ParallelLayer):
         )
         dropout = self.attention_dropout if self.training else 0.0
         kernel = Kernel(self.softmax_scale, dropout, self.fa_layout)
-        groups, heads = self.parallel.groups, self.local_heads
-        return AttentionPlan(groups, heads, queries.over_cp, keys.over_cp, hidden, kernel)
+        cuts = queries.over_cp, keys.over_cp
+        return AttentionPlan(self.parallel, self.local_heads, *cuts, hidden, kernel, next_shelf())
 
     def _locate(
         self,
@@ -390,47 +404,16 @@ class ParallelAttention(ParallelLayer):
             streams.append(Stream("key", self._key_axes, key_partition))
 
         def common() -> dict[str, Any]:
-            batch = _swapped(query, layout).shape[1]
+            batch = swapped(query, layout).shape[1]
             facts = common_facts(query, batch, mask, cu_seqlens, self._draws)
             return facts | {"presence of a key": key is not None}
 
         layouts = locate(
-            self.parallel, streams, lambda: self._inspect(query, key, layout, rotary), common
+            self.parallel, streams, lambda: inspect_inputs(self, query, key, layout, rotary), common
         )
         if self.token_axes.tp.size > 1 and not torch.compiler.is_compiling():
             self._last_partition = layouts[0].partition
         return layouts
-
-    def _inspect(
-        self, query: Tensor, key: Tensor | None, layout: str, rotary: Rotary
-    ) -> list[Held]:
-        _check_layout(layout)
-        if key is not None and self.is_qkv_concat:
-            raise ValueError("A layer with is_qkv_concat takes no key. Build it without that flag.")
-        if key is None and (self.whole_key or not self.split_kv_in_forward):
-            raise ValueError(
-                "A layer with whole_key=True or split_kv_in_forward=False needs a key, "
-                "since its query is cut over the ranks."
-            )
-        if rotary is not None and self.rope is None:
-            raise ValueError("rotary_pos_emb was given, but the layer was built without a rope.")
-        source = query if key is None else key
-        for name, x, width in (("query", query, self.query_dim), ("key", source, self.key_dim)):
-            if (x.dim() != 3 or x.shape[2] != width) and not (name == "key" and self.is_qkv_concat):
-                raise ValueError(
-                    f"The {name} has the shape {list(x.shape)}, but the layer takes {layout!r} "
-                    f"tensors with {name}_dim={width}."
-                )
-        query, source = _swapped(query, layout), _swapped(source, layout)
-        if query.shape[1] != source.shape[1]:
-            raise ValueError(
-                f"The query has batch size {query.shape[1]} and the key {source.shape[1]}, read "
-                f"as {layout!r}. Give both the same batch and layout."
-            )
-        rows = [
-            table.shape[0] if isinstance(table, Tensor) else None for table in _rotary_pair(rotary)
-        ]
-        return [Held(query.shape[0], rows[0]), Held(source.shape[0], rows[1])]
 
 
 def _attention_type(value: Any) -> AttnType:
@@ -439,21 +422,3 @@ def _attention_type(value: Any) -> AttnType:
         return AttnType(getattr(value, "value", value))
     except ValueError:
         raise ValueError(f"attention_type={value!r} must be one of {list(AttnType)}.") from None
-
-
-def _rotary_pair(rotary: Rotary) -> tuple[Tensor | None, Tensor | None]:
-    if rotary is None or isinstance(rotary, Tensor):
-        return rotary, rotary
-    if len(rotary) != 2:
-        raise ValueError(f"rotary_pos_emb has {len(rotary)} tables. Pass one, or (query, key).")
-    return rotary[0], rotary[1]
-
-
-def _check_layout(layout: str) -> None:
-    if layout not in ("sbh", "bsh"):
-        raise ValueError(f"The layout {layout!r} must be 'sbh' or 'bsh'.")
-
-
-def _swapped(x: Tensor, layout: str) -> Tensor:
-    """Convert between `layout` and [s, b, d], either way."""
-    return x.transpose(0, 1) if layout == "bsh" else x
