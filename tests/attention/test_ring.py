@@ -1,0 +1,60 @@
+"""What the ring promises beyond parity: even work, skipped blocks and precision."""
+
+from unittest import mock
+
+import torch
+
+from mindspeed_mm import backends
+from mindspeed_mm.models.common.attention import FlashAttention
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.testing import run_ranks
+from tests.attention.cases import RING
+from tests.reference import attention_written_out
+
+
+def computed_scores(parallel, length, **options):
+    """Count the entries of the blocks that reach a kernel, and those of them that are visible."""
+    x = parallel.split_sequence(torch.randn(length, 1, 1, 8), 0)
+    with mock.patch.object(backends, "block_forward", wraps=backends.block_forward) as kernel:
+        FlashAttention(**options)(x, x, x)
+    blocks = [(len(q), len(k), mask) for q, k, _, mask in (c.args for c in kernel.call_args_list)]
+    return sum(sq * sk for sq, sk, _ in blocks), sum(m.visible(sq, sk) for sq, sk, m in blocks)
+
+
+def test_causal_work_is_even_and_hidden_blocks_are_skipped():
+    counts = run_ranks(lambda p: computed_scores(p, 203, causal=True), cp=4, device="cpu", **RING)
+    entries, visible = zip(*counts, strict=True)
+    assert sum(visible) == 203 * 204 // 2
+    assert max(visible) <= 1.1 * sum(visible) / 4
+    assert max(entries) <= 1.1 * sum(entries) / 4
+    assert sum(entries) < 0.6 * 203**2
+
+
+def test_bfloat16_on_eight_ranks_is_about_as_exact_as_on_one():
+    def check(parallel):
+        *qkv, upstream = torch.randn(4, 509, 1, 2, 32).bfloat16()
+
+        def results(attend, dtype):
+            leaves = [x.to(dtype).clone().requires_grad_() for x in qkv]
+            out = attend(*leaves).flatten(2)
+            return out, *torch.autograd.grad(out, leaves, upstream.flatten(2).to(dtype))
+
+        def round_the_ring(*whole):
+            out = FlashAttention(causal=True)(*(parallel.split_sequence(x, 0) for x in whole))
+            return parallel.gather_sequence(out, 0)
+
+        causal = backends.AttentionMask(after=0)
+        exact = results(lambda *qkv: attention_written_out(*qkv, causal), torch.float64)
+        alone = results(
+            FlashAttention(causal=True, parallel=ParallelContext.single_device()), torch.bfloat16
+        )
+        out, *terms = results(round_the_ring, torch.bfloat16)
+        ring = out, *(parallel.gather_sequence(parallel.split_sequence(t, 0), 0) / 8 for t in terms)
+        return [
+            float((r - e).norm() / (a - e).norm())
+            for r, a, e in zip(ring, alone, exact, strict=True)
+        ]
+
+    ratios = run_ranks(check, cp=8, device="cpu", **RING)[0]
+    print("error of the ring over that of one device (out, dq, dk, dv):", ratios)
+    assert max(ratios) <= 2.5

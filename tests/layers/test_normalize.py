@@ -1,0 +1,26 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from mindspeed_mm.models.common.normalize import FP32LayerNorm, LlamaRMSNorm, normalize
+
+
+def test_normalize_builds_what_it_is_asked_for():
+    assert type(normalize(64)) is nn.GroupNorm
+    assert normalize(6, eps=0.1, norm_type="layernorm").eps == 0.1
+    assert not list(normalize(6, affine=False, norm_type="rmsnorm").parameters())
+    assert not list(FP32LayerNorm(6, elementwise_affine=False).parameters())
+    for options in ({"norm_type": "batchnorm"}, {"norm_type": "aelayernorm"}, {"gather": True}):
+        with pytest.raises(ValueError, match="norm_type="):
+            normalize(64, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_statistics_are_taken_in_at_least_float32(dtype):
+    x = (300 * torch.randn(5, 64)).to(dtype)  # its squares overflow float16
+    exact = x.double()
+    rms = exact / (exact.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+    centred = (exact - exact.mean(-1, keepdim=True)) / (exact.var(-1, False, True) + 1e-6).sqrt()
+    assert_close(LlamaRMSNorm(64).to(dtype)(x), rms.to(dtype))
+    assert_close(FP32LayerNorm(64).to(dtype)(x), centred.to(dtype))
