@@ -13,6 +13,9 @@ make install PYTHON="$python"
 "${cli[@]}" doctor --device "$device" --ranks 8
 "${cli[@]}" verify --device "$device" --tp 2 --cp 4
 "${cli[@]}" verify --device "$device" --tp 8
+"${cli[@]}" verify --device "$device" --tp 2 --cp 4 --context-parallel-algo megatron_cp_algo
+"${cli[@]}" verify --device "$device" --cp 8 --context-parallel-algo hybrid_cp_algo \
+    --ulysses-degree-in-cp 2
 "$python" -m torch.distributed.run --standalone --nproc-per-node 8 -m mindspeed_mm.cli \
     verify --device "$device" --tp 2 --cp 2
 

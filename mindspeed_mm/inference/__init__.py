@@ -2,6 +2,7 @@
 
 from ._config import InferenceConfig
 from ._engine import InferenceEngine
+from ._images import read_image
 from ._requests import Completion, PreparedRequest, RefusedRequests, Update
 
 __all__ = [
@@ -11,4 +12,5 @@ __all__ = [
     "PreparedRequest",
     "RefusedRequests",
     "Update",
+    "read_image",
 ]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 
-def read_image(source: Any, index: int) -> Any:
+def read_image(source: Any, index: int = 0) -> Any:
     """Return an upright RGB copy of a PIL image, encoded bytes, a uint8 array or a file."""
     from PIL import Image, ImageOps
 

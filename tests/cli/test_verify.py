@@ -32,12 +32,19 @@ def test_shipped_outputs_are_attention_written_out(case, golden):
     shipped(written_out_in_float64(), case.name, reference=written_out_in_float64, sample=512)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
-def test_every_case_passes(dtype, capsys):
-    line = ["verify", "--tp", "2", "--cp", "2", "--dtype", dtype]
-    assert run_ranks(main, line, world_size=4) == [0] * 4
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tp 2 --cp 2 --dtype float64",
+        "--tp 2 --cp 2 --dtype bfloat16",
+        "--cp 4 --dtype float16 --context-parallel-algo megatron_cp_algo",
+        "--cp 4 --dtype float32 --context-parallel-algo hybrid_cp_algo --ulysses-degree-in-cp 2",
+    ],
+)
+def test_every_case_passes(flags, capsys):
+    assert run_ranks(main, ["verify", *flags.split()], world_size=4) == [0] * 4
     out = capsys.readouterr().out
-    assert out.count("Verifying ParallelContext(tp=2, cp=2") == 1
+    assert out.count("Verifying ParallelContext(") == 1
     assert f"{len(CASES)} passed, 0 failed" in out
 
 
