@@ -39,6 +39,11 @@ def write_all(offers: Mapping[str, Offer], file: Path, group: Group, commit: Com
         )
     except dcp.CheckpointException as failure:  # no Exception, so users' handlers would miss it
         raise failure.failures[min(failure.failures)][0] from None
+    except RuntimeError as error:  # from the messages between the steps
+        raise RuntimeError(
+            f"The save to {file.parent} was cut off, since another rank has died or does not "
+            f"answer. Restart the job from the last whole checkpoint. {error}"
+        ) from error
 
 
 class _Planner(dcp.DefaultSavePlanner):

@@ -21,7 +21,7 @@ from ._boxes import BoxReader
 from ._files import PathLike
 from ._folder import read_manifest, verify
 from ._model import ModelState, context_of, layout_of, listed, require_one_stage
-from ._optimizer import Optimizers, as_list, decode_optimizer
+from ._optimizer import Optimizers, as_list, decode_optimizer, merge_optimizer
 from ._values import Decoder, Node, entries
 from ._weights import require_fit
 
@@ -93,17 +93,13 @@ class _Load:
         state.require_values()
         saved = entries(document)
         tensors = {name: n for name, n in saved.items() if isinstance(n, dict) and "shape" in n}
-        require_fit(
-            origin,
-            [n for n in state.tensors if n not in tensors]
-            + [n for n in state.others if n not in saved],
-            [name for name in saved if name not in state.tensors and name not in state.others],
-            {
-                n: (tensors[n]["shape"], held.shape)
-                for n, held in state.tensors.items()
-                if n in tensors
-            },
-        )
+        missing = [name for name in state.tensors if name not in tensors]
+        missing += [name for name in state.others if name not in saved]
+        known = state.tensors | state.others
+        unexpected = [name for name in saved if name not in known]
+        shared = [name for name in state.tensors if name in tensors]
+        shapes = {name: (tensors[name]["shape"], state.tensors[name].shape) for name in shared}
+        require_fit(origin, missing, unexpected, shapes)
         for held, names in state.aliases().items():
             if len({saved[name]["key"] for name in names}) > 1:
                 raise ValueError(
@@ -115,14 +111,18 @@ class _Load:
         self._changes.append(partial(state.finish_loading, others))
 
     def _plan_optimizers(self, optimizers: list[Any]) -> None:
-        saved = self._document("optimizers")
-        if len(saved) != len(optimizers):
+        pointers, origin = self._manifest["documents"]["optimizers"], str(self._path)
+        distinct = {pointer["key"]: pointer for pointer in pointers}
+        documents = {key: self._decoder.document(pointer) for key, pointer in distinct.items()}
+        own = documents[pointers[self._predecessor()]["key"]]
+        if len(own) != len(optimizers):
             raise ValueError(
-                f"{self._path} was saved with {len(saved)} optimizer(s), but {len(optimizers)} "
-                "were given. Pass the same ones, or none to load the weights alone."
+                f"{origin} was saved with {len(own)} optimizer(s), but {len(optimizers)} were "
+                "given. Pass the same ones, or none to load the weights alone."
             )
-        for optimizer, node in zip(optimizers, saved, strict=True):
-            state = decode_optimizer(optimizer, node, self._decoder, self._context, str(self._path))
+        for optimizer, node, *all_ranks in zip(optimizers, own, *documents.values(), strict=True):
+            saved = merge_optimizer(node, all_ranks, self._same_layout(), origin)
+            state = decode_optimizer(optimizer, saved, self._decoder, self._context, origin)
             self._changes.append(partial(optimizer.load_state_dict, state))
 
     def _plan_extra(self, document: Node, into: Mapping[str, Any]) -> None:
@@ -154,29 +154,33 @@ class _Load:
             state = replace(state, torch_device=None)  # it means nothing to another generator
         self._changes.append(partial(set_random_state, state))
 
-    def _document(self, name: str) -> Node:
-        """Return the document of the saving rank that this rank takes over from."""
-        by_rank, then = self._manifest["documents"][name], self._manifest["layout"]
-        if then == layout_of(self._context):
-            return self._decoder.document(by_rank[self._context.groups.stage_host.rank])
-        size = then["tp"] * then["cp"]
-        mine = self._decoder.document(by_rank[self._context.dp_rank % then["dp"] * size])
-        # With as many replicas as before, each may keep values of its own.
-        peers = size if then["dp"] == self._context.dp_size else len(by_rank)
-        pairs = ((pointer, by_rank[rank - rank % peers]) for rank, pointer in enumerate(by_rank))
-        if pair := next((pair for pair in pairs if pair[0] != pair[1]), None):
-            self._report_loss(name, *(entries(self._decoder.document(each)) for each in pair))
-        return mine
+    def _same_layout(self) -> bool:
+        return self._manifest["layout"] == layout_of(self._context)
 
-    def _report_loss(self, name: str, one: dict[str, Node], other: dict[str, Node]) -> None:
-        differing = [f"{name}[{key!r}]" for key in one | other if one.get(key) != other.get(key)]
-        fault = (
-            f"{listed(differing or [name], 4)} differed between the ranks that saved {self._path} "
-            f"in the layout {self._manifest['layout']}"
-        )
-        if name == "optimizers":
-            raise ValueError(
-                f"The state of the {fault}, so it cannot be resharded. Resume in that layout, or "
-                "load without the optimizer."
-            )
-        self.warnings.append(f"{fault}. Each replica takes that of one saved replica's first rank.")
+    def _predecessor(self) -> int:
+        """Return the saving rank whose own values this rank takes over."""
+        if self._same_layout():
+            return self._context.groups.stage_host.rank
+        then = self._manifest["layout"]
+        return self._context.dp_rank % then["dp"] * then["tp"] * then["cp"]
+
+    def _document(self, name: str) -> Node:
+        pointers = self._manifest["documents"][name]
+        if not self._same_layout():
+            self._note_lost_values(name, pointers)
+        return self._decoder.document(pointers[self._predecessor()])
+
+    def _note_lost_values(self, name: str, pointers: list[Node]) -> None:
+        then = self._manifest["layout"]
+        # With as many replicas as before, each of them keeps its own values.
+        peers = then["tp"] * then["cp"] if then["dp"] == self._context.dp_size else len(pointers)
+        for rank, pointer in enumerate(pointers):
+            if pointer != (first := pointers[rank - rank % peers]):
+                one, other = (entries(self._decoder.document(each)) for each in (pointer, first))
+                places = [f"{name}[{k!r}]" for k in one | other if one.get(k) != other.get(k)]
+                self.warnings.append(
+                    f"{listed(places or [name], 4)} differed between the ranks that saved "
+                    f"{self._path} in the layout {then}. Each replica now takes the values of one "
+                    "saved replica's first rank."
+                )
+                return

@@ -18,6 +18,7 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 
 # These choose the implementation, which is a matter of the device that training resumes on.
 _OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_KEEP_THE_LAYOUT = "Resume in the layout that saved it, or load without the optimizer."
 
 
 def as_list(optimizers: Optimizers) -> list[Optimizer]:
@@ -40,7 +41,8 @@ def encode_optimizer(
     by_name = {}
     for name, index in _indices(groups, names).items():
         held = encoder.model.tensors[name]
-        if index in states:
+        # An empty shard may get no gradient, so its step count means nothing.
+        if index in states and held.tensor.numel():
             by_name[name] = {
                 field: Like(name, held.like(value)) if _per_element(value, held.tensor) else value
                 for field, value in states[index].items()
@@ -57,11 +59,36 @@ def encode_optimizer(
     return encoder.encode(document, place)
 
 
+def merge_optimizer(
+    own: Node, all_ranks: Sequence[Node], same_layout: bool, origin: str
+) -> dict[str, Node]:
+    """Add the state of shards that were empty on one rank. Across layouts, all must agree."""
+    saved = entries(own)
+    states = entries(saved["state"])
+    for other in map(entries, all_ranks):
+        differing = [] if other["options"] == saved["options"] else ["the parameter groups"]
+        for name, state in entries(other["state"]).items():
+            if same_layout and any(undivided_tensors(state, name)):
+                continue
+            if states.setdefault(name, state) != state:
+                differing.append(name)
+        if differing and not same_layout:
+            raise ValueError(
+                f"{saved['class']}'s state of {listed(differing, 3)} differed between the ranks "
+                f"that saved {origin}, so it cannot be resharded. {_KEEP_THE_LAYOUT}"
+            )
+    return saved | {"state": {"type": "dict", "items": list(states.items())}}
+
+
 def decode_optimizer(
-    optimizer: Optimizer, node: Node, decoder: Decoder, context: ParallelContext, origin: str
+    optimizer: Optimizer,
+    saved: dict[str, Node],
+    decoder: Decoder,
+    context: ParallelContext,
+    origin: str,
 ) -> dict[str, Any]:
     """Return the state dict for `optimizer.load_state_dict`, or say why it does not fit."""
-    saved, names = entries(node), _names(optimizer, decoder.model)
+    names = _names(optimizer, decoder.model)
     if saved["class"] != type(optimizer).__name__:
         raise ValueError(
             f"{origin} holds the state of {saved['class']}, not of {type(optimizer).__name__}. "
@@ -73,7 +100,7 @@ def decode_optimizer(
         raise ValueError(
             f"{saved['class']}'s {listed(places, 3)} in {origin} cannot be resharded, as it is "
             f"not one value per weight. It was saved with {saved['cut']}, not {cut}. "
-            "Resume in that layout, or load without the optimizer."
+            f"{_KEEP_THE_LAYOUT}"
         )
     groups = optimizer.state_dict()["param_groups"]
     index_of = _indices(groups, names)

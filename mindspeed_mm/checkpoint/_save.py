@@ -74,7 +74,10 @@ def save(
     job = _Save(path, context, background)
     job.collect(model, optimizer, extra)
     job.claim_folder()
-    return _background.start(path, job.write) if background else job.write()
+    if background:
+        return _background.start(path, job.write)
+    job.write()
+    return None
 
 
 class _Save:

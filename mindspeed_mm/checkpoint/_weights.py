@@ -153,6 +153,8 @@ def load_weights(
         if assign:
             _renew(held.tensor, boxes[0].values.dtype, context.device)
         held.fill(boxes)
+    if not assign:
+        state.finish_loading({})
     return mismatch
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 
-from ._model import ModelState
+from mindspeed_mm.parallel.agreement import share
+
+from ._model import ModelState, context_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -22,8 +25,17 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
 
     Call `reduce_gradients` first. A tied weight is listed once, as in `named_parameters()`.
     """
-    return {
-        names[0]: held.like(held.tensor.grad).gather()
-        for held, names in ModelState(model).aliases().items()
-        if held.tensor.is_leaf and held.tensor.grad is not None
-    }
+    tensors = {names[0]: held for held, names in ModelState(model).aliases().items()}
+    grads = {name: held.tensor.grad for name, held in tensors.items() if held.tensor.is_leaf}
+    present = {name for name, grad in grads.items() if grad is not None}
+    if any(held.shard and held.shard.group.size > 1 for held in tensors.values()):
+        # A rank whose shard is empty may have no gradient, but must take part.
+        present = present.union(*share(context_of(model).groups.replica_host, lambda: [*present]))
+    whole = {}
+    for name, held in tensors.items():
+        if name in present:
+            grad = grads[name]
+            whole[name] = held.like(
+                torch.zeros_like(held.tensor) if grad is None else grad
+            ).gather()
+    return whole

@@ -192,7 +192,7 @@ def test_a_silent_rank_ends_the_others_save_by_the_timeout(run):
         parallel.timeout = timedelta(seconds=3)  # for the save's own group, which is made later
         model = build(seed=1)
         if parallel.tp_rank == 0:
-            with pytest.raises(RuntimeError, match="Timed out"):
+            with pytest.raises(RuntimeError, match="another rank has died or does not answer"):
                 save_and_wait(run, model, background=True)
             dist.barrier()
         else:

@@ -26,6 +26,7 @@ LAYOUTS = {
     "tp2-dp2-ddp": ({"tp": 2, "dp": 2}, "ddp"),
     "tp2-cp2-fsdp": ({"tp": 2, "cp": 2}, "fsdp"),
     "dp3-fsdp": ({"dp": 3}, "fsdp"),
+    "tp3-fsdp": ({"tp": 3}, "fsdp"),  # an empty shard stays outside FSDP, and gets no gradient
 }
 
 
@@ -44,6 +45,8 @@ def adamw(model, lr=0.01, **options):
         ("tp2-dp2-ddp", "dp3-fsdp"),
         ("tp2-cp2-fsdp", "tp3"),
         ("dp3-fsdp", "alone"),
+        ("tp3-fsdp", "dp3-fsdp"),
+        ("tp3-fsdp", "tp3"),
     ],
 )
 def test_training_resumes_in_another_layout(tmp_path, before, after):
@@ -60,14 +63,20 @@ def test_training_resumes_in_another_layout(tmp_path, before, after):
         assert load(tmp_path / "run", model, optimizer) == {"step": 2}
         assert optimizer.param_groups[0]["foreach"]
         assert_equal(full_state_dict(model), saved)
-        train(model, optimizer, parallel, steps=2)
+        train(model, optimizer, parallel, steps=1)
+        save(tmp_path / "run", model, optimizer)
         return full_state_dict(model)
 
     whole = on_one_device()
     train(whole, adamw(whole), whole.parallel, steps=4)
     saved = run_ranks(begin, LAYOUTS[before][1], **LAYOUTS[before][0])[0]
-    for weights in run_ranks(resume, LAYOUTS[after][1], saved, **LAYOUTS[after][0]):
-        assert_close(weights, whole.state_dict(), rtol=0, atol=1e-9)
+    saved = run_ranks(resume, LAYOUTS[after][1], saved, **LAYOUTS[after][0])[0]
+    model = on_one_device(seed=2)
+    optimizer = adamw(model)
+    load(tmp_path / "run", model, optimizer)
+    assert_equal(model.state_dict(), saved)
+    train(model, optimizer, model.parallel, steps=1)
+    assert_close(model.state_dict(), whole.state_dict(), rtol=0, atol=1e-9)
 
 
 def test_each_value_is_written_once_and_the_ranks_share_the_work(tmp_path):

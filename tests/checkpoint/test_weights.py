@@ -16,8 +16,13 @@ from tests.checkpoint.helpers import assert_equal, backward, build, on_one_devic
 
 layouts = pytest.mark.parametrize(
     ("layout", "wrapper"),
-    [({"tp": 3}, "plain"), ({"tp": 2, "dp": 2}, "ddp"), ({"tp": 2, "cp": 2}, "fsdp")],
-    ids=["tp3", "tp2-dp2-ddp", "tp2-cp2-fsdp"],
+    [
+        ({"tp": 3}, "plain"),
+        ({"tp": 2, "dp": 2}, "ddp"),
+        ({"tp": 2, "cp": 2}, "fsdp"),
+        ({"tp": 3}, "fsdp"),
+    ],
+    ids=["tp3", "tp2-dp2-ddp", "tp2-cp2-fsdp", "tp3-fsdp"],
 )
 
 
@@ -203,3 +208,17 @@ def test_load_checkpoint_runs_no_pickled_code(tmp_path):
     with pytest.raises(ValueError, match="never unpickled"):
         load_checkpoint(nn.Linear(2, 3), tmp_path / "model.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_module_that_converts_its_state_dict_is_loaded_through_its_hooks():
+    def stored_doubled(module, state, *_):
+        state["weight"] = state["weight"].detach() * 2
+
+    def loaded_halved(module, state, *_):
+        state["weight"] = state["weight"] / 2
+
+    model = nn.Linear(1, 1, bias=False)
+    model.register_state_dict_post_hook(stored_doubled)
+    model.register_load_state_dict_pre_hook(loaded_halved)
+    load_weights(model, {"weight": torch.tensor([[6.0]])})
+    assert model.weight.item() == 3
