@@ -1,6 +1,14 @@
 """Attention layers."""
 
 from ._flash import FlashAttention
+from ._joint import JointAttention
 from ._parallel import AttnType, ParallelAttention
+from ._sparse import MultiHeadSparseAttentionSBH
 
-__all__ = ["AttnType", "FlashAttention", "ParallelAttention"]
+__all__ = [
+    "AttnType",
+    "FlashAttention",
+    "JointAttention",
+    "MultiHeadSparseAttentionSBH",
+    "ParallelAttention",
+]

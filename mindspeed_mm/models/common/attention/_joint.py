@@ -1,0 +1,186 @@
+"""`JointAttention`: image and text tokens, with weights of their own, under one softmax.
+
+A rank joins its own text with its own image tokens, so joining sends nothing and keeps the ranks'
+loads even. The joint sequence then alternates between the streams from rank to rank. Attention
+does not mind the order, as long as the mask is put in the same one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
+from mindspeed_mm.parallel.topology import ALONE
+
+from ._call import Held, Stream, common_facts, locate
+from ._inputs import inspect_inputs, swapped
+from ._masks import Scores, build_mask
+from ._options import layout_name, projection_options
+from ._parallel import ParallelAttention, Rope
+
+
+def joined(first: Partition, second: Partition) -> Partition:
+    """Return the partition in which each rank holds its runs of both."""
+    return Partition(tuple(a + b for a, b in zip(first.sizes, second.sizes, strict=True)))
+
+
+def in_rank_order(x: Tensor, dim: int, first: Partition, second: Partition) -> Tensor:
+    """Reorder an axis that holds one sequence after another to the order of `joined`."""
+    if len(first) == 1:
+        return x
+    ranks = zip(first.spans, second.spans, strict=True)
+    return torch.cat([s.of(x, dim) for a, b in ranks for s in (a, b.shifted(first.total))], dim)
+
+
+class JointAttention(ParallelLayer):
+    """Attention over an image and a text at once, as in MMDiT, Flux and Open-Sora-Plan 1.5.
+
+    `image` and `text` are the streams' `ParallelAttention` layers, and hold all parameters.
+
+    Args:
+        hidden_size: heads times head size; `dim` if None.
+        text_dim: the width of the text; `dim` if None.
+        qk_norm: None, "rmsnorm" or "layernorm", on each head.
+        text_first: whether the mask lists the text before the image.
+        whole_text: whether the text, its table and its output are whole on every rank, rather
+            than cut like the image's.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_attention_heads: int,
+        hidden_size: int | None = None,
+        *,
+        text_dim: int | None = None,
+        num_key_value_heads: int | None = None,
+        bias: bool = True,
+        qk_norm: str | None = None,
+        norm_eps: float = 1e-6,
+        rope: Rope | None = None,
+        dropout: float = 0.0,
+        attention_dropout: float = 0.0,
+        text_first: bool = True,
+        whole_text: bool = False,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+        sequence_dim: int = 0,
+    ) -> None:
+        super().__init__(parallel, sequence_parallel, sequence_dim)
+        self.text_first, self.whole_text = text_first, whole_text
+        self.layout = layout_name(sequence_dim)
+        self.image, self.text = (
+            ParallelAttention(
+                width,
+                None,
+                num_attention_heads,
+                dim if hidden_size is None else hidden_size,
+                **projection_options(bias, qk_norm, norm_eps),
+                dropout=dropout,
+                rope=rope,
+                num_key_value_heads=num_key_value_heads,
+                attention_dropout=attention_dropout,
+                parallel=self.parallel,
+                sequence_parallel=self.sequence_parallel,
+            )
+            for width in (dim, dim if text_dim is None else text_dim)
+        )
+
+    def forward(
+        self,
+        image: Tensor,
+        text: Tensor,
+        mask: Tensor | None = None,
+        rotary_pos_emb: Tensor | None = None,
+        text_rotary_pos_emb: Tensor | None = None,
+        *,
+        partition: Partition | None = None,
+        text_partition: Partition | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the image's and the text's outputs, each cut like its input.
+
+        Args:
+            mask: as for `ParallelAttention`, over the whole text and the whole image, end to end.
+            rotary_pos_emb: the table for this rank's CP chunk of the image.
+            text_rotary_pos_emb: the same for the text, which is not rotated without one.
+        """
+        rotary, text_rotary, dim = rotary_pos_emb, text_rotary_pos_emb, self.sequence_dim
+        images, texts = self._locate(
+            image, text, mask, rotary, text_rotary, partition, text_partition
+        )
+        if self.whole_text:  # each rank takes a share, so that a text token counts once
+            texts = self.token_axes.balanced(texts.length)
+            text = texts.span.of(text, dim)
+            if text_rotary is not None:
+                text_rotary = texts.over_cp.span(self.parallel.cp_rank).of(text_rotary, 0)
+
+        streams = [(self.image, image, rotary, images), (self.text, text, text_rotary, texts)]
+        order = -1 if self.text_first else 1
+        image, text = self._attend(streams[::order], mask)[::order]
+        return image, texts.gather(text, dim) if self.whole_text else text
+
+    def _attend(
+        self,
+        streams: list[tuple[ParallelAttention, Tensor, Tensor | None, TokenLayout]],
+        mask: Tensor | None,
+    ) -> list[Tensor]:
+        projected = [
+            layer.function_before_core_attention(
+                x, None, self.layout, table, partition=at.partition
+            )
+            for layer, x, table, at in streams
+        ]
+        q, k, v = (torch.cat(pair) for pair in zip(*projected, strict=True))
+        first, second = (at.over_cp for *_, at in streams)
+        chunks = joined(first, second)
+        scores = Scores(q.shape[1], self.image.num_attention_heads, chunks.total, chunks.total)
+        if (mask := build_mask(mask, scores).tensor) is not None:
+            mask = in_rank_order(mask, 3, first, second)
+            mask = mask if mask.shape[2] == 1 else in_rank_order(mask, 2, first, second)
+        out = self.image.core_attention_flash(q, k, v, mask, partition=chunks, key_partition=chunks)
+        outs = out.split([heads[0].shape[0] for heads in projected])
+        return [
+            layer.function_after_core_attention(out, self.layout, partition=at.partition)
+            for (layer, _, _, at), out in zip(streams, outs, strict=True)
+        ]
+
+    def _locate(
+        self,
+        image: Tensor,
+        text: Tensor,
+        mask: Tensor | None,
+        rotary: Tensor | None,
+        text_rotary: Tensor | None,
+        partition: Partition | None,
+        text_partition: Partition | None,
+    ) -> list[TokenLayout]:
+        """Check a call on all ranks, and return where its image and text tokens are."""
+
+        def inspect() -> list[Held]:
+            held = [
+                inspect_inputs(self.image, image, None, self.layout, rotary)[0],
+                inspect_inputs(self.text, text, None, self.layout, text_rotary)[0],
+            ]
+            batches = [swapped(x, self.layout).shape[1] for x in (image, text)]
+            if batches[0] != batches[1]:
+                raise ValueError(
+                    f"The image has batch size {batches[0]} and the text {batches[1]}, with "
+                    f"sequence_dim={self.sequence_dim}. Give both the same batch and layout."
+                )
+            return held
+
+        def common() -> dict[str, Any]:
+            batch = swapped(image, self.layout).shape[1]
+            return common_facts(image, batch, mask, None, self.image._draws)
+
+        text_axes = TokenAxes(ALONE, ALONE) if self.whole_text else self.token_axes
+        streams = [
+            Stream("image", self.token_axes, partition),
+            Stream("text", text_axes, text_partition),
+        ]
+        return locate(self.parallel, streams, inspect, common)
