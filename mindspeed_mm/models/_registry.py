@@ -26,6 +26,8 @@ ARCHITECTURES: dict[str, str] = {
     "Idefics3ForConditionalGeneration": "smolvlm",
     "SmolVLMForConditionalGeneration": "smolvlm",
     # Diffusion
+    "FluxTransformer2DModel": "flux",
+    "WanTransformer3DModel": "wan",
 }
 
 # transformers' "model_type" of each architecture. A config that names no class means the first.

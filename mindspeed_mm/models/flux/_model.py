@@ -1,0 +1,199 @@
+"""Flux's transformer: a prompt and an image's patches, first as two streams and then as one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm.models._config import ModelConfig
+from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
+from mindspeed_mm.models.common.attention._joint import in_rank_order, joined
+from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
+from mindspeed_mm.models.common.diffusion import DualStreamBlock, SingleStreamBlock
+from mindspeed_mm.models.common.modulation import AdaptiveLayerNorm, Modulation, spread
+from mindspeed_mm.models.common.rotary import RotaryEmbedding
+from mindspeed_mm.parallel import ParallelContext
+
+_TIMESTEP_FEATURES = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class FluxConfig(ModelConfig):
+    """The options of diffusers' FluxTransformer2DModel. The defaults are the 12B model's."""
+
+    patch_size: int = 1
+    in_channels: int = 64
+    out_channels: int | None = None
+    num_layers: int = 19
+    num_single_layers: int = 38
+    attention_head_dim: int = 128
+    num_attention_heads: int = 24
+    joint_attention_dim: int = 4096
+    pooled_projection_dim: int = 768
+    guidance_embeds: bool = False
+    axes_dims_rope: tuple[int, ...] = (16, 56, 56)
+
+    def __post_init__(self) -> None:
+        if sum(self.axes_dims_rope) != self.attention_head_dim:
+            raise ValueError(
+                f"axes_dims_rope={self.axes_dims_rope} must add up to "
+                f"attention_head_dim={self.attention_head_dim}."
+            )
+
+
+class FluxTransformer2DModel(Denoiser):
+    """Predicts the flow of an image's packed latents from a prompt."""
+
+    config: FluxConfig
+    file_names: ClassVar = {
+        "time_embedder": "time_text_embed.timestep_embedder",
+        "guidance_embedder": "time_text_embed.guidance_embedder",
+        "pooled_embedder": "time_text_embed.text_embedder",
+        "modulation_out": "norm_out",
+        **attention_names("attn.image", "attn"),
+        "attn.text.proj_q": "attn.add_q_proj",
+        "attn.text.proj_k": "attn.add_k_proj",
+        "attn.text.proj_v": "attn.add_v_proj",
+        "attn.text.proj_out": "attn.to_add_out",
+        "attn.text.q_norm": "attn.norm_added_q",
+        "attn.text.k_norm": "attn.norm_added_k",
+        "modulation": "norm1",
+        "text_modulation": "norm1_context",
+        "mlp": "ff",
+        "text_mlp": "ff_context",
+    }
+
+    def __init__(self, config: FluxConfig, *, parallel: ParallelContext | None = None) -> None:
+        super().__init__(config, parallel)
+        heads, parallel, dtype = (
+            config.num_attention_heads,
+            self.parallel,
+            self.parallel.params_dtype,
+        )
+        dim = heads * config.attention_head_dim
+        self.rope = RotaryEmbedding(config.axes_dims_rope, interleaved=True, float64_angles=True)
+        self.x_embedder = nn.Linear(config.in_channels, dim, dtype=dtype)
+        self.context_embedder = nn.Linear(config.joint_attention_dim, dim, dtype=dtype)
+        self.time_embedder = TimestepEmbedding(_TIMESTEP_FEATURES, dim, parallel=parallel)
+        if config.guidance_embeds:
+            self.guidance_embedder = TimestepEmbedding(_TIMESTEP_FEATURES, dim, parallel=parallel)
+        self.pooled_embedder = TextEmbedding(
+            config.pooled_projection_dim, dim, "silu", parallel=parallel
+        )
+        self.transformer_blocks = nn.ModuleList(
+            DualStreamBlock(dim, heads, 4 * dim, rope=self.rope, parallel=parallel)
+            for _ in range(config.num_layers)
+        )
+        self.single_transformer_blocks = _SingleBlocks(
+            SingleStreamBlock(dim, heads, 4 * dim, rope=self.rope, parallel=parallel)
+            for _ in range(config.num_single_layers)
+        )
+        self.modulation_out = Modulation(dim, dim, 2, parallel=parallel)
+        self.norm_out = AdaptiveLayerNorm(dim, parallel=parallel)
+        values = config.patch_size**2 * (config.out_channels or config.in_channels)
+        self.proj_out = nn.Linear(dim, values, dtype=dtype)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        pooled_projections: Tensor,
+        timestep: Tensor,
+        img_ids: Tensor,
+        txt_ids: Tensor,
+        guidance: Tensor | None = None,
+        joint_attention_kwargs: Mapping[str, Any] | None = None,
+        controlnet_block_samples: Sequence[Tensor] | None = None,
+        controlnet_single_block_samples: Sequence[Tensor] | None = None,
+        return_dict: bool = True,
+        controlnet_blocks_repeat: bool = False,
+    ) -> DenoiserOutput:
+        """Map [b, s, in_channels] to [b, s, out_channels].
+
+        Args:
+            encoder_hidden_states: [b, t, joint_attention_dim], the prompt.
+            timestep, guidance: [b], in thousands.
+            img_ids, txt_ids: [s, 3] and [t, 3], the tokens' positions.
+            controlnet_block_samples: [b, s, d] each, added to the image after the dual-stream
+                blocks, which share them out in runs or, with `controlnet_blocks_repeat`, in turn.
+            controlnet_single_block_samples: the same for the single-stream blocks, in runs.
+        """
+        config, parallel = self.config, self.parallel
+        dual_samples = controlnet_block_samples or ()
+        single_samples = controlnet_single_block_samples or ()
+        residual = f"b s {self.proj_out.in_features}"
+        sizes = self.check_inputs(
+            hidden_states=(hidden_states, f"b s {config.in_channels}"),
+            encoder_hidden_states=(encoder_hidden_states, f"b t {config.joint_attention_dim}"),
+            pooled_projections=(pooled_projections, f"b {config.pooled_projection_dim}"),
+            timestep=(timestep, "b | 1"),
+            guidance=(guidance, "b | 1"),
+            img_ids=(img_ids, f"s {self.rope.num_axes}"),
+            txt_ids=(txt_ids, f"t {self.rope.num_axes}"),
+            **{
+                f"controlnet_sample_{i}": (sample, residual)
+                for i, sample in enumerate((*dual_samples, *single_samples))
+            },
+        )
+        self._refuse_processor_options("joint_attention_kwargs", joint_attention_kwargs)
+        images, texts = parallel.partition(sizes["s"]), parallel.partition(sizes["t"])
+        image = self.x_embedder(self._own_tokens(hidden_states))
+        text = self.context_embedder(self._own_tokens(encoder_hidden_states))
+        condition = self._condition(timestep, guidance, pooled_projections, image.dtype)
+        precision = torch.promote_types(image.dtype, torch.float32)
+        table = self.rope.table(torch.cat([txt_ids, img_ids]), precision).to(image.device)
+
+        text_table, image_table = (
+            parallel.split_sequence(part, 0, over="cp")
+            for part in table.split([texts.total, images.total])
+        )
+        cuts = {"partition": images, "text_partition": texts}
+        for i, block in enumerate(blocks := self.transformer_blocks):
+            image, text = self._run(block, image, text, condition, image_table, text_table, **cuts)
+            if dual_samples:
+                sample = _sample_for(i, len(blocks), dual_samples, controlnet_blocks_repeat)
+                image = image + self._own_tokens(sample)
+
+        # Each rank joins the tokens that it has. The table follows them, so none need move.
+        x, both, start = torch.cat([text, image]), joined(texts, images), text.shape[0]
+        table = in_rank_order(table, 0, texts, images)
+        table = parallel.split_sequence(table, 0, over="cp", partition=both)
+        for i, block in enumerate(blocks := self.single_transformer_blocks):
+            x = self._run(block, x, condition, table, partition=both)
+            if single_samples:
+                sample = _sample_for(i, len(blocks), single_samples, in_turn=False)
+                x = torch.cat([x[:start], x[start:] + self._own_tokens(sample)])
+
+        scale, shift = spread(self.modulation_out(condition))
+        x = self.proj_out(self.norm_out(x[start:], shift, scale))
+        sample = parallel.gather_sequence(x, 0, partition=images)
+        return DenoiserOutput(sample.transpose(0, 1).contiguous())
+
+    def _condition(
+        self, timestep: Tensor, guidance: Tensor | None, pooled: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        if (guidance is not None) != self.config.guidance_embeds:
+            raise ValueError(
+                f"The config has guidance_embeds={self.config.guidance_embeds}, so guidance "
+                f"must be {'a tensor' if guidance is None else 'None'}."
+            )
+        # Rounded to the model's dtype as in diffusers, whose 16-bit results depend on it.
+        condition = self.time_embedder(timestep.to(dtype) * 1000)
+        if guidance is not None:
+            condition = condition + self.guidance_embedder(guidance.to(dtype) * 1000)
+        return condition + self.pooled_embedder(pooled)
+
+
+class _SingleBlocks(nn.ModuleList):
+    """Files give the parts of these blocks other names than those of the dual-stream blocks."""
+
+    file_names: ClassVar = {"modulation": "norm", **attention_names("attn", "attn")}
+
+
+def _sample_for(block: int, blocks: int, samples: Sequence[Tensor], in_turn: bool) -> Tensor:
+    return samples[block % len(samples) if in_turn else block // math.ceil(blocks / len(samples))]

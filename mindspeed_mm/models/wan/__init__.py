@@ -1,0 +1,5 @@
+"""Wan 2.1, for text-to-video and image-to-video."""
+
+from ._model import WanConfig, WanTransformer3DModel
+
+__all__ = ["WanConfig", "WanTransformer3DModel"]

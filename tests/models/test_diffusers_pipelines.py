@@ -1,0 +1,95 @@
+"""Our transformers in the place of diffusers' own, inside its pipelines."""
+
+import diffusers
+import pytest
+import torch
+from torch.testing import assert_close
+
+from mindspeed_mm.models import from_pretrained
+from tests.models import test_flux, test_wan
+from tests.models.oracle import randomise, run_in
+
+# Loaded before the ranks start, which then need not import them one by one.
+from diffusers import FluxPipeline, WanImageToVideoPipeline, WanPipeline  # isort: skip
+
+NO_ENCODER = {"text_encoder": None, "tokenizer": None}
+
+
+def wan_parts(**changes):
+    vae = diffusers.AutoencoderKLWan(
+        base_dim=3,
+        z_dim=4,
+        dim_mult=[1, 1, 1, 1],
+        num_res_blocks=1,
+        latents_mean=[0.0] * 4,
+        latents_std=[1.0] * 4,
+    )
+    config = test_wan.CONFIG | {"out_channels": 4} | changes
+    transformer = randomise(diffusers.WanTransformer3DModel(**config))
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True
+    )
+    return {"vae": vae, "transformer": transformer, "scheduler": scheduler, **NO_ENCODER}
+
+
+def wan_request(tokens):
+    prompts = {name: torch.randn(1, tokens, 12) for name in ("prompt", "negative_prompt")}
+    return {f"{name}_embeds": x for name, x in prompts.items()} | {"num_frames": 5}
+
+
+def text_to_video():
+    return WanPipeline(**wan_parts()), wan_request(7)
+
+
+def image_to_video():
+    parts = wan_parts(in_channels=12, **test_wan.IMAGE)
+    image = {"image": torch.rand(1, 3, 16, 48), "image_embeds": torch.randn(1, 5, 10)}
+    return _FromEmbeddings(**parts), wan_request(512) | image
+
+
+class _FromEmbeddings(WanImageToVideoPipeline):
+    def check_inputs(self, *args, **kwargs):
+        """The pipeline needs both an image and its embedding, and would refuse to be given both."""
+
+
+def text_to_image():
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=(4,), latent_channels=1, norm_num_groups=1, shift_factor=0.1
+    )
+    pipeline = FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=vae,
+        transformer=randomise(diffusers.FluxTransformer2DModel(**test_flux.CONFIG)),
+        text_encoder_2=None,
+        tokenizer_2=None,
+        **NO_ENCODER,
+    )
+    prompt = {"prompt_embeds": torch.randn(1, 7, 12), "pooled_prompt_embeds": torch.randn(1, 6)}
+    return pipeline, prompt
+
+
+def generate(pipeline, request):
+    pipeline.set_progress_bar_config(disable=True)
+    options = {"height": 16, "width": 48, "num_inference_steps": 2, "output_type": "pt"}
+    return pipeline.to("cpu")(**request, **options, generator=torch.Generator().manual_seed(0))[0]
+
+
+def generate_with_ours(parallel, kind, folder, absent, request):
+    pipeline = kind.from_pretrained(folder, transformer=None, **dict.fromkeys(absent))
+    pipeline.transformer = from_pretrained(folder)
+    return generate(pipeline, request), generate(kind(**pipeline.components), request)
+
+
+@pytest.mark.parametrize(
+    ("make", "layout"),
+    [(text_to_video, {"tp": 2, "cp": 2}), (image_to_video, {}), (text_to_image, {"cp": 2})],
+)
+def test_the_pipeline_gives_the_same_pixels(make, layout, tmp_path):
+    torch.manual_seed(0)
+    pipeline, request = make()
+    pipeline.save_pretrained(tmp_path)
+    absent = [name for name, part in pipeline.components.items() if part is None]
+    expected = generate(pipeline, request)
+    assert expected.std() > 0.01
+    for actual in run_in(layout, generate_with_ours, type(pipeline), tmp_path, absent, request):
+        assert_close(actual, (expected, expected), rtol=1e-4, atol=1e-4)
