@@ -211,6 +211,7 @@ def export(
     *,
     dtype: torch.dtype | None = None,
     rename: Rename | None = None,
+    amend: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
 ) -> None:
     """Write the whole model to one safetensors file, gathering a tensor at a time. A collective.
 
@@ -220,6 +221,7 @@ def export(
         dtype: what to cast floating-point tensors to. None keeps each one's own.
         rename: gives the name in the file for a name in the model; for a fused weight, a list with
             a name per part; None to leave the tensor out.
+        amend: by a name in the model, what turns the whole tensor into the one to write.
     """
     context = context_of(model)
     require_one_stage(context)
@@ -236,7 +238,8 @@ def export(
         specs.update(_lay_out(parts, dtype))
 
     share(group, plan)
-    pieces = _gathered(parts, specs)
+    changes = {state.tensors[name]: change for name, change in (amend or {}).items()}
+    pieces = _gathered(parts, specs, changes)
 
     def write() -> None:
         try:
@@ -276,9 +279,13 @@ def _lay_out(parts: list[_Part], dtype: torch.dtype | None) -> dict[str, Spec]:
     return specs
 
 
-def _gathered(parts: Sequence[_Part], specs: Mapping[str, Spec]) -> Iterator[Tensor]:
+def _gathered(
+    parts: Sequence[_Part],
+    specs: Mapping[str, Spec],
+    changes: Mapping[Held, Callable[[Tensor], Tensor]],
+) -> Iterator[Tensor]:
     for held, run in groupby(parts, key=lambda part: part.held):
-        whole = held.gather()
+        whole = changes[held](held.gather()) if held in changes else held.gather()
         for part in run:
             rows = part.rows.of(whole, 0) if whole.dim() else whole
             yield rows.to(specs[part.stored.key].dtype)
