@@ -95,6 +95,7 @@ def from_config(
         dtype: that of the parameters; the context's `params_dtype` if None.
     """
     parallel = parallel or get_parallel_context()
+    values: Mapping[str, Any]
     if isinstance(config, str | os.PathLike) and not _names_a_file(config):
         where = {"subfolder": subfolder, "revision": revision}
         values = locate(config, host_group(parallel), **where, weights=False).config()

@@ -141,7 +141,8 @@ def _parameters_on_meta() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, torch.random.fork_rng(devices=[]):
         yield
 
 

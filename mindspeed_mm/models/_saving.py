@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from mindspeed_mm.checkpoint import export
 from mindspeed_mm.checkpoint._files import replacing, write_durably
+from mindspeed_mm.checkpoint._model import ModelState
+from mindspeed_mm.models.common.lora import merged_weight
 from mindspeed_mm.parallel.agreement import share
 
 from ._keys import file_keys
@@ -27,7 +31,11 @@ def save_pretrained(model: PretrainedModel, folder: Path, dtype: torch.dtype | N
     if model.generation_config is not None:
         files[GENERATION_CONFIG] = _as_file(model.generation_config)
     files[CONFIG] = _as_file(_config_of(model, dtype or model.dtype))
-    export(folder / f"{stem}.safetensors", model, dtype=dtype, rename=partial(file_keys, model))
+
+    def rename(key: str) -> Sequence[str]:
+        return () if ".adapter." in key else file_keys(model, key)
+
+    export(folder / f"{stem}.safetensors", model, dtype=dtype, rename=rename, amend=_merges(model))
 
     def write_the_rest() -> None:
         if group.rank > 0:
@@ -41,6 +49,23 @@ def save_pretrained(model: PretrainedModel, folder: Path, dtype: torch.dtype | N
                 write_durably(file, [content])
 
     share(group, write_the_rest)
+
+
+def _merges(model: PretrainedModel) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Return what adds each LoRA adapter to the whole weight of its layer. A collective."""
+    state = ModelState(model)
+    aliases = state.aliases()
+    merges: dict[str, Callable[[Tensor], Tensor]] = {}
+    for layer in (key.removesuffix(".adapter.up") for key in state.tensors if ".adapter.up" in key):
+        if len(names := aliases[state.tensors[f"{layer}.weight"]]) > 1:
+            raise ValueError(
+                f"{' and '.join(names)} are tied, so the adapter of {layer} cannot be merged into "
+                "one alone. Give it a copy of its own first, or leave it out of the targets."
+            )
+        up, down = (state.tensors[f"{layer}.adapter.{name}"].gather() for name in ("up", "down"))
+        scale: Any = model.get_submodule(f"{layer}.adapter").scale
+        merges[f"{layer}.weight"] = partial(merged_weight, up=up, down=down, scale=scale)
+    return merges
 
 
 def _as_file(values: dict[str, Any]) -> bytes:

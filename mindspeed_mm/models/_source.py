@@ -6,7 +6,8 @@ import codecs
 import os
 import re
 import socket
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from ._config import read_json
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHT_STEMS = {"transformers": "model", "diffusers": "diffusion_pytorch_model"}
+_SINGLE_FILES = [f"{stem}.safetensors" for stem in WEIGHT_STEMS.values()]
+_INDEXES = [f"{file}.index.json" for file in _SINGLE_FILES]
 # What tokenizers and processors read. It travels with the weights.
 _COMPANIONS = (
     "added_tokens.json",
@@ -52,11 +55,11 @@ class Source:
 
     def weights(self) -> Path:
         """Return the one safetensors file, or the index of many."""
-        for name in _weight_files():
+        for name in (names := _SINGLE_FILES + _INDEXES):
             if (self.folder / name).is_file():
                 return self.folder / name
         raise FileNotFoundError(
-            f"{self.folder} has none of {', '.join(_weight_files())}. Only safetensors are read: "
+            f"{self.folder} has none of {', '.join(names)}. Only safetensors are read: "
             "load other weights with transformers or diffusers, and call save_pretrained there."
         )
 
@@ -64,10 +67,6 @@ class Source:
         paths = (path for pattern in _COMPANIONS for path in self.folder.glob(pattern))
         # transformers cannot read a file that starts with a byte order mark.
         return {p.name: p.read_bytes().removeprefix(codecs.BOM_UTF8) for p in paths if p.is_file()}
-
-
-def _weight_files() -> list[str]:
-    return [f"{stem}.safetensors{s}" for stem in WEIGHT_STEMS.values() for s in ("", ".index.json")]
 
 
 def locate(
@@ -131,30 +130,45 @@ def _once_per_host(group: Group, hosts: list[str], download: Callable[[], str]) 
 def _download(name: str, subfolder: str | None, revision: str | None, weights: bool) -> str:
     """Fetch one model's files, and none of the other models and formats in its repository."""
     configs = [Path(folder, CONFIG).as_posix() for folder in _subfolders(subfolder)]
-    root = _snapshot(name, revision, [*configs, "model_index.json"])
-    if weights:
-        folder = _model_folder(root, subfolder)
+    root = _snapshot(name, revision, [*configs, "model_index.json"], quiet=True)
+    if not weights:
+        return str(root)
+    folder = _model_folder(root, subfolder)
 
-        def fetch(*files: str) -> None:
-            below = folder.relative_to(root)
-            _snapshot(name, root.name, [(below / file).as_posix() for file in files])
+    def fetch(files: Iterable[str], quiet: bool) -> None:
+        paths = [(folder / file).relative_to(root).as_posix() for file in files]
+        _snapshot(name, root.name, paths, quiet)
 
-        fetch(*_weight_files(), *_COMPANIONS, GENERATION_CONFIG)
-        if (index := Source(folder).weights()).suffix == ".json":
-            fetch(*set(read_json(index).get("weight_map", {}).values()))
+    fetch([*_INDEXES, *_COMPANIONS, GENERATION_CONFIG], quiet=True)
+    if index := next((folder / file for file in _INDEXES if (folder / file).exists()), None):
+        shards = set(read_json(index).get("weight_map", {}).values())
+        fetch(shards, quiet=all((folder / file).exists() for file in shards))
+    else:
+        fetch(_SINGLE_FILES, quiet=any((folder / file).exists() for file in _SINGLE_FILES))
     return str(root)
 
 
-def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _snapshot(name: str, revision: str | None, patterns: list[str], quiet: bool) -> Path:
     try:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import tqdm
     except ImportError as error:
         raise ModuleNotFoundError(
             f"{name} is no folder, and names on the hub need `pip install mindspeed-mm[hub]`.",
             name="huggingface_hub",
         ) from error
+
+    class NoBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    options: dict[str, Any] = {"revision": revision, "tqdm_class": NoBar if quiet else None}
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, **options))
     except (OSError, ValueError) as error:
         reason = " ".join(str(error).split())
+        if cached := getattr(error, "snapshot_path", None):
+            # Offline, with a part of the files. Whatever is needed and missing raises later.
+            warnings.warn(reason, stacklevel=2)
+            return Path(cached)
         raise OSError(f"{name} is no folder, and the hub did not supply it: {reason}") from error

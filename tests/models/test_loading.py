@@ -12,10 +12,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from transformers import AutoModel, LlamaConfig, LlamaForCausalLM, ViTConfig, ViTModel
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    ViTConfig,
+    ViTModel,
+)
 
 from mindspeed_mm.checkpoint import full_state_dict
 from mindspeed_mm.models import from_config, from_pretrained, from_transformers
+from mindspeed_mm.models.common.lora import add_lora
+from mindspeed_mm.parallel import get_parallel_context
 from mindspeed_mm.testing import run_ranks
 from tests.models.oracle import Oracle
 from tests.processes import environment
@@ -27,6 +36,12 @@ SIZES = {
     "num_hidden_layers": 2,
 }
 VIT = SIZES | {"model_type": "vit", "image_size": 8, "patch_size": 4}
+TOWERS = {
+    "vision_config": SIZES | {"image_size": 8, "patch_size": 4},
+    "text_config": SIZES | {"vocab_size": 11},
+}
+SIGLIP = TOWERS | {"model_type": "siglip"}
+SMOLVLM = TOWERS | {"model_type": "smolvlm", "tie_word_embeddings": True}
 PIXELS = torch.linspace(-1, 1, 384).view(2, 3, 8, 8)
 IDS = torch.tensor([[3, 1, 4, 1, 5]])
 
@@ -204,6 +219,43 @@ def test_saving_over_the_source_keeps_the_tokenizer_and_drops_old_shards(llama, 
         assert_is(llama, LlamaForCausalLM.from_pretrained(tmp_path / name), IDS)
 
 
+@pytest.mark.parametrize("sharded", [False, True], ids=["plain", "fully_shard"])
+def test_adapters_are_merged_in_the_export_alone(llama, tmp_path, sharded):
+    def adapt(parallel, source, target):
+        model = from_pretrained(source)
+        add_lora(model, rank=2, alpha=6, targets=["proj_qkv", "proj_out", "net.*"])
+        noise = {k: torch.randn(x.shape) for k, x in full_state_dict(model).items() if ".up" in k}
+        model.load_state_dict(noise, strict=False)
+        if sharded:
+            parallel.fully_shard(model)
+        before = model(IDS).logits.detach()
+        model.save_pretrained(target)
+        assert torch.equal(model(IDS).logits, before)
+        return before
+
+    expected = run_ranks(adapt, llama.folder, tmp_path, tp=2, cp=2)[0]
+    assert not torch.allclose(expected, llama.model(IDS).logits, atol=0.1)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert exported.config.architectures == ["LlamaForCausalLM"]
+    torch.testing.assert_close(exported(IDS).logits, expected)
+
+
+def test_an_adapter_on_a_tied_head_is_not_dropped(llama, tmp_path):
+    model = llama.load()
+    add_lora(model, targets="lm_head")
+    with pytest.raises(ValueError, match=r"lm_head\.weight are tied"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("config", [VIT, SIGLIP, SMOLVLM], ids=lambda config: config["model_type"])
+def test_a_meta_model_materialises_to_the_same_weights(config):
+    torch.manual_seed(3)
+    expected = from_config(config).state_dict()
+    torch.manual_seed(3)
+    model = get_parallel_context().materialize(from_config(config, device="meta"))
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
 def test_fresh_weights_do_not_depend_on_the_layout(llama):
     def fresh(parallel, config):
         torch.manual_seed(3)
@@ -276,7 +328,7 @@ def test_folders_need_none_of_the_other_libraries(vit):
 def fake_hub(repository, cache, seconds=0):
     """Stand in for `snapshot_download`, and note who asks for a download."""
 
-    def snapshot_download(name, *, revision, allow_patterns):
+    def snapshot_download(name, *, revision, allow_patterns, tqdm_class):
         assert name == "someone/model"
         time.sleep(seconds)
         (cache / f"asked by {torch.distributed.get_rank()}").touch()
@@ -299,7 +351,7 @@ def test_one_rank_downloads_just_what_is_needed(vit, tmp_path):
     cache.mkdir()
 
     def load(parallel):
-        with mock.patch("huggingface_hub.snapshot_download", fake_hub(repository, cache, 0.4)):
+        with mock.patch("huggingface_hub.snapshot_download", fake_hub(repository, cache, 0.3)):
             return from_pretrained("someone/model")(PIXELS)[0].detach()
 
     for output in run_ranks(load, tp=2, cp=2):

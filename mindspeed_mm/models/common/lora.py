@@ -101,12 +101,17 @@ def merge_lora(model: nn.Module) -> list[str]:
             "too. Give it a copy of its own first, or leave it out of the targets."
         )
     for linear, adapter in adapted.values():
-        wide = torch.promote_types(linear.weight.dtype, torch.float32)
-        with torch.autocast(linear.weight.device.type, enabled=False):
-            linear.weight += adapter.up.to(wide) @ adapter.down.to(wide) * adapter.scale
+        linear.weight.copy_(merged_weight(linear.weight, adapter.up, adapter.down, adapter.scale))
         del linear.adapter  # a registered None would let load_state_dict pass over its keys
         linear.adapter = None
     return list(adapted)
+
+
+def merged_weight(weight: Tensor, up: Tensor, down: Tensor, scale: float) -> Tensor:
+    """Return `weight + scale * up @ down` in at least float32."""
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    with torch.autocast(weight.device.type, enabled=False):
+        return torch.addmm(weight.to(wide), up.to(wide), down.to(wide), alpha=scale)
 
 
 def _linears(model: nn.Module) -> dict[str, _ParallelLinear]:
