@@ -10,9 +10,11 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from mindspeed_mm.models.common.tiles import set_tile_tokens
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.layer import ParallelLayer
 
+from ._blocks import Blocks
 from ._config import ModelConfig
 from ._inputs import check_inputs
 from ._keys import matches
@@ -97,6 +99,34 @@ class PretrainedModel(ParallelLayer):
             dtype: what to convert the weights to. None keeps theirs.
         """
         save_pretrained(self, Path(folder).expanduser(), dtype)
+
+    def gradient_checkpointing_enable(self, *, keep_attention: bool = False) -> None:
+        """Run each block again in backward, instead of saving its activations.
+
+        Args:
+            keep_attention: whether to save one more activation a block, and skip attention then.
+        """
+        for blocks in self._block_lists():
+            blocks.recomputes, blocks.keep_attention = True, keep_attention
+
+    def gradient_checkpointing_disable(self) -> None:
+        for blocks in self._block_lists():
+            blocks.recomputes = False
+
+    # The names in diffusers
+    enable_gradient_checkpointing = gradient_checkpointing_enable
+    disable_gradient_checkpointing = gradient_checkpointing_disable
+
+    @property
+    def is_gradient_checkpointing(self) -> bool:
+        return any(blocks.recomputes for blocks in self._block_lists())
+
+    def _block_lists(self) -> list[Blocks]:
+        return [module for module in self.modules() if isinstance(module, Blocks)]
+
+    def set_tile_tokens(self, tile_tokens: int | None) -> None:
+        """Compute feed-forwards and the loss on this many tokens at a time, or with None on all."""
+        set_tile_tokens(self, tile_tokens)
 
     @property
     def dtype(self) -> torch.dtype:

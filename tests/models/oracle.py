@@ -8,10 +8,11 @@ import skimage.data
 import torch
 import torch.distributed as dist
 from PIL import Image
+from torch import nn
 
 from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.models._keys import file_keys
-from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.parallel.sharding import named_shards
 from mindspeed_mm.testing import run_ranks
 from mindspeed_mm.testing._compare import assert_no_complaints, compare, typical_size
@@ -20,6 +21,13 @@ LAYOUTS = {
     "one_device": {},
     "tp2_cp2": {"tp": 2, "cp": 2},
     "cp3": {"cp": 3},
+    "ring3": {"cp": 3, "context_parallel_algo": "megatron_cp_algo"},
+    "hybrid4": {
+        "cp": 4,
+        "context_parallel_algo": "hybrid_cp_algo",
+        "ulysses_degree_in_cp": 2,
+        "schedule": Schedule(overlap=True),
+    },
 }
 layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS.keys())
 
@@ -55,6 +63,27 @@ class Oracle:
         expected = {k: x.detach() for k, x in outputs.items()}
         gradients = _input_gradients(leaves) | self._gradients_by_our_keys(ours)
         run_in(layout, _compare, self.folder, inputs, keep, upstream, expected, gradients)
+
+    def assert_recomputes(self, **inputs):
+        """Each block runs twice under the switch, and the gradients stay the same."""
+        model, runs = self.load().train(), []
+        blocks = [b for each in model.modules() if isinstance(each, nn.ModuleList) for b in each]
+        blocks = [block for block in blocks if hasattr(block, "attn")]
+        for block in blocks:
+            block.register_forward_pre_hook(lambda block, _: runs.append(block))
+
+        def gradients():
+            runs.clear()
+            model.zero_grad()
+            model(**inputs)[0].square().mean().backward()
+            return [_gradient(parameter) for parameter in model.parameters()]
+
+        expected = gradients()
+        assert blocks and len(runs) == len(blocks)
+        for keep_attention in (False, True):
+            model.gradient_checkpointing_enable(keep_attention=keep_attention)
+            torch.testing.assert_close(gradients(), expected)
+            assert len(runs) == 2 * len(blocks)
 
     def _gradients_by_our_keys(self, ours):
         theirs = self.model.state_dict(keep_vars=True)

@@ -105,6 +105,10 @@ def test_other_calls_match_transformers(tiny, inputs):
     tiny.assert_matches({"tp": 2, "cp": 2}, **inputs)
 
 
+def test_recomputation(tiny):
+    tiny.assert_recomputes(**ONE_IMAGE)
+
+
 def test_golden(tiny, golden):
     tiny.assert_golden(golden, **ONE_IMAGE)
 

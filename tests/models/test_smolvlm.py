@@ -121,6 +121,10 @@ def test_truncated_image_tokens_raise_on_every_rank(idefics):
     run_ranks(call, idefics.folder, batch(), tp=2, cp=2)
 
 
+def test_recomputation(smolvlm):
+    smolvlm.assert_recomputes(**labelled())
+
+
 def test_golden(smolvlm, golden):
     smolvlm.assert_golden(golden, **{name: x[:1] for name, x in batch().items()})
 

@@ -55,6 +55,10 @@ def test_regression_and_multi_label_losses(tmp_path_factory, count, labels):
     oracle.assert_matches({}, pixel_values=images(), labels=torch.tensor(labels))
 
 
+def test_recomputation(bare):
+    bare.assert_recomputes(pixel_values=images())
+
+
 def test_golden(bare, golden):
     bare.assert_golden(golden, pixel_values=images())
 

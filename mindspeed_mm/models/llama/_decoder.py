@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models.common.attention._masks import CumulativeLengths
 from mindspeed_mm.models.common.attention._parallel import KeyValueCache
 from mindspeed_mm.models.common.normalize import RMSNorm
@@ -36,7 +37,7 @@ class Decoder(ParallelLayer):
         self.embed_tokens = VocabParallelEmbedding(
             config.vocab_size, config.hidden_size, config.pad_token_id, **self.layer_options
         )
-        self.layers = nn.ModuleList(
+        self.layers = Blocks(
             TransformerLayer(
                 config.hidden_size,
                 config.num_attention_heads,
@@ -85,6 +86,6 @@ class Decoder(ParallelLayer):
         else:
             x = split(tokens, 0, partition=partition).contiguous()
         table = self.rope.table(split(positions, 0, "cp", partition=partition), x.dtype)
-        for layer in self.layers:
+        for layer in self.layers.calls():
             x = layer(x, mask, table, cu_seqlens=cu_seqlens, cache=cache, partition=partition)
         return self.norm(x)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models.common.merging import PatchMerger
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
@@ -38,7 +39,7 @@ class VisionTower(ParallelLayer):
         self.patch_embed = PatchEmbedding(
             config.in_channels, config.hidden_size, patch, bias=False, parallel=self.parallel
         )
-        self.blocks = nn.ModuleList(
+        self.blocks = Blocks(
             TransformerLayer(
                 config.hidden_size,
                 config.num_heads,
@@ -77,7 +78,7 @@ class VisionTower(ParallelLayer):
         x = self.patch_embed(own.to(dtype))[:, None]
         coordinates = parallel.split_sequence(windows.coordinates, 0, "cp", partition=partition)
         table = self.rope.table(coordinates.to(device), torch.promote_types(dtype, torch.float32))
-        for index, block in enumerate(self.blocks):
+        for index, block in enumerate(self.blocks.calls()):
             whole_frames = index in config.fullatt_block_indexes
             borders = windows.frame_borders if whole_frames else windows.window_borders
             x = block(x, None, table, cu_seqlens=borders, partition=partition)

@@ -7,9 +7,12 @@ from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
+from mindspeed_mm import backends
 from mindspeed_mm.models._base import PretrainedModel
+from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._inputs import hidden_keys
 from mindspeed_mm.models._outputs import PooledOutput
 from mindspeed_mm.models._positions import LearnedGrid
@@ -55,7 +58,7 @@ class _Tower(PretrainedModel):
     def __init__(self, config: EncoderConfig, parallel: ParallelContext | None) -> None:
         super().__init__(config, parallel)
         dim, eps = config.hidden_size, config.layer_norm_eps
-        self.layers = nn.ModuleList(
+        self.layers = Blocks(
             TransformerLayer(
                 dim,
                 config.num_attention_heads,
@@ -73,7 +76,7 @@ class _Tower(PretrainedModel):
         """Run the layers on [b, s, d], whole before and after. `mask` is True on padding."""
         partition = self.parallel.partition(embeddings.shape[1])
         x = self.parallel.split_sequence(embeddings.transpose(0, 1), 0).contiguous()
-        for layer in self.layers:
+        for layer in self.layers.calls():
             x = layer(x, mask, partition=partition)
         x = self.parallel.gather_sequence(self.norm(x), 0, partition=partition)
         return x.transpose(0, 1).contiguous()
@@ -82,12 +85,22 @@ class _Tower(PretrainedModel):
 class _AttentionPool(nn.Module):
     """One learned query reads all patches. It is too little work to share out."""
 
+    file_names: ClassVar = {
+        "in_proj.weight": "attention.in_proj_weight",
+        "in_proj.bias": "attention.in_proj_bias",
+        "out_proj": "attention.out_proj",
+        "fc1": "mlp.fc1",
+        "fc2": "mlp.fc2",
+    }
+
     def __init__(self, config: SiglipVisionConfig, parallel: ParallelContext) -> None:
         super().__init__()
         eps, dtype = config.layer_norm_eps, parallel.params_dtype
-        dim, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
+        dim, inner = config.hidden_size, config.intermediate_size
+        self.num_heads = config.num_attention_heads
         self.probe = nn.Parameter(torch.empty(1, 1, dim, dtype=dtype))
-        self.attention = nn.MultiheadAttention(dim, heads, batch_first=True, dtype=dtype)
+        self.in_proj = nn.Linear(dim, 3 * dim, dtype=dtype)
+        self.out_proj = nn.Linear(dim, dim, dtype=dtype)
         self.layernorm = normalize(dim, eps=eps, norm_type="layernorm", parallel=parallel)
         self.fc1 = nn.Linear(dim, inner, dtype=dtype)
         self.activation = get_activation_layer(config.hidden_act)()
@@ -99,7 +112,12 @@ class _AttentionPool(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         probe = self.probe.expand(len(patches), -1, -1)
-        x = self.attention(probe, patches, patches, need_weights=False)[0][:, 0]
+        parts = self.in_proj.weight.chunk(3), self.in_proj.bias.chunk(3)
+        q, k, v = (
+            rearrange(F.linear(x, weight, bias), "b s (h e) -> s b h e", h=self.num_heads)
+            for x, weight, bias in zip((probe, patches, patches), *parts, strict=True)
+        )
+        x = self.out_proj(backends.attention(q, k, v)[0].flatten(1))
         return x + self.fc2(self.activation(self.fc1(self.layernorm(x))))
 
 
@@ -113,8 +131,6 @@ class SiglipVisionModel(_Tower):
         "": ("", "vision_model"),
         "patch_embedding": "embeddings.patch_embedding",
         "norm": "post_layernorm",
-        "head.fc1": "head.mlp.fc1",
-        "head.fc2": "head.mlp.fc2",
     }
 
     def __init__(

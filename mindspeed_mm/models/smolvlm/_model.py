@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ class _VisionTower(SiglipVisionModel):
 def _stretched(is_real: Tensor, side: int) -> Tensor:
     """Spread the real patches of one axis, [n, patches], over `side` learned positions."""
     # Not in integers: the weights were trained with the borders as float32 rounds them.
-    floats = {"dtype": torch.float32, "device": is_real.device}
+    floats: dict[str, Any] = {"dtype": torch.float32, "device": is_real.device}
     step = is_real.sum(1, keepdim=True).float().reciprocal()
     fractions = torch.arange(is_real.shape[1], **floats) * step
     borders = torch.arange(1 / side, 1, 1 / side, **floats)[: side - 1]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindspeed_mm.models._base import PretrainedModel
+from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._inputs import hidden_keys
 from mindspeed_mm.models._outputs import Logits, LossAndLogits, PooledOutput
@@ -99,7 +100,7 @@ class ViTModel(PretrainedModel):
         self.cls_token = nn.Parameter(torch.empty(1, 1, dim, dtype=dtype))
         self.positions = nn.Parameter(torch.empty(1, 1 + self.positioning.count, dim, dtype=dtype))
         self.dropout = Dropout(config.hidden_dropout_prob, **self.layer_options)
-        self.layers = nn.ModuleList(
+        self.layers = Blocks(
             TransformerLayer(
                 dim,
                 config.num_attention_heads,
@@ -142,7 +143,7 @@ class ViTModel(PretrainedModel):
 
         mask, partition = hidden_keys(attention_mask), self.parallel.partition(len(x))
         x = self.dropout(self.parallel.split_sequence(x, 0), partition=partition)
-        for layer in self.layers:
+        for layer in self.layers.calls():
             x = layer(x, mask, partition=partition)
         x = self.parallel.gather_sequence(self.norm(x), 0, partition=partition)
 
