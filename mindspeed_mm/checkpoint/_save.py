@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -24,28 +24,6 @@ from ._folder import Draft, data_file
 from ._model import ModelState, context_of, layout_of, listed, require_one_stage
 from ._optimizer import Optimizers, as_list, encode_optimizer
 from ._values import Encoder, undivided_tensors
-
-
-@overload
-def save(
-    path: PathLike,
-    model: nn.Module,
-    optimizer: Optimizers = None,
-    *,
-    extra: Any = None,
-    background: Literal[True],
-) -> BackgroundSave: ...
-
-
-@overload
-def save(
-    path: PathLike,
-    model: nn.Module,
-    optimizer: Optimizers = None,
-    *,
-    extra: Any = None,
-    background: bool = False,
-) -> BackgroundSave | None: ...
 
 
 def save(
