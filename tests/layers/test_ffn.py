@@ -43,6 +43,16 @@ def test_any_width_and_length_match_one_device(activation, width, tokens, dim, s
     assert_matches_one_device(build, x, dim, **EXACT, **layout)
 
 
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+def test_dropout_is_that_of_one_device(sequence_parallel):
+    build, x = (
+        partial(FeedForward, 6, dropout=0.5, inner_dim=7, final_dropout=True),
+        torch.randn(5, 2, 6),
+    )
+    layout = {"tp": 2, "cp": 2, "sequence_parallel": sequence_parallel}
+    assert (assert_matches_one_device(build, x, 0, **EXACT, **layout) == 0).any()
+
+
 def test_swiglu_uses_the_fused_npu_operator():
     layer, x = FeedForward(8, activation_fn="swiglu"), torch.randn(3, 2, 8)
     with stand_in("npu") as calls:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.models.common.tiles import set_tile_tokens
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
+from mindspeed_mm.parallel import Schedule
 from mindspeed_mm.testing import run_ranks
 
 
@@ -64,10 +65,16 @@ def _tiles_change_nothing(parallel, length):
         assert_close(_step(model, x, labels, recompute=recompute), expected)
 
 
+LAYOUTS = {
+    "one_device": {},
+    "tp2_cp2": {"tp": 2, "cp": 2},
+    "no_sp": {"tp": 2, "cp": 2, "sequence_parallel": False},
+    "overlap": {"tp": 2, "schedule": Schedule(overlap=True, keep_gathered_input=False)},
+}
+
+
 @pytest.mark.parametrize("length", [13, 1])
-@pytest.mark.parametrize(
-    "layout", [{}, {"tp": 2, "cp": 2}, {"tp": 2, "cp": 2, "sequence_parallel": False}], ids=str
-)
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_tiles_change_no_number(layout, length):
     run_ranks(_tiles_change_nothing, length, **layout)
 
@@ -101,6 +108,21 @@ def test_wide_tensors_exist_for_one_tile_at_a_time(sizes, recompute):
 
     for whole, tiled in run_ranks(lambda parallel: list(peaks(parallel)), tp=2):
         assert tiled < whole / 8
+
+
+def test_fsdp_allows_unequal_numbers_of_tiles_unless_it_gathers_for_each():
+    def check(parallel):
+        length = 3 + 6 * parallel.dp_rank
+        model, split_up = parallel.fully_shard(Predictor(7, 5)), Predictor(7, 5)
+        x, labels = torch.randn(2, length, 4), torch.randint(5, (2, length))
+        expected = _step(model, x, labels)
+        set_tile_tokens(model, 4)
+        assert_close(_step(model, x, labels)[:2], expected[:2])
+        set_tile_tokens(parallel.fully_shard(split_up, [split_up.head]), 4)
+        with pytest.raises(ValueError, match="Head is called once per tile"):
+            split_up(x, labels)
+
+    run_ranks(check, dp=2, timeout=60)
 
 
 def test_what_cannot_be_tiled_is_refused():

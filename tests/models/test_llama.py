@@ -61,8 +61,8 @@ def test_logits_of_a_padded_batch_match_transformers(tiny, layout):
 
 
 @layouts
-def test_the_loss_matches_transformers(tiny, layout):
-    tiny.assert_matches(layout, **PADDED, labels=LABELS)
+def test_the_loss_matches_transformers(llama, layout):
+    llama.assert_matches(layout, **PADDED, labels=LABELS)
 
 
 JUMPS = torch.tensor([[*range(7), 0, *range(3)], list(range(11)), [*range(2), *range(9)]])

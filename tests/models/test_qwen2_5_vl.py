@@ -3,10 +3,13 @@ import torch
 from torch.testing import assert_close
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
+from mindspeed_mm.checkpoint import full_gradients
 from mindspeed_mm.models import from_config, from_pretrained
+from mindspeed_mm.models.common.tiles import set_tile_tokens
 from mindspeed_mm.testing import run_ranks
 from tests.models.cache import GrowingCache
-from tests.models.oracle import Oracle, layouts
+from tests.models.oracle import Oracle, layouts, run_in
+from tests.stand_ins import stand_in
 
 IMAGE, VIDEO = 36, 35
 TOKEN_IDS = {
@@ -107,6 +110,30 @@ def test_other_calls_match_transformers(tiny, inputs):
 
 def test_recomputation(tiny):
     tiny.assert_recomputes(**ONE_IMAGE)
+
+
+def _gradients(parallel, folder, save_memory):
+    model = from_pretrained(folder)
+    if save_memory:
+        set_tile_tokens(model, 8)
+        parallel.fully_shard(model)
+    model(**MIXED, labels=LABELS).loss.backward()
+    parallel.reduce_gradients(model)
+    return full_gradients(model)
+
+
+def test_fsdp_and_tiles_leave_the_gradients_as_they_are(tiny):
+    expected = run_in({}, _gradients, tiny.folder, False)[0]
+    assert_close(run_ranks(_gradients, tiny.folder, True, tp=2, cp=2)[0], expected)
+
+
+def test_the_model_runs_on_the_fused_npu_operators(tiny):
+    model = tiny.load()
+    with stand_in("npu") as calls:
+        fused = model(**ONE_IMAGE).logits
+    operators = {"npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul", "npu_swiglu"}
+    assert {call.op for call in calls} == operators
+    assert_close(fused, model(**ONE_IMAGE).logits, atol=1e-4, rtol=0)
 
 
 def test_golden(tiny, golden):

@@ -15,7 +15,7 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from .activations import ACTIVATIONS, get_activation_layer
 from .dropout import Dropout
 from .linear import ColumnParallelLinear, RowParallelLinear
-from .tiles import check_tile_tokens, count_tiles, run_tile, split_tiles
+from .tiles import check_repeatable, check_tile_tokens, count_tiles, run_tile, split_tiles
 
 __all__ = ["FeedForward"]
 
@@ -57,17 +57,15 @@ class FeedForward(ParallelLayer):
         super().__init__(parallel, sequence_parallel, sequence_dim)
         inner_dim = int(dim * mult) if inner_dim is None else inner_dim
         options = self.layer_options
-        widen = _Widen(dim, inner_dim, activation_fn, bias, options)
+        if inner_dim < 1:
+            raise ValueError(f"The inner width {inner_dim} must be positive.")
         features = Partition.balanced(inner_dim, self.parallel.tp_size)
-        self.net = nn.ModuleList(
-            [
-                widen,
-                # The inner activation covers the whole CP chunk.
-                Dropout(
-                    dropout, feature_partition=features, **options | {"sequence_parallel": False}
-                ),
-                RowParallelLinear(inner_dim, dim if dim_out is None else dim_out, bias, **options),
-            ]
+        on_whole_chunk = options | {"sequence_parallel": False}
+        # No ModuleList, whose entries `fully_shard` takes for blocks.
+        self.net = nn.Sequential(
+            _Widen(dim, features, activation_fn, bias, options),
+            Dropout(dropout, feature_partition=features, **on_whole_chunk),
+            RowParallelLinear(inner_dim, dim if dim_out is None else dim_out, bias, **options),
         )
         if final_dropout:
             self.net.append(Dropout(dropout, **options))
@@ -112,6 +110,7 @@ class FeedForward(ParallelLayer):
 
     def _check_tiles(self) -> None:
         check_tile_tokens(self.tile_tokens)
+        check_repeatable(self.net)
         if self.training and self.net[1].p:
             raise ValueError(
                 f"tile_tokens={self.tile_tokens} cannot go with dropout={self.net[1].p}: the mask "
@@ -123,19 +122,18 @@ class _Widen(nn.Module):
     """The first linear layer and its activation."""
 
     def __init__(
-        self, dim: int, inner_dim: int, activation: str, bias: bool, options: dict[str, Any]
+        self, dim: int, features: Partition, activation: str, bias: bool, options: dict[str, Any]
     ) -> None:
         super().__init__()
         if activation not in _GATES and activation not in ACTIVATIONS:
             raise ValueError(
                 f"activation_fn={activation!r} must be one of {[*_GATES, *ACTIVATIONS]}."
             )
-        if inner_dim < 1:
-            raise ValueError(f"The inner width {inner_dim} must be positive.")
         self.activation_fn, self.gated = activation, activation in _GATES
         self.activation = get_activation_layer(_GATES.get(activation, activation))()
-        parts = [Partition.balanced(inner_dim, options["parallel"].tp_size)] * (1 + self.gated)
-        self.proj = ColumnParallelLinear(dim, inner_dim * len(parts), bias, parts=parts, **options)
+        parts = [features] * (2 if self.gated else 1)
+        width = features.total * len(parts)
+        self.proj = ColumnParallelLinear(dim, width, bias, parts=parts, **options)
 
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         inner = self.proj(x, partition=partition)

@@ -35,6 +35,16 @@ def check_tile_tokens(tile_tokens: int | None) -> None:
         raise ValueError(f"tile_tokens={tile_tokens!r} must be 1 or more, or None for no tiles.")
 
 
+def check_repeatable(module: nn.Module) -> None:
+    """FSDP gathers a unit at each call, so ranks with unequal numbers of tiles would hang."""
+    for unit in module.modules():
+        if hasattr(unit, "unshard"):
+            raise ValueError(
+                f"{type(unit).__name__} is called once per tile, so it cannot be an FSDP unit of "
+                "its own. Leave it out of fully_shard's blocks, or set tile_tokens=None."
+            )
+
+
 def count_tiles(tokens: int, tile_tokens: int) -> int:
     """A rank without tokens runs one empty tile, so that its weights still get a gradient."""
     return max(-(-tokens // tile_tokens), 1)

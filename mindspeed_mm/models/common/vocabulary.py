@@ -23,7 +23,7 @@ from mindspeed_mm.random._weights import init_normal_
 
 from .linear import ColumnParallelLinear
 from .normalize import at_least_float32
-from .tiles import check_tile_tokens, count_tiles, run_tile, split_tiles
+from .tiles import check_repeatable, check_tile_tokens, count_tiles, run_tile, split_tiles
 
 __all__ = ["VocabParallelEmbedding", "VocabParallelHead", "vocab_parallel_cross_entropy"]
 
@@ -192,6 +192,7 @@ class VocabParallelHead(ColumnParallelLinear):
 
         if self.tile_tokens is None:
             return summed(x, labels)
+        check_repeatable(self)
         count = count_tiles(len(labels), self.tile_tokens)
         tiles = zip(*(split_tiles(t, 0, count) for t in (x, labels)), strict=True)
         return torch.stack([run_tile(summed, *tile) for tile in tiles]).sum()

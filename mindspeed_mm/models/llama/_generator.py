@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._inputs import has_values, hidden_keys
+from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention._parallel import KeyValueCache
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 
@@ -136,8 +137,9 @@ class TextGenerator(PretrainedModel):
             return mask
         visible = ~mask if mask.dtype == torch.bool else mask > -1e3
         visible = visible.expand(-1, -1, mask.shape[-1], -1)
-        windows = {layer.attn.sliding_window for layer in self.decoder.layers} - {None}
-        if visible.triu(1).any() or (windows and visible.tril(-min(windows)).any()):
+        layers = (m for m in self.decoder.modules() if isinstance(m, ParallelAttention))
+        window = min(layer.sliding_window or mask.shape[-1] for layer in layers)
+        if visible.triu(1).any() or visible.tril(-window).any():
             raise ValueError(
                 "The 4-D attention_mask shows a query a later key, or one beyond its sliding "
                 "window, which this decoder never attends to. Hide those, or pass a 2-D mask."

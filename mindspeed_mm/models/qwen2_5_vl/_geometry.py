@@ -82,9 +82,8 @@ def row_positions(kinds: Sequence[int], offsets: Mapping[int, Iterator[Tensor]])
     while index < len(kinds):
         kind = kinds[index]
         run = next((i for i in range(index, len(kinds)) if kinds[i] != kind), len(kinds)) - index
-        if kind == 0:
-            piece = torch.arange(run, device="cpu").expand(3, -1)
-        elif (piece := next(offsets[kind], None)) is None or piece.shape[1] > run:
+        piece = next(offsets[kind], None) if kind else torch.arange(run, device="cpu").expand(3, -1)
+        if piece is None or piece.shape[1] > run:
             raise ValueError(
                 f"The prompt has {run} image or video tokens in a row from token {index}, but the "
                 f"next grid makes {0 if piece is None else piece.shape[1]}. Use the model's own "
