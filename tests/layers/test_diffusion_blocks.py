@@ -116,3 +116,14 @@ def test_one_graph_serves_every_length(block):
         assert len(graphs) == 1
 
     run_ranks(check, tp=2, cp=2)
+
+
+def test_dropout_is_the_same_in_every_layout():
+    def check(parallel):
+        image, text = torch.randn(2, 7, 24), torch.randn(2, 3, 24)
+        dit = partial(DiTBlock, 24, 3, 13, dropout=0.3, sequence_dim=1)
+        matches(dit, (image, text, torch.randn(2, 6, 24)), 1)
+        dual = partial(DualStreamBlock, 24, 3, 13, dropout=0.3, sequence_dim=1)
+        matches(dual, (image, text, torch.randn(2, 24)), {0: 1, 1: 1})
+
+    run_ranks(check, tp=2, cp=2)
