@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor, nn
-
-from mindspeed_mm.parallel import recompute
+from torch import Tensor
 
 from ._base import PretrainedModel
 
@@ -37,23 +35,10 @@ class Denoiser(PretrainedModel):
     """A diffusion transformer. Inside, its tokens are [s, b, d]."""
 
     library: ClassVar[str] = "diffusers"
-    gradient_checkpointing = False
-
-    def enable_gradient_checkpointing(self) -> None:
-        """Keep only each block's input for the backward pass, and compute the rest again."""
-        self.gradient_checkpointing = True
-
-    def disable_gradient_checkpointing(self) -> None:
-        self.gradient_checkpointing = False
 
     def cache_context(self, name: str, **step: Any) -> AbstractContextManager[None]:
         """Pipelines tell their step caches which pass this is. This model has no such cache."""
         return nullcontext()
-
-    def _run(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self.gradient_checkpointing:
-            return recompute(block, *args, keep_attention=False, **kwargs)
-        return block(*args, **kwargs)
 
     def _own_tokens(self, x: Tensor) -> Tensor:
         """Map a whole [b, s, ...] to this rank's [s, b, ...]."""

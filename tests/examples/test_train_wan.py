@@ -59,6 +59,11 @@ def test_two_nodes_train_resume_and_export(tmp_path):
     assert steps_in(on_two_nodes("--output", resumed, "--steps=32")) == steps[24:]
     assert_close(load_file(resumed / WEIGHTS), load_file(straight / WEIGHTS), rtol=0, atol=0)
 
+    shutil.copytree(straight / "step-00000024", tmp_path / "ring" / "step-00000024")
+    ring = ["--tp=1", "--cp=3", "--context-parallel-algo=megatron_cp_algo"]
+    output = run_together([SCRIPT, "--output", tmp_path / "ring", "--steps=27", *ring])
+    assert [loss for *_, loss in steps_in(output)] == pytest.approx(losses[24:27], rel=0.02)
+
     theirs, report = WanTransformer3DModel.from_pretrained(
         resumed, subfolder="transformer", output_loading_info=True
     )

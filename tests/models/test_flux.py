@@ -58,6 +58,10 @@ def test_controlnet_residuals_without_guidance_or_sequence_parallelism(tmp_path_
     )
 
 
+def test_blocks_are_recomputed(tiny):
+    tiny.assert_recomputes(**inputs())
+
+
 def test_golden(tiny, golden):
     tiny.assert_golden(golden, "flux", **inputs())
 

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.testing import assert_matches_one_device
 from tests.models.oracle import Oracle, layouts
+from tests.stand_ins import stand_in
 
 # Neither 5 heads, 37 features nor 27 patches divide over the ranks.
 CONFIG = {
@@ -83,7 +84,21 @@ def test_diffusers_loads_the_export(i2v, tmp_path):
     i2v.assert_round_trip(tmp_path, **inputs(images=2))
 
 
-def test_recomputation_changes_nothing(t2v):
+def test_blocks_are_recomputed(i2v):
+    i2v.assert_recomputes(**inputs(images=2))
+
+
+def test_an_image_to_video_model_runs_without_an_image(i2v):
+    i2v.assert_matches({"cp": 3}, **inputs(images=2) | {"encoder_hidden_states_image": None})
+
+
+def test_it_matches_on_the_npu_stand_in(i2v):
+    with stand_in("npu") as calls:
+        i2v.assert_matches({}, **inputs(images=2))
+    assert {"npu_fusion_attention", "npu_rms_norm"} <= {call.op for call in calls}
+
+
+def test_recomputation_changes_nothing_on_ranks(t2v):
     folder = t2v.folder
 
     def build():

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
 from mindspeed_mm.models.common.attention._joint import in_rank_order, joined
@@ -85,7 +86,7 @@ class FluxTransformer2DModel(Denoiser):
         self.pooled_embedder = TextEmbedding(
             config.pooled_projection_dim, dim, "silu", parallel=parallel
         )
-        self.transformer_blocks = nn.ModuleList(
+        self.transformer_blocks = Blocks(
             DualStreamBlock(dim, heads, 4 * dim, rope=self.rope, parallel=parallel)
             for _ in range(config.num_layers)
         )
@@ -153,8 +154,8 @@ class FluxTransformer2DModel(Denoiser):
             for part in table.split([texts.total, images.total])
         )
         cuts = {"partition": images, "text_partition": texts}
-        for i, block in enumerate(blocks := self.transformer_blocks):
-            image, text = self._run(block, image, text, condition, image_table, text_table, **cuts)
+        for i, block in enumerate(blocks := self.transformer_blocks.calls()):
+            image, text = block(image, text, condition, image_table, text_table, **cuts)
             if dual_samples:
                 sample = _sample_for(i, len(blocks), dual_samples, controlnet_blocks_repeat)
                 image = image + self._own_tokens(sample)
@@ -163,8 +164,8 @@ class FluxTransformer2DModel(Denoiser):
         x, both, start = torch.cat([text, image]), joined(texts, images), text.shape[0]
         table = in_rank_order(table, 0, texts, images)
         table = parallel.split_sequence(table, 0, over="cp", partition=both)
-        for i, block in enumerate(blocks := self.single_transformer_blocks):
-            x = self._run(block, x, condition, table, partition=both)
+        for i, block in enumerate(blocks := self.single_transformer_blocks.calls()):
+            x = block(x, condition, table, partition=both)
             if single_samples:
                 sample = _sample_for(i, len(blocks), single_samples, in_turn=False)
                 x = torch.cat([x[:start], x[start:] + self._own_tokens(sample)])
@@ -189,7 +190,7 @@ class FluxTransformer2DModel(Denoiser):
         return condition + self.pooled_embedder(pooled)
 
 
-class _SingleBlocks(nn.ModuleList):
+class _SingleBlocks(Blocks):
     """Files give the parts of these blocks other names than those of the dual-stream blocks."""
 
     file_names: ClassVar = {"modulation": "norm", **attention_names("attn", "attn")}

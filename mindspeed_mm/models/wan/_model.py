@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
@@ -124,7 +125,7 @@ class WanTransformer3DModel(Denoiser):
         if config.image_dim is not None:
             positions = config.pos_embed_seq_len
             self.image_embedder = _ImageEmbedding(config.image_dim, dim, positions, dtype)
-        self.blocks = nn.ModuleList(
+        self.blocks = Blocks(
             DiTBlock(
                 dim,
                 config.num_attention_heads,
@@ -174,8 +175,8 @@ class WanTransformer3DModel(Denoiser):
         time = time.to(x.dtype)
         shared = self.time_proj(time, partition=partition)
         text, image = self._context(encoder_hidden_states, encoder_hidden_states_image)
-        for block in self.blocks:
-            x = self._run(block, x, text, shared, table, added_key=image, partition=partition)
+        for block in self.blocks.calls():
+            x = block(x, text, shared, table, added_key=image, partition=partition)
 
         x = self.proj_out(self.norm_out(x, *spread(self.modulation(time.unsqueeze(-2)))))
         patches = parallel.gather_sequence(x, 0, partition=partition).transpose(0, 1)
