@@ -120,7 +120,7 @@ def _linears(model: nn.Module) -> dict[str, _ParallelLinear]:
 
 def _select(model: nn.Module, targets: list[str]) -> dict[str, _ParallelLinear]:
     linears, names = _linears(model), set()
-    for target in targets or [None]:
+    for target in targets or [""]:
         found = {name for name in linears if target and fnmatchcase(f".{name}", f"*.{target}")}
         if not found:
             known = sorted({name.rpartition(".")[2] for name in linears})
