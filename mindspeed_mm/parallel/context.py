@@ -25,6 +25,7 @@ from .guard import Guard
 from .materialize import materialize
 from .overlapped_gradients import sending_early
 from .partition import Partition
+from .rendezvous import start_process_group
 from .settings import DEFAULT_TIMEOUT, Schedule, Settings, as_timeout
 from .tokens import TokenAxes, TokenLayout
 from .topology import ALONE, Groups, connect, grid_of
@@ -404,7 +405,7 @@ def initialize_model_parallel(
 
 
 def _start_world(backend: str, timeout: timedelta) -> None:
-    dist.init_process_group(backend, timeout=timeout)
+    start_process_group(backend, timeout)
     atexit.register(destroy_all)
 
 
