@@ -14,7 +14,15 @@ from .weights import cut_like, is_fully_sharded, local_piece, weights_of
 def materialize(model: nn.Module, device: torch.device) -> None:
     _check(model)
     ties = [weight.owners for weight in weights_of(model)]
+    known = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if not buffer.is_meta
+    ]
     model.to_empty(device=device)
+    for module, name, buffer in known:
+        setattr(module, name, buffer.to(device))
     for (first, first_name), *others in ties:  # to_empty unties parameters
         for module, name in others:
             module._parameters[name] = first._parameters[first_name]
@@ -26,8 +34,8 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 
 def _check(model: nn.Module) -> None:
     for prefix, module in model.named_modules():
-        own = [*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)]
-        for name, tensor in own:
+        buffers = [pair for pair in module.named_buffers(prefix, False) if pair[1].is_meta]
+        for name, tensor in [*module.named_parameters(prefix, False), *buffers]:
             if not tensor.is_meta:
                 raise ValueError(
                     f"{name} is on {tensor.device}, and its values would be lost. "

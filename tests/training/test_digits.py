@@ -17,12 +17,19 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch.testing import assert_close
 
 from examples import train_digits
-from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.testing import run_ranks
 from tests.processes import ROOT, environment
 
 EXAMPLE = ROOT / "examples" / "train_digits.py"
 CRASHING = ROOT / "tests" / "training" / "digits_with_a_crash.py"
+RING = {"cp": 3, "context_parallel_algo": "megatron_cp_algo"}
+HYBRID = {
+    "cp": 4,
+    "context_parallel_algo": "hybrid_cp_algo",
+    "ulysses_degree_in_cp": 2,
+    "schedule": Schedule(overlap=True),
+}
 
 
 def flags(folder, *more):
@@ -59,6 +66,13 @@ def assert_same_run(tmp_path_factory):
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"cp": 3}, {"dp": 2, "tp": 2, "cp": 2}], ids=str)
 def test_twenty_steps_match_one_device(layout, wrap, tmp_path, assert_same_run):
     train(tmp_path, *wrap, **layout)
+    assert_same_run(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [RING, HYBRID], ids=["ring", "hybrid"])
+def test_so_do_the_other_attention_algorithms(layout, tmp_path, assert_same_run):
+    train(tmp_path, "--wrap", "fsdp", **layout)
     assert_same_run(tmp_path)
 
 

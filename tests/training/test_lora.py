@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.models.common.lora import add_lora, merge_lora
-from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.testing import run_ranks
 from tests.training.helpers import WRAPPERS, alone, assert_same, build, loss_of, wrap
 
@@ -54,7 +54,7 @@ def test_training_and_merging_match_one_device(wrapper, heads):
         assert_same(model, reference, tolerance=1e-8)
         assert_close(loss_of(parallel, model), loss, rtol=1e-12, atol=0)
 
-    run_ranks(check, tp=2, cp=2, params_dtype=torch.float64)
+    run_ranks(check, tp=2, cp=2, schedule=Schedule(overlap=True), params_dtype=torch.float64)
 
 
 def test_targets_freezing_and_dtype():

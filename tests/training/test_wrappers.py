@@ -3,8 +3,9 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
+from mindspeed_mm.models import from_config
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
-from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.random import set_random_seed
 from mindspeed_mm.testing import run_ranks
 from tests.training.helpers import Model, alone, assert_same, build, loss_of, whole, wrap
@@ -126,6 +127,37 @@ def test_our_layers_also_reset_by_hand(wrapper):
         assert all(torch.equal(actual[name], expected[name]) for name in expected)
 
     run_ranks(check, tp=2, dp=2)
+
+
+def test_materialize_keeps_buffers_that_have_values():
+    model = nn.Sequential(nn.Linear(1, 1, device="meta"))
+    model.register_buffer("table", torch.arange(9.0))
+    assert ParallelContext.single_device().materialize(model).table.tolist() == list(range(9))
+
+
+def test_a_language_model_trains_under_fsdp_from_the_meta_device():
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 19,
+        "hidden_size": 12,
+        "intermediate_size": 7,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "tie_word_embeddings": True,
+    }
+
+    def check(parallel):
+        model = seeded(lambda: from_config(config, torch.float64, device="meta"))
+        parallel.materialize(parallel.fully_shard(model))
+        reference = seeded(lambda: from_config(config, torch.float64, parallel=alone(parallel)))
+        ids = torch.arange(18).view(2, 9)
+        for each in (model, reference):
+            each(input_ids=ids, labels=ids).loss.backward()
+            each.parallel.clip_grad_norm_(each, 0.1)
+        assert_same(model, reference, gradients=True)
+
+    run_ranks(check, tp=2, cp=2, schedule=Schedule(overlap=True), params_dtype=torch.float64)
 
 
 def test_materialize_refuses_to_leave_or_lose_values():
