@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _GROUPS_TO_OVERLAP = 3  # more of them hide a little more, but make the products narrow
 _GROUPS_TO_RECOMPUTE = 8
+_BLOCKS_BETWEEN_TWO = 2
 
 
 def _overlaps(parallel: ParallelContext, like: Tensor, elements: int) -> bool:
@@ -95,43 +96,64 @@ def project_scattered(
     elements = math.prod(chunk.shape[:-1]) * width // len(cut)
     if not (token_wise and _overlaps(parallel, chunk, elements)):
         return reduce_scatter(project(chunk), dim, parallel.groups.tp, cut)
-    pieces = chunk.split(list(cut.sizes), dim)
-    return _sum_own_last(parallel, lambda rank: project(pieces[rank]), dim, cut)
+    blocks = chunk.split(list(_blocks(cut, parallel.tp_rank).sizes), dim)
+    return _sum_own_last(parallel, lambda block: project(blocks[block]), dim, cut)
 
 
 def _per_token(x: Tensor, dim: int) -> int:
     return math.prod([size for d, size in enumerate(x.shape) if d != dim % x.dim()])
 
 
+def _parcels(cut: Partition, rank: int) -> Partition:
+    """Return how the piece of a TP rank travels. The more ranks, the less need to cut it."""
+    return Partition.balanced(cut.sizes[rank], _BLOCKS_BETWEEN_TWO if len(cut) == 2 else 1)
+
+
+def _blocks(cut: Partition, own: int) -> Partition:
+    """Return the blocks in which a rank computes a chunk: its own piece, and others' parcels."""
+    pieces = ((n,) if rank == own else _parcels(cut, rank).sizes for rank, n in enumerate(cut.sizes))
+    return Partition(tuple(size for piece in pieces for size in piece))
+
+
+def _block_index(cut: Partition, own: int, rank: int) -> int:
+    return sum(1 if r == own else len(_parcels(cut, r)) for r in range(rank))
+
+
 class _Arriving:
     """A CP chunk whose other pieces are on their way to this TP rank."""
 
     def __init__(self, x: Tensor, dim: int, layout: TokenLayout) -> None:
-        group, sizes = layout.axes.tp, layout.over_tp.sizes
+        group, cut = layout.axes.tp, layout.over_tp
         (x,), self._dim = backends.autocast_inputs(x), dim
-        self._pieces: dict[int, Pending] = {group.rank: lambda: x}
+        self._blocks: dict[tuple[int, int], Pending] = {(group.rank, 0): lambda: x}
         for step in range(1, group.size):
             source = (group.rank - step) % group.size
-            exchange = shifting(dim, group, step, sizes[group.rank], sizes[source], "gather")
-            self._pieces[source] = cache(exchange.start(x))
+            for i, parcel in enumerate(x.split(list(_parcels(cut, group.rank).sizes), dim)):
+                sizes = parcel.shape[dim], _parcels(cut, source).sizes[i]
+                exchange = shifting(dim, group, step, *sizes, "gather")
+                self._blocks[source, i] = cache(exchange.start(parcel))
 
     def map(self, function: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
         """Apply a token-wise function to the chunk, this rank's own piece first."""
-        results = {rank: function(wait()) for rank, wait in self._pieces.items()}
-        in_order = (results[rank] for rank in sorted(results))
-        return [_cat(pieces, self._dim) for pieces in zip(*in_order, strict=True)]
+        results = {place: function(wait()) for place, wait in self._blocks.items()}
+        in_order = (results[place] for place in sorted(results))
+        return [_cat(blocks, self._dim) for blocks in zip(*in_order, strict=True)]
 
 
 def _sum_own_last(
     parallel: ParallelContext, term: Callable[[int], Tensor], dim: int, cut: Partition
 ) -> Tensor:
-    """Reduce-scatter, where `term(t)` computes what goes to TP rank t while earlier ones travel."""
-    group, arriving = parallel.groups.tp, []
+    """Reduce-scatter a chunk, of which `term(i)` computes block i while earlier ones travel."""
+    group, own = parallel.groups.tp, parallel.tp_rank
+    arriving: list[list[Pending]] = []
     for step in range(1, group.size):
-        target = (group.rank + step) % group.size
-        sizes = cut.sizes[target], cut.sizes[group.rank]
-        arriving.append(shifting(dim, group, step, *sizes, "reduce_scatter").start(term(target)))
-    terms = [term(group.rank), *(wait() for wait in arriving)]
+        target = (own + step) % group.size
+        parcels = zip(_parcels(cut, target).sizes, _parcels(cut, own).sizes, strict=True)
+        exchanges = [shifting(dim, group, step, *sizes, "reduce_scatter") for sizes in parcels]
+        first = _block_index(cut, own, target)
+        arriving.append([each.start(term(first + i)) for i, each in enumerate(exchanges)])
+    terms = [term(_block_index(cut, own, own))]
+    terms += [_cat([wait() for wait in parcels], dim) for parcels in arriving]
     if len(terms) > 2:  # `sum` adds in float32, which matters from the third term on
         return torch.stack(terms).sum(0).to(terms[0].dtype)
     return reduce(torch.add, terms)
@@ -299,13 +321,13 @@ def _attend_by_receiver(
     plan: AttentionPlan, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cut: Partition
 ) -> Tensor:
     """Attend for the other TP ranks' queries first, so that attention hides the reduce-scatter."""
-    pieces = q.split(list(cut.sizes))
+    blocks = _blocks(cut, plan.parallel.tp_rank)
+    queries = q.split(list(blocks.sizes))
 
-    def term(rank: int) -> Tensor:
-        rows = cut.span(rank).shifted(plan.chunk.start)
-        return F.linear(
-            plan.attend_rows(plan.heads, rows, pieces[rank], k, v).flatten(2), layer.out
-        )
+    def term(block: int) -> Tensor:
+        rows = blocks.span(block).shifted(plan.chunk.start)
+        out = plan.attend_rows(plan.heads, rows, queries[block], k, v)
+        return F.linear(out.flatten(2), layer.out)
 
     return _sum_own_last(plan.parallel, term, 0, cut)
 
@@ -345,12 +367,12 @@ def _project_out(
     """Multiply each group's result as it arrives, and sum over the groups and the TP ranks."""
 
     @cache
-    def pieces(g: int) -> Sequence[Tensor]:
+    def blocks(g: int) -> Sequence[Tensor]:
         out = outs[g]().flatten(2)
-        return out.split(list(cut.sizes)) if len(cut) > 1 else [out]
+        return out.split(list(_blocks(cut, parallel.tp_rank).sizes)) if len(cut) > 1 else [out]
 
-    def term(rank: int) -> Tensor:
-        return reduce(torch.add, (F.linear(pieces(g)[rank], p.out) for g, p in enumerate(parts)))
+    def term(block: int) -> Tensor:
+        return reduce(torch.add, (F.linear(blocks(g)[block], p.out) for g, p in enumerate(parts)))
 
     if len(cut) == 1:
         return all_reduce(term(0), parallel.groups.tp)
