@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ from .context import ParallelContext
 from .exchange import Pending
 from .heads import Heads
 from .partition import Partition
+from .projections import Layer, project_together
 from .recompute import recompute
 from .tokens import TokenLayout
 
@@ -31,7 +32,7 @@ T = TypeVar("T")
 
 _GROUPS_TO_OVERLAP = 3  # more of them hide a little more, but make the products narrow
 _GROUPS_TO_RECOMPUTE = 8
-_BLOCKS_BETWEEN_TWO = 2
+_PARCELS_BETWEEN_TWO = 2  # so that a lone peer's piece is multiplied while its rest still travels
 
 
 def _overlaps(parallel: ParallelContext, like: Tensor, elements: int) -> bool:
@@ -96,64 +97,46 @@ def project_scattered(
     elements = math.prod(chunk.shape[:-1]) * width // len(cut)
     if not (token_wise and _overlaps(parallel, chunk, elements)):
         return reduce_scatter(project(chunk), dim, parallel.groups.tp, cut)
-    blocks = chunk.split(list(_blocks(cut, parallel.tp_rank).sizes), dim)
-    return _sum_own_last(parallel, lambda block: project(blocks[block]), dim, cut)
+    pieces = chunk.split(list(cut.sizes), dim)
+    return _sum_own_last(parallel, lambda rank: project(pieces[rank]), dim, cut)
 
 
 def _per_token(x: Tensor, dim: int) -> int:
     return math.prod([size for d, size in enumerate(x.shape) if d != dim % x.dim()])
 
 
-def _parcels(cut: Partition, rank: int) -> Partition:
-    """Return how the piece of a TP rank travels. The more ranks, the less need to cut it."""
-    return Partition.balanced(cut.sizes[rank], _BLOCKS_BETWEEN_TWO if len(cut) == 2 else 1)
-
-
-def _blocks(cut: Partition, own: int) -> Partition:
-    """Return the blocks in which a rank computes a chunk: its own piece, and others' parcels."""
-    pieces = ((n,) if rank == own else _parcels(cut, rank).sizes for rank, n in enumerate(cut.sizes))
-    return Partition(tuple(size for piece in pieces for size in piece))
-
-
-def _block_index(cut: Partition, own: int, rank: int) -> int:
-    return sum(1 if r == own else len(_parcels(cut, r)) for r in range(rank))
-
-
 class _Arriving:
     """A CP chunk whose other pieces are on their way to this TP rank."""
 
     def __init__(self, x: Tensor, dim: int, layout: TokenLayout) -> None:
-        group, cut = layout.axes.tp, layout.over_tp
+        group, count = layout.axes.tp, _PARCELS_BETWEEN_TWO if layout.axes.tp.size == 2 else 1
+        parcels = [Partition.balanced(size, count).sizes for size in layout.over_tp.sizes]
         (x,), self._dim = backends.autocast_inputs(x), dim
-        self._blocks: dict[tuple[int, int], Pending] = {(group.rank, 0): lambda: x}
+        self._pieces: dict[tuple[int, int], Pending] = {(group.rank, 0): lambda: x}
         for step in range(1, group.size):
             source = (group.rank - step) % group.size
-            for i, parcel in enumerate(x.split(list(_parcels(cut, group.rank).sizes), dim)):
-                sizes = parcel.shape[dim], _parcels(cut, source).sizes[i]
+            for i, parcel in enumerate(x.split(list(parcels[group.rank]), dim)):
+                sizes = parcels[group.rank][i], parcels[source][i]
                 exchange = shifting(dim, group, step, *sizes, "gather")
-                self._blocks[source, i] = cache(exchange.start(parcel))
+                self._pieces[source, i] = cache(exchange.start(parcel))
 
     def map(self, function: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
         """Apply a token-wise function to the chunk, this rank's own piece first."""
-        results = {place: function(wait()) for place, wait in self._blocks.items()}
+        results = {place: function(wait()) for place, wait in self._pieces.items()}
         in_order = (results[place] for place in sorted(results))
-        return [_cat(blocks, self._dim) for blocks in zip(*in_order, strict=True)]
+        return [_cat(pieces, self._dim) for pieces in zip(*in_order, strict=True)]
 
 
 def _sum_own_last(
     parallel: ParallelContext, term: Callable[[int], Tensor], dim: int, cut: Partition
 ) -> Tensor:
-    """Reduce-scatter a chunk, of which `term(i)` computes block i while earlier ones travel."""
-    group, own = parallel.groups.tp, parallel.tp_rank
-    arriving: list[list[Pending]] = []
+    """Reduce-scatter, where `term(t)` computes what goes to TP rank t while earlier ones travel."""
+    group, arriving = parallel.groups.tp, []
     for step in range(1, group.size):
-        target = (own + step) % group.size
-        parcels = zip(_parcels(cut, target).sizes, _parcels(cut, own).sizes, strict=True)
-        exchanges = [shifting(dim, group, step, *sizes, "reduce_scatter") for sizes in parcels]
-        first = _block_index(cut, own, target)
-        arriving.append([each.start(term(first + i)) for i, each in enumerate(exchanges)])
-    terms = [term(_block_index(cut, own, own))]
-    terms += [_cat([wait() for wait in parcels], dim) for parcels in arriving]
+        target = (group.rank + step) % group.size
+        sizes = cut.sizes[target], cut.sizes[group.rank]
+        arriving.append(shifting(dim, group, step, *sizes, "reduce_scatter").start(term(target)))
+    terms = [term(group.rank), *(wait() for wait in arriving)]
     if len(terms) > 2:  # `sum` adds in float32, which matters from the third term on
         return torch.stack(terms).sum(0).to(terms[0].dtype)
     return reduce(torch.add, terms)
@@ -229,55 +212,6 @@ def _pipeline(
 # A whole attention layer, which lets its projections take part in both kinds of overlap.
 
 
-class Projection(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
-
-    def split(self, rows: list[int]) -> list[Projection]:
-        if len(rows) == 1:
-            return [self]
-        biases = [None] * len(rows) if self.bias is None else self.bias.split(rows)
-        return [Projection(*pair) for pair in zip(self.weight.split(rows), biases, strict=True)]
-
-
-class Layer(NamedTuple):
-    """An attention layer, as far as a schedule needs to know it.
-
-    Attributes:
-        key_value_heads: of all TP ranks together.
-        out: this rank's columns of the output weight.
-        prepare: splits the heads of projected queries, keys and values, normalises and rotates.
-        prepares_groups: whether `prepare` is right for some of this rank's heads at a time.
-    """
-
-    head_dim: int
-    key_value_heads: int
-    q: Projection
-    k: Projection
-    v: Projection
-    out: Tensor
-    prepare: Callable[[Heads, Tensor, Tensor, Tensor], QKV]
-    prepares_groups: bool
-
-    def split(self, groups: Sequence[Heads]) -> list[Layer]:
-        query = [heads.query.size * self.head_dim for heads in groups]
-        key_value = [heads.key_value.size * self.head_dim for heads in groups]
-        outs = self.out.split(query, 1) if len(groups) > 1 else [self.out]
-        parts = self.q.split(query), self.k.split(key_value), self.v.split(key_value), outs
-        return [self._replace(q=q, k=k, v=v, out=out) for q, k, v, out in zip(*parts, strict=True)]
-
-    def project(self, heads: Heads, x: _Arriving, source: _Arriving | None) -> QKV:
-        if source is None:
-            q, k, v = x.map(lambda piece: [self.q(piece), self.k(piece), self.v(piece)])
-        else:
-            (q,) = x.map(lambda piece: [self.q(piece)])
-            k, v = source.map(lambda piece: [self.k(piece), self.v(piece)])
-        return self.prepare(heads, q, k, v)
-
-
 def takes_whole_layer(plan: AttentionPlan, x: Tensor, queries: TokenLayout) -> bool:
     """Say whether `run_layer` has anything to gain over the layer's own three stages."""
     if _recomputes_groups(plan):
@@ -305,29 +239,38 @@ def run_layer(
     else:
         inputs = _Arriving(x, 0, queries), None if source is None else _Arriving(source, 0, keys)
         if plan.keys_are_whole and not plan.kernel.dropout:
-            return _attend_by_receiver(plan, layer, *layer.project(plan.heads, *inputs), cut)
+            return _attend_by_receiver(plan, layer, *_project(layer, plan.heads, *inputs), cut)
         if layer.prepares_groups:
             projections = [
-                partial(p.project, heads) for p, heads in zip(parts, groups, strict=True)
+                partial(_project, *pair) for pair in zip(parts, groups, strict=True)
             ]
             outs = _pipeline(plan, groups, projections, [inputs] * len(groups))
         else:
-            qkv = _by_group(groups, *layer.project(plan.heads, *inputs))
+            qkv = _by_group(groups, *_project(layer, plan.heads, *inputs))
             outs = _pipeline(plan, groups, [_unchanged] * len(groups), qkv)
     return _project_out(plan.parallel, parts, outs, cut)
+
+
+def _project(layer: Layer, heads: Heads, x: _Arriving, source: _Arriving | None) -> QKV:
+    if source is None:
+        q, k, v = x.map(lambda piece: project_together(piece, layer.q, layer.k, layer.v))
+    else:
+        (q,) = x.map(lambda piece: [F.linear(piece, *layer.q)])
+        k, v = source.map(lambda piece: project_together(piece, layer.k, layer.v))
+    return layer.prepare(heads, q, k, v)
 
 
 def _attend_by_receiver(
     plan: AttentionPlan, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cut: Partition
 ) -> Tensor:
     """Attend for the other TP ranks' queries first, so that attention hides the reduce-scatter."""
-    blocks = _blocks(cut, plan.parallel.tp_rank)
-    queries = q.split(list(blocks.sizes))
+    pieces = q.split(list(cut.sizes))
 
-    def term(block: int) -> Tensor:
-        rows = blocks.span(block).shifted(plan.chunk.start)
-        out = plan.attend_rows(plan.heads, rows, queries[block], k, v)
-        return F.linear(out.flatten(2), layer.out)
+    def term(rank: int) -> Tensor:
+        rows = cut.span(rank).shifted(plan.chunk.start)
+        return F.linear(
+            plan.attend_rows(plan.heads, rows, pieces[rank], k, v).flatten(2), layer.out
+        )
 
     return _sum_own_last(plan.parallel, term, 0, cut)
 
@@ -350,7 +293,8 @@ def _attend_in_little_memory(
     def project(part: Layer, heads: Heads, x: Tensor, source: Tensor | None) -> QKV:
         x, source = (x, source) if keeps else gather(x, source)
         source = x if source is None else source
-        return part.prepare(heads, part.q(x), part.k(source), part.v(source))
+        k, v = F.linear(source, *part.k), F.linear(source, *part.v)
+        return part.prepare(heads, F.linear(x, *part.q), k, v)
 
     keeps = plan.parallel.settings.schedule.keep_gathered_input
     inputs = gather(x, source) if keeps else (x, source)
@@ -367,12 +311,12 @@ def _project_out(
     """Multiply each group's result as it arrives, and sum over the groups and the TP ranks."""
 
     @cache
-    def blocks(g: int) -> Sequence[Tensor]:
+    def pieces(g: int) -> Sequence[Tensor]:
         out = outs[g]().flatten(2)
-        return out.split(list(_blocks(cut, parallel.tp_rank).sizes)) if len(cut) > 1 else [out]
+        return out.split(list(cut.sizes)) if len(cut) > 1 else [out]
 
-    def term(block: int) -> Tensor:
-        return reduce(torch.add, (F.linear(blocks(g)[block], p.out) for g, p in enumerate(parts)))
+    def term(rank: int) -> Tensor:
+        return reduce(torch.add, (F.linear(pieces(g)[rank], p.out) for g, p in enumerate(parts)))
 
     if len(cut) == 1:
         return all_reduce(term(0), parallel.groups.tp)

@@ -66,7 +66,7 @@ class LlamaRMSNorm(RMSNorm):
         super().__init__(hidden_size, eps, parallel=parallel)
 
 
-class _LayerNorm(nn.LayerNorm):
+class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         return backends.layer_norm(input, self.weight, self.bias, self.eps)
 
@@ -118,7 +118,7 @@ def normalize(
     if norm_type == "groupnorm":
         return nn.GroupNorm(num_groups, in_channels, eps, affine, dtype=dtype)
     if norm_type == "layernorm":
-        return _LayerNorm(in_channels, eps, affine, dtype=dtype)
+        return LayerNorm(in_channels, eps, affine, dtype=dtype)
     if norm_type == "rmsnorm":
         return RMSNorm(
             in_channels,

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
-from mindspeed_mm.models.common.normalize import RMSNorm
+from mindspeed_mm.models.common.normalize import LayerNorm, RMSNorm
 from mindspeed_mm.parallel import local_parameter
-from mindspeed_mm.parallel.schedule import Layer, Projection
+from mindspeed_mm.parallel.projections import Layer, Projection
 
 from ._inputs import Rotary, rotary_pair
 
@@ -57,7 +57,7 @@ def opened(layer: ParallelAttention, rotary: Rotary) -> Layer:
         v,
         out=local_parameter(layer.proj_out, "weight"),
         prepare=partial(layer._prepare_heads, rotary=rotary),
-        prepares_groups=all(_is_bare(norm, nn.LayerNorm, RMSNorm) for norm in norms)
+        prepares_groups=all(_is_bare(norm, LayerNorm, RMSNorm) for norm in norms)
         and (not tables or getattr(layer.rope, "same_for_all_heads", False)),
     )
 
