@@ -177,7 +177,8 @@ def main():
     if unknown := set(args.families) - FAMILIES.keys():
         parser.error(f"{sorted(unknown)} are not among {list(FAMILIES)}")
     torch.set_num_threads(args.threads)
-    transformers.logging.set_verbosity_error()
+    for library in (transformers, diffusers):
+        library.logging.set_verbosity_error()
     device, worst = backends.select_device(args.device), 0.0
 
     print(f"{device}, {args.dtype}, {args.threads} thread(s), medians of {args.rounds} rounds")

@@ -58,6 +58,8 @@ def build_empty(
 ) -> PretrainedModel:
     """Build a model with room for `tensors`. No weight is drawn, and no memory is touched."""
     target = parallel.device if device is None else torch.device(device)
+    if target.type == "meta":
+        raise ValueError("The meta device cannot hold weights. Use from_config to build on it.")
     with parallel.as_current(), _parameters_on_meta():
         model = cls(config, parallel=parallel)
     keys = {key: file_keys(model, key, tensors)[0] for key in model.state_dict()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import types
 import typing
 from collections.abc import Mapping
@@ -65,7 +66,9 @@ class ModelConfig:
     def from_dict(cls: type[C], values: Mapping[str, Any]) -> C:
         """Check the contents of a config.json, and return them typed."""
         source = copy.deepcopy(dict(values))
-        current, hints = cls.upgrade(copy.deepcopy(source)), _field_types(cls)
+        # A section that is null has its defaults.
+        given = {k: v for k, v in source.items() if v is not None or not k.endswith("_config")}
+        current, hints = cls.upgrade(copy.deepcopy(given)), _field_types(cls)
         for name in sorted(current.keys() - hints.keys()):
             cls._check_unread(name, current[name])
         for each in fields(cls):
@@ -135,6 +138,8 @@ def _field_types(config: type) -> dict[str, Any]:
 
 
 def _convert(value: Any, hint: Any, name: str) -> Any:
+    if hint is int and type(value) is int and value < 0 and not name.endswith(("_id", "]")):
+        raise ValueError(f"{name} is {value}, but a size or a count cannot be negative.")
     is_union = typing.get_origin(hint) in (Union, types.UnionType)
     for option in typing.get_args(hint) if is_union else (hint,):
         if (converted := _as_type(value, option, name)) is not MISSING:
@@ -156,8 +161,8 @@ def _as_type(value: Any, hint: Any, name: str) -> Any:
         return kind.from_dict(value)
     if kind in (int, float):
         # Some editors and tools write 1.0 as 1, or the other way round.
-        fits = type(value) is int or (type(value) is float and (kind is float or value % 1 == 0))
-        return kind(value) if fits else MISSING
+        is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+        return kind(value) if is_number and (kind is float or value % 1 == 0) else MISSING
     return value if isinstance(value, kind) else MISSING
 
 

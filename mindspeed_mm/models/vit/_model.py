@@ -47,7 +47,10 @@ class ViTConfig(ModelConfig):
 
     @classmethod
     def upgrade(cls, values: dict[str, Any]) -> dict[str, Any]:
-        labels = {int(i): name for i, name in (values.pop("id2label", None) or {}).items()}
+        named = values.pop("id2label", None) or {}
+        if not isinstance(named, dict) or not all(str(i).isdecimal() for i in named):
+            raise ValueError('id2label must map numbers to names, as in {"0": "cat", "1": "dog"}.')
+        labels = {int(i): name for i, name in named.items()}
         count = values.pop("num_labels", len(labels) or 2)
         return values | {"id2label": labels if len(labels) == count else _numbered_labels(count)}
 
