@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none runs another program
+
 
 def read_image(source: Any, index: int = 0) -> Any:
     """Return an upright RGB copy of a PIL image, encoded bytes, a uint8 array or a file."""
@@ -24,14 +26,28 @@ def read_image(source: Any, index: int = 0) -> Any:
             return _as_rgb(ImageOps.exif_transpose(source))
         if not (is_path or isinstance(source, bytes | bytearray)):
             raise TypeError(f"it is a {type(source).__name__}")
-        formats = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none runs another program
-        with Image.open(source if is_path else io.BytesIO(source), formats=formats) as image:
+        with Image.open(source if is_path else io.BytesIO(source), formats=_FORMATS) as image:
             return _as_rgb(ImageOps.exif_transpose(image))
     except Exception as error:  # each of PIL's decoders has errors of its own
         name = repr(os.fspath(source)) if is_path else index
         raise ValueError(
             f"The image {name} cannot be read: {error}. Pass a PIL image, a uint8 array, or the "
             "path or the bytes of a JPEG, PNG, WebP, GIF, BMP or TIFF file."
+        ) from error
+
+
+def count_pixels(data: bytes, index: int = 0) -> int:
+    """Read the size of an encoded image from its header, without decoding it."""
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            return image.width * image.height
+    except Exception as error:
+        known = not isinstance(error, Image.UnidentifiedImageError)
+        raise ValueError(
+            f"The image {index} cannot be read{f': {error}' * known}. Pass the bytes of a JPEG, "
+            "PNG, WebP, GIF, BMP or TIFF file."
         ) from error
 
 

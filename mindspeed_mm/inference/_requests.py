@@ -31,6 +31,11 @@ class PreparedRequest:
     _settings: Settings = field(repr=False)
     _images: Images | None = field(default=None, repr=False)
 
+    @property
+    def image_bytes(self) -> int:
+        """The memory that its processed images take."""
+        return sum(x.nbytes for x in self._images.inputs.values()) if self._images else 0
+
 
 @dataclass(frozen=True)
 class Completion:
