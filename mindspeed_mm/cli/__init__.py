@@ -15,6 +15,8 @@ COMMANDS: dict[str, str] = {
     "doctor": "show versions, devices and kernels, and check that the ranks reach each other",
     "verify": "check a layout on these devices against one device and golden outputs",
     "generate": "stream a language model's answer to a prompt, with or without images",
+    "serve": "serve a model over HTTP and gRPC, with the Triton / KServe v2 protocol",
+    "load-test": "load a v2 server from several processes, and check every reply",
 }
 
 

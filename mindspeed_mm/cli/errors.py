@@ -12,7 +12,7 @@ _MISTAKES = (ValueError, OSError, NotImplementedError, ImportError, RankError)
 
 _EXTRAS = {
     "hub": ("huggingface_hub", "PIL", "transformers"),
-    "serve": ("fastapi", "grpc", "prometheus_client", "tritonclient", "uvicorn"),
+    "serve": ("grpc", "starlette", "tritonclient", "uvicorn"),
     "plot": ("matplotlib",),
     "demo": ("skimage", "sklearn"),
     "npu": ("torch_npu",),

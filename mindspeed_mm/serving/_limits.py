@@ -1,0 +1,37 @@
+"""How much a server takes on."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+_LARGEST_MESSAGE = 2**31 - 1  # of protobuf
+
+
+def _limit(default: int, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """A request that passes one of these is refused, by the name of the limit."""
+
+    max_body_bytes: int = _limit(64 << 20, "size of a request, also once it is decompressed")
+    max_json_bytes: int = _limit(32 << 20, "size of the JSON in an HTTP request")
+    max_json_depth: int = _limit(16, "nesting of that JSON")
+    max_elements: int = _limit(1 << 24, "elements of one input tensor")
+    max_images: int = _limit(16, "images in one request to a generator")
+    max_image_pixels: int = _limit(50_000_000, "pixels of those images together")
+    max_queue_size: int = _limit(512, "requests that are accepted and not yet answered")
+    max_queue_bytes: int = _limit(2 << 30, "memory that their inputs take")
+    max_upload_seconds: int = _limit(60, "time in which a request must arrive")
+    max_drain_seconds: int = _limit(45, "time for the accepted requests after SIGTERM")
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            value = getattr(self, limit.name)
+            if type(value) is not int or value < 1:
+                raise ValueError(f"{limit.name}={value!r} must be a whole number of 1 or more.")
+        if self.max_body_bytes > _LARGEST_MESSAGE:
+            raise ValueError(
+                f"max_body_bytes={self.max_body_bytes} is more than a gRPC message can hold. "
+                f"Choose at most {_LARGEST_MESSAGE}."
+            )

@@ -1,0 +1,178 @@
+"""Keep the ranks of a server in step, and notice when one is lost.
+
+Two gloo groups of the server's own do this, so that no message is ever taken for one of the
+model's. On one, the first rank gives orders and all tell how they fared. On the other, a thread of
+each rank listens for the rest, even while the model waits in a collective that will never end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from mindspeed_mm import backends
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.group import Group, GroupFactory
+
+from ._errors import RequestError, Status, log
+
+T = TypeVar("T")
+
+_WORK, _HEARTBEAT, _STOP = range(3)
+_HEARTBEAT_SECONDS = 1.0
+_PULSE_SECONDS = 0.2
+_STRAGGLER_SECONDS = 30.0  # how long a rank whose model raised waits for the others
+_EXIT_SECONDS = 3.0
+_CLIENTS_FAULTS = (ValueError, IndexError)
+
+
+class Ranks:
+    def __init__(self, parallel: ParallelContext) -> None:
+        if parallel.dp_size > 1 or parallel.pp_size > 1:
+            raise ValueError(
+                f"A server runs one whole replica, but the layout is {parallel}. Start "
+                f"{parallel.tp_size * parallel.cp_size} rank(s), and a server for each replica."
+            )
+        self.device, self._timeout = parallel.device, parallel.timeout.total_seconds()
+        self._factory = GroupFactory(None, parallel.timeout)
+        self._orders, self._pulse = (self._group(parallel, lane) for lane in ("orders", "pulse"))
+        self.is_first = self._orders.rank == 0
+        self.wants_stop = False
+        self._last_order = time.monotonic()
+        self._raised: tuple[float, str] | None = None
+        self._loss: str | None = None
+        self._finished = threading.Event()
+
+    def _group(self, parallel: ParallelContext, lane: str) -> Group:
+        if parallel.mesh is None or parallel.groups.stage.size == 1:
+            return Group()
+        return self._factory.along(parallel.mesh.mesh, "ring ulysses tp", host=True, lane=lane)
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        """Compute on the first rank. All get its result, or its error."""
+        results: list[Any] = share(self._orders, compute if self.is_first else lambda: None)
+        return results[0]
+
+    def close(self) -> None:
+        self._factory.close()
+
+    # Orders
+
+    def order(self, execute: Callable[[Any], T], order: Any) -> T:
+        """On the first rank: have every rank `attempt` an order."""
+        self._broadcast(_WORK, order)
+        return self.attempt(execute, order)
+
+    def follow(self, execute: Callable[[Any], Any]) -> None:
+        """On the other ranks: attempt each order, until they are dismissed."""
+        kind = _HEARTBEAT
+        while kind != _STOP:
+            kind, order = self._broadcast(None)
+            if kind == _WORK:
+                with contextlib.suppress(RequestError):  # the first rank tells the client
+                    self.attempt(execute, order)
+
+    def attempt(self, execute: Callable[[Any], T], order: Any) -> T:
+        """Execute an order. If that raises on any rank, all raise a `RequestError`."""
+        verdict = None
+        try:
+            result = execute(order)
+        except Exception as error:
+            status = Status.INVALID if isinstance(error, _CLIENTS_FAULTS) else Status.FAILED
+            verdict = [f"The model raised {type(error).__name__}: {error}", status.name]
+            self._raised = time.monotonic(), verdict[0]
+            if status is Status.FAILED:
+                log.exception("The model raised on rank %d.", self._orders.rank)
+            backends.synchronize(self.device)  # raises if the device is beyond use
+        with self._connected():
+            verdicts = share(self._orders, lambda: verdict)
+        self._raised = None
+        for message, name in filter(None, verdicts):
+            raise RequestError(message, Status[name])
+        return result
+
+    def keep_alive(self) -> None:
+        """On the first rank: raise if a rank is lost, and let no idle one reach its timeout."""
+        if self._loss is not None:
+            raise ConnectionError(self._loss)
+        if time.monotonic() - self._last_order > min(_HEARTBEAT_SECONDS, self._timeout / 4):
+            self._broadcast(_HEARTBEAT)
+
+    def dismiss(self) -> None:
+        self._broadcast(_STOP)
+
+    def _broadcast(self, kind: int | None, order: Any = None) -> list[Any]:
+        message, group = [(kind, order)], self._orders
+        if group.size > 1:
+            with self._connected():
+                cpu = torch.device("cpu")
+                dist.broadcast_object_list(message, group.ranks[0], group.process_group, cpu)
+        self._last_order = time.monotonic()
+        return list(message[0])
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            lost = "A rank has died, or has stopped answering. The server ends."
+            raise ConnectionError(self._loss or lost) from error
+
+    # The pulse
+
+    @contextlib.contextmanager
+    def watched(self, on_loss: Callable[[str], None]) -> Iterator[None]:
+        """Call `on_loss` if the block fails on any rank, and end a process that is stuck in it."""
+        watcher = threading.Thread(target=self._watch, args=(on_loss,), daemon=True)
+        watcher.start()
+        try:
+            yield
+        except BaseException as error:
+            self._loss = self._loss or f"{error}" or type(error).__name__
+            on_loss(self._loss)
+            raise
+        finally:
+            self._finished.set()
+            watcher.join(_EXIT_SECONDS if self._loss else None)
+
+    def _watch(self, on_loss: Callable[[str], None]) -> None:
+        if self._pulse.size == 1:
+            return
+        try:
+            while not self._exchange_states():
+                self._finished.wait(_PULSE_SECONDS)
+        except ConnectionError as error:
+            self._loss = str(error)
+            on_loss(self._loss)
+            if not self._finished.wait(_EXIT_SECONDS):
+                log.critical("Rank %d exits. %s", self._pulse.rank, self._loss)
+                os._exit(1)  # nothing else interrupts a collective
+
+    def _exchange_states(self) -> bool:
+        """Return whether the server has finished. Raise `ConnectionError` if it cannot go on."""
+        # A failing rank notes its loss before it finishes, so they are read in the other order.
+        state = [self._finished.is_set(), self.wants_stop, self._loss or self._stranded()]
+        with self._connected():
+            finished, stops, losses = zip(*share(self._pulse, lambda: state), strict=True)
+        for loss in filter(None, losses):
+            raise ConnectionError(loss)
+        if any(stops):
+            self.wants_stop = True
+        return any(finished)
+
+    def _stranded(self) -> str | None:
+        raised, patience = self._raised, min(_STRAGGLER_SECONDS, self._timeout / 2)
+        if raised is None or time.monotonic() - raised[0] < patience:
+            return None
+        return (
+            f"The ranks are out of step, so the server ends: rank {self._pulse.rank} left the "
+            f"model while others wait for it. Check values on all ranks, or in check=. {raised[1]}"
+        )
