@@ -4,7 +4,7 @@
 #     make test PYTHON=python3
 #     make demo IMAGE=photo.jpg
 
-.PHONY: help demo test lint test-slow install clean
+.PHONY: help demo test lint test-slow benchmark install clean
 
 ifeq ($(origin PYTHON),command line)
 DEMO_SETUP :=
@@ -38,11 +38,17 @@ lint: $(DEV_SETUP) ## Only check style, types and imports
 test-slow: $(DEV_SETUP) ## Run the tests that need pretrained weights or minutes
 	$(PYTHON) -m pytest -m slow $(PYTEST_ARGS)
 
+benchmark: .venv-peers/.installed ## Time attention beside PyTorch, DeepSpeed and Megatron Core
+	for axis in tp cp; do for link in unlimited slow; do \
+	    .venv-peers/bin/python benchmarks/attention.py --$$axis 2 --link $$link --rounds 25 \
+	        --output outputs/attention-$${axis}2-$$link || exit; \
+	done; done
+
 install: $(DEV_SETUP) ## Install the package and its development tools
 	$(if $(DEV_SETUP),,$(PYTHON) -m pip install -e ".[dev]")
 
 clean: ## Remove .venv, build products and caches
-	rm -rf .venv build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-peers build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 .venv/bin/python:
 	python3 -m venv .venv
@@ -50,4 +56,11 @@ clean: ## Remove .venv, build products and caches
 .venv/.installed-%: pyproject.toml constraints.txt | .venv/bin/python
 	@echo "Installing the package with its '$*' extra into .venv"
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check $(PINS) -e ".[$*]"
+	@touch $@
+
+# The peers are never our dependencies. DeepSpeed needs torch to be there before it builds.
+.venv-peers/.installed: benchmarks/peers.txt pyproject.toml
+	python3 -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 ninja setuptools wheel -e ".[plot]"
+	DS_BUILD_OPS=0 .venv-peers/bin/python -m pip install --quiet --no-build-isolation -r $<
 	@touch $@

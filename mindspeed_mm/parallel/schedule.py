@@ -241,9 +241,7 @@ def run_layer(
         if plan.keys_are_whole and not plan.kernel.dropout:
             return _attend_by_receiver(plan, layer, *_project(layer, plan.heads, *inputs), cut)
         if layer.prepares_groups:
-            projections = [
-                partial(_project, *pair) for pair in zip(parts, groups, strict=True)
-            ]
+            projections = [partial(_project, *pair) for pair in zip(parts, groups, strict=True)]
             outs = _pipeline(plan, groups, projections, [inputs] * len(groups))
         else:
             qkv = _by_group(groups, *_project(layer, plan.heads, *inputs))
