@@ -1,0 +1,87 @@
+"""Tiny vision-language models with transformers' own processors."""
+
+import copy
+
+import torch
+from transformers import (
+    Idefics3Config,
+    Idefics3ForConditionalGeneration,
+    Idefics3ImageProcessorPil,
+    Idefics3Processor,
+    ProcessorMixin,
+    Qwen2_5_VLConfig,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen2_5_VLProcessor,
+    Qwen2VLImageProcessorPil,
+)
+
+from tests.inference.helpers import EOS, byte_tokenizer
+
+_TEXT = {
+    "hidden_size": 48,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": 0,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+_CHAT = (
+    "{% for part in messages[0].content %}"
+    "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}:"
+)
+
+
+def smolvlm():
+    tokenizer = copy.deepcopy(byte_tokenizer("<image>", "<fake_token_around_image>"))
+    images = Idefics3ImageProcessorPil(do_image_splitting=False, size={"longest_edge": 32})
+    images.max_image_size = {"longest_edge": 24}
+    chat = _CHAT.replace("IMAGE", "<image>")
+    processor = Idefics3Processor(images, tokenizer, image_seq_len=9, chat_template=chat)
+    vision = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    config = Idefics3Config(
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 24, "patch_size": 4},
+        text_config=_TEXT | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        scale_factor=2,
+        image_token_id=2,
+        pad_token_id=0,
+    )
+    return _randomised(Idefics3ForConditionalGeneration(config)), processor
+
+
+class _ProcessorWithoutVideo(Qwen2_5_VLProcessor):
+    """Qwen's video processor needs torchvision."""
+
+    def __init__(self, image_processor, tokenizer, chat_template):
+        self.image_token, self.image_token_id = "<|image_pad|>", 2
+        ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+def qwen():
+    special = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
+    tokenizer = copy.deepcopy(byte_tokenizer(*special))
+    images = Qwen2VLImageProcessorPil(patch_size=2, min_pixels=64, max_pixels=256)
+    chat = _CHAT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = Qwen2_5_VLConfig(
+        text_config=_TEXT | {"vocab_size": len(tokenizer), "rope_parameters": rope},
+        vision_config=vision
+        | {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [0], "out_hidden_size": 48},
+        image_token_id=2,
+        video_token_id=3,
+        vision_start_token_id=4,
+        vision_end_token_id=5,
+    )
+    model = _randomised(Qwen2_5_VLForConditionalGeneration(config))
+    return model, _ProcessorWithoutVideo(images, tokenizer, chat)
+
+
+def _randomised(model):
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            parameter.data.normal_(std=0.2, generator=generator)
+    model.generation_config.suppress_tokens = [2, 3]  # transformers expects no new image tokens
+    return model.eval()
