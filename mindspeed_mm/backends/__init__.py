@@ -21,6 +21,7 @@ from .kernel import KERNEL_LAYOUTS
 from .mask import AttentionMask
 from .paged import paged_attention, preferred_block_size
 from .pages import PagedCache, PagedPlan
+from .products import FewRows, linear
 from .tiling import merge_blocks
 from .tracing import profiler_range
 
@@ -29,6 +30,7 @@ __all__ = [
     "AttentionMask",
     "FallbackError",
     "FallbackWarning",
+    "FewRows",
     "PagedCache",
     "PagedPlan",
     "attention",
@@ -45,6 +47,7 @@ __all__ = [
     "kernel_for",
     "layer_norm",
     "least_overlapped_elements",
+    "linear",
     "merge_blocks",
     "paged_attention",
     "preferred_block_size",

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .cpu_pages import attend_to_pages as attend_to_pages
 from .kernel import Case, Gradients, Kernel, Options, Result, additive, at_least_float32
 from .mask import AttentionMask
 from .tracing import strides_are_hidden
@@ -70,7 +71,3 @@ FLASH = CpuFlashKernel()
 def choose_kernel(case: Case) -> Kernel | str:
     """Return the fused kernel for the case, or the reason why there is none."""
     return "the fused CPU kernel has no dropout" if case.has_dropout else FLASH
-
-
-def attend_to_pages(*_: object) -> None:
-    """The CPU has no operator that reads a block table."""

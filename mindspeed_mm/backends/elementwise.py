@@ -7,15 +7,30 @@ from torch import Tensor
 from . import npu
 from .dispatch import BACKENDS
 
+_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
+
 
 def _on_npu(x: Tensor) -> bool:
-    return BACKENDS.get(x.device.type) is npu
+    return BACKENDS.get("cpu" if x.is_cpu else x.device.type) is npu  # `device` is slow
+
+
+def _is_one_generated_token(x: Tensor, width: int) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return type(x) is Tensor and x.is_cpu and x.numel() == width > 0 and x.is_inference()
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """Normalise the last axis in at least float32, cast back, then multiply by the weight."""
     if _on_npu(x) and (fused := npu.rms_norm(x, weight, eps)) is not None:
         return fused
+    if weight is not None and x.dtype == weight.dtype == torch.float32:  # nothing to cast back
+        width = x.shape[-1]
+        if _is_one_generated_token(x, width) and eps > 0:
+            # Two operators, where the CPU's composite takes seven.
+            scale = (torch.linalg.vector_norm(x).item() ** 2 / width + eps) ** -0.5
+            return torch.addcmul(_ZERO, x, weight, value=scale)
+        return torch.rms_norm(x, (width,), weight, eps)
     normed = F.rms_norm(x, x.shape[-1:], None, eps).to(x.dtype)  # autocast may have widened it
     return normed if weight is None else normed * weight
 
@@ -52,9 +67,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         first, second = wide.unflatten(-1, (width // 2, 2)).unbind(-1)
         quarter_turn = torch.stack((-second, first), -1).flatten(-2)
     else:
-        first, second = wide.chunk(2, -1)
+        first, second = wide.split_with_sizes((width // 2, width // 2), -1)
         quarter_turn = torch.cat((-second, first), -1)
-    return torch.addcmul(wide * cos, quarter_turn, sin).to(x.dtype)
+    turned = torch.addcmul(wide * cos, quarter_turn, sin)
+    return turned if turned.dtype == x.dtype else turned.to(x.dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

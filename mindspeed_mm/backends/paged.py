@@ -58,9 +58,10 @@ def paged_attention(
     if q.numel() == 0:
         return torch.zeros_like(q)
     scale = q.shape[2] ** -0.5 if scale is None else scale
+    backend = BACKENDS.get("cpu" if q.is_cpu else q.device.type, cpu)
     with profiler_range("paged_attention"):
         cache.write(plan.new_slots, k, v)
-        out = BACKENDS.get(q.device.type, cpu).attend_to_pages(q, cache, plan, scale, before)
+        out = backend.attend_to_pages(q, cache, plan, scale, before)
         return _attend_gathered(q, cache, plan, scale, before) if out is None else out
 
 

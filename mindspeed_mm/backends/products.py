@@ -1,0 +1,103 @@
+"""The matrix product of a linear layer, in the form that is fastest for its number of rows.
+
+With the few rows of a decoding step, a CPU spends its time reading the weight.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SMALLEST_WEIGHT = 2**16
+_MOST_ROWS = 128
+# MKL streams the weight once for up to three rows. For more, it first copies the weight into
+# panels, which pays only for many rows. Its batched product of strips does not copy.
+_FEWEST_ROWS_FOR_STRIPS = 4
+_NARROW_STRIP, _MOST_ROWS_FOR_NARROW = 16, 15
+
+
+class _Pack(NamedTuple):
+    multiply: Callable[[Tensor, Any], Tensor]
+    weight: Any
+
+
+_packs: ContextVar[dict[int, _Pack | None] | None] = ContextVar("packs", default=None)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. Inside `FewRows.in_use`, it is up to three times as fast on an x86 CPU."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or (packs := _packs.get()) is None:
+        return F.linear(x, weight, bias)
+    width = x.shape[-1]
+    if x.numel() > _MOST_ROWS * width or id(weight) not in packs:
+        return F.linear(x, weight, bias)
+    if (pack := packs[id(weight)]) is not None:
+        # The search for overrides raises and catches an error for a packed weight, which is slow.
+        with torch._C.DisableTorchFunction():
+            y = pack.multiply(x, pack.weight)
+    elif x.numel() >= _FEWEST_ROWS_FOR_STRIPS * width:
+        y = _in_strips(x.reshape(-1, width), weight).reshape(*x.shape[:-1], -1)
+    else:
+        return F.linear(x, weight, bias)
+    return y if bias is None else y + bias
+
+
+def _in_strips(x: Tensor, weight: Tensor) -> Tensor:
+    features, width = weight.shape
+    if len(x) <= _MOST_ROWS_FOR_NARROW:
+        count = features // math.gcd(features, _NARROW_STRIP)
+    else:
+        count = math.gcd(features, torch.get_num_threads())
+    strips = weight.view(count, -1, width).transpose(1, 2)
+    return torch.bmm(x.expand(count, -1, -1), strips).transpose(0, 1)
+
+
+class FewRows:
+    """Weights made ready for products of few rows. Make it anew whenever they change.
+
+    Args:
+        pack: whether a float32 weight whose values fit 16 bits, as those from a bfloat16 file do,
+            gets a copy of half the size. Its products are still computed in float32.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], *, pack: bool) -> None:
+        self._weights = [weight for weight in weights if _suits_mkl(weight)]  # keeps the ids valid
+        pack = pack and torch.backends.quantized.engine in ("x86", "fbgemm")
+        self._packs = {id(weight): _packed(weight) if pack else None for weight in self._weights}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        applies = self._packs and not torch.is_autocast_enabled("cpu")
+        token = _packs.set(self._packs if applies else None)
+        try:
+            yield
+        finally:
+            _packs.reset(token)
+
+
+def _suits_mkl(weight: Tensor) -> bool:
+    return (
+        torch.backends.mkl.is_available()
+        and weight.is_cpu
+        and weight.dtype == torch.float32
+        and weight.numel() >= _SMALLEST_WEIGHT
+        and weight.is_contiguous()
+    )
+
+
+def _packed(weight: Tensor) -> _Pack | None:
+    """Return a float16 copy, unless that would move a row further than float32's rounding does."""
+    if not hasattr(torch.ops.quantized, "linear_prepack_fp16"):
+        return None
+    for rows in weight.detach().split(256):
+        if not ((rows - rows.half()).norm(dim=1) <= 2**-24 * rows.norm(dim=1)).all():
+            return None
+    multiply = torch.ops.quantized.linear_dynamic_fp16
+    # Its Python wrapper searches the arguments for fake objects on every call.
+    multiply = getattr(multiply, "_op", multiply)
+    return _Pack(multiply, torch.ops.quantized.linear_prepack_fp16(weight.detach(), None))
