@@ -139,7 +139,8 @@ class _Widen(nn.Module):
         inner = self.proj(x, partition=partition)
         if not self.gated:
             return self.activation(inner)
-        value, gate = inner.chunk(2, -1)
+        half = inner.shape[-1] // 2
+        value, gate = inner.split_with_sizes((half, half), -1)
         if self.activation_fn == "swiglu":
             return backends.swiglu(gate, value)
         return value * self.activation(gate)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter, schedule
 from mindspeed_mm.parallel.collectives import all_reduce
 from mindspeed_mm.parallel.layer import ParallelLayer
@@ -60,12 +60,13 @@ class _ParallelLinear(ParallelLayer):
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Multiply by this rank's share of the weight. Nothing is sent."""
-        if x.shape[-1] != self.weight.shape[1]:
+        weight = local_parameter(self, "weight")
+        if x.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"The input has {x.shape[-1]} features, but {type(self).__name__}"
                 f"({self.extra_repr()}) takes {self.weight.shape[1]} on this rank."
             )
-        y = F.linear(x, local_parameter(self, "weight"), bias)
+        y = backends.linear(x, weight, bias)
         return y if self.adapter is None else y + self.adapter(x).to(y.dtype)
 
     @property

@@ -22,7 +22,7 @@ from ._inputs import Rotary, rotary_pair
 if TYPE_CHECKING:
     from ._parallel import ParallelAttention
 
-_STAGES = (
+STAGES = (
     "function_before_core_attention",
     "get_query_key_value_tensors",
     "function_after_core_attention",
@@ -38,7 +38,7 @@ def overrides(module: nn.Module, base: type, method: str) -> bool:
 def is_stock(layer: ParallelAttention, base: type) -> bool:
     """Say whether the layer's stages and linears are ours, with nothing attached."""
     linears = [*_input_linears(layer), layer.proj_out]
-    return not any(overrides(layer, base, stage) for stage in _STAGES) and all(
+    return not any(overrides(layer, base, stage) for stage in STAGES) and all(
         _is_bare(linear, ColumnParallelLinear, RowParallelLinear) and linear.adapter is None
         for linear in linears
     )

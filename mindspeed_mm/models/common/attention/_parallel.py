@@ -24,6 +24,7 @@ from mindspeed_mm.parallel.sharding import Part
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.topology import ALONE
 
+from ._cached import attend_cached, has_short_way
 from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
 from ._inputs import Inputs, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
 from ._masks import CumulativeLengths, Scores, build_mask
@@ -208,13 +209,18 @@ class ParallelAttention(ParallelLayer):
             partition: how `query` is cut. Without it, the ranks tell each other their lengths.
             key_partition: the same for `key`.
         """
+        if cache is not None:
+            if mask is not None or cu_seqlens is not None or self.cp_size > 1:
+                raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
+            plain = key is None and input_layout == "sbh"
+            if plain and has_short_way(self, ParallelAttention, query, rotary_pos_emb):
+                assert isinstance(rotary_pos_emb, Tensor)
+                return attend_cached(self, query, rotary_pos_emb, cache)
         inputs = (query, key, input_layout, rotary_pos_emb)
         queries, keys = self._locate(*inputs, partition, key_partition, mask, cu_seqlens)
         x = swapped(query, input_layout)
         source = None if key is None else swapped(key, input_layout)
         if cache is not None:
-            if mask is not None or cu_seqlens is not None or self.cp_size > 1:
-                raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
             out = cache.attend(self, *self._first_stage(inputs, queries, keys))
         elif overrides(self, ParallelAttention, "core_attention_flash"):
             packing: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
