@@ -22,7 +22,7 @@ from transformers.generation.streamers import BaseStreamer
 from mindspeed_mm import backends
 from mindspeed_mm.cli import one_line_errors
 from mindspeed_mm.cli.layout import positive_int
-from mindspeed_mm.inference import InferenceEngine
+from mindspeed_mm.inference import InferenceConfig, InferenceEngine
 from mindspeed_mm.models import from_pretrained
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -35,8 +35,8 @@ PASSAGE = (
 
 
 class Ours:
-    def __init__(self, model, tokenizer, draft=None):
-        self.engine = InferenceEngine(model, tokenizer, draft=draft)
+    def __init__(self, model, tokenizer, draft=None, **config):
+        self.engine = InferenceEngine(model, tokenizer, InferenceConfig(**config), draft=draft)
 
     def __call__(self, prompts, count, first_token):
         self.engine.request_handler.blocks.forget_prefixes()
@@ -115,6 +115,7 @@ def build(case, device):
     peer.generation_config.eos_token_id = None
     contestants = {
         "engine": Ours(small, tokenizer),
+        "engine, pack_weights=False": Ours(small, tokenizer, pack_weights=False),
         "generate": Generate(peer),
         "generate_batch": GenerateBatch(peer),
     }

@@ -60,7 +60,9 @@ def _generate(parallel: ParallelContext, args: Namespace) -> None:
     if draft is not None:
         draft = "prompt_lookup" if draft in _LOOKUP else from_pretrained(draft, dtype)
     processor = load_processor(args.model, images=bool(args.image))
-    engine = InferenceEngine(model, processor, InferenceConfig(max_batch_size=1), draft=draft)
+    # Packing the weights takes about as long as it saves on 300 tokens.
+    config = InferenceConfig(max_batch_size=1, pack_weights=args.max_new_tokens > 512)
+    engine = InferenceEngine(model, processor, config, draft=draft)
     chat = not args.raw and bool(getattr(processor, "chat_template", None))
     settings = _settings(args)
     engine.submit(

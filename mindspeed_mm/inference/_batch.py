@@ -15,7 +15,6 @@ from ._blocks import BlockManager, SequenceState
 from ._config import InferenceConfig, check_layout, limits_of
 from ._drafts import DraftModel, look_up
 from ._generation import Generation, Pick
-from ._models import WeightWatch
 from ._ranks import Ranks
 from ._requests import Update
 from ._runner import Feed, ModelRunner, bytes_per_token
@@ -37,18 +36,18 @@ class Batcher:
         affordable = room // max(block_size * sum(map(bytes_per_token, models)), 1)
         length = model.decoder.config.max_position_embeddings
         self.limits = limits_of(config, length, block_size, min(self._ranks.gather(affordable)))
-        pages = self.limits.num_blocks, block_size
         self.scheduler = Scheduler(
-            BlockManager(*pages, config.share_prefixes),
+            BlockManager(self.limits.num_blocks, block_size, config.share_prefixes),
             self.limits.max_batch_size,
             self.limits.max_batch_tokens,
         )
-        self._runner, self._draft = ModelRunner(model, *pages), None
+        self._runner = ModelRunner(model, self.limits, pack=config.pack_weights)
+        self._runners, self._draft = [self._runner], None
         if draft is not None:
             check_layout(InferenceConfig(), draft.parallel)
-            runner = ModelRunner(draft, *pages, sees_images=False)
+            runner = ModelRunner(draft, self.limits, pack=config.pack_weights, sees_images=False)
+            self._runners.append(runner)
             self._draft = DraftModel(runner, self._runner.vocab_size, self._ranks)
-        self._weights = WeightWatch(model) if config.share_prefixes else None
         self._generations: dict[SequenceState, Generation] = {}
 
     def add(self, generation: Generation) -> None:
@@ -88,9 +87,10 @@ class Batcher:
         # Only the head of the queue can enter this step.
         near = [*scheduler.running, *islice(scheduler.waiting, scheduler.max_batch_size)]
         self._ranks.require_same_requests([self._generations[sequence] for sequence in near])
-        if self._weights is None or scheduler.running:
+        if scheduler.running:
             return
-        if any(self._ranks.gather(self._weights.changed())):
+        changed = [runner.refresh() for runner in self._runners]
+        if any(self._ranks.gather(any(changed))):
             scheduler.blocks.forget_prefixes()
 
     def _model_drafts(self, generation: Generation) -> bool:

@@ -36,6 +36,8 @@ class InferenceConfig:
         num_blocks: the size of the KV cache in blocks.
         cache_bytes: the size of each rank's KV cache in bytes, in place of `num_blocks`.
         share_prefixes: whether requests that start alike share cache blocks.
+        pack_weights: whether, on an x86 CPU, float32 weights whose values fit 16 bits get a second
+            copy of half the size. Decoding then reads less, and still computes in float32.
     """
 
     max_batch_size: int | None = None
@@ -51,11 +53,13 @@ class InferenceConfig:
     num_blocks: int | None = None
     cache_bytes: int | None = None
     share_prefixes: bool = True
+    pack_weights: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.name not in ("dtype", "share_prefixes") and value is not field.default:
+            is_size = field.name != "dtype" and not isinstance(field.default, bool)
+            if is_size and value is not field.default:
                 integer(field.name, value, 1)
         if isinstance(self.dtype, str):
             self.dtype = _DTYPES.get(self.dtype, self.dtype)

@@ -49,9 +49,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 class WeightWatch:
-    """Tells whether a model was trained or loaded meanwhile, which makes cached prefixes stale."""
-
-    _SAMPLES = 16
+    """Tells whether a model was trained or loaded meanwhile, which makes its caches stale."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -62,6 +60,14 @@ class WeightWatch:
         parameters = list(self._model.parameters())
         versions = [(id(p), 0 if p.is_inference() else p._version) for p in parameters]
         # Fused optimizers and writes through `.data` leave the version as it is.
-        sample = torch.cat([p.flatten()[:: p.numel() // self._SAMPLES + 1] for p in parameters])
+        sample = torch.cat([edge for p in parameters if p.numel() for edge in _edges(p)])
         seen, self._seen = self._seen, (versions, sample)
         return seen is None or seen[0] != versions or not torch.equal(seen[1], sample)
+
+
+def _edges(parameter: Tensor) -> tuple[Tensor, ...]:
+    """Return a value of every row and of every column."""
+    if parameter.dim() < 2:
+        return (parameter.flatten(),)
+    matrix = parameter.flatten(1)
+    return matrix[0], matrix[:, 0]

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.models.common.attention import ParallelAttention
+from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.llama import TextGenerator
 
 from ._blocks import SequenceState
-from ._models import evaluating
+from ._config import Limits
+from ._models import WeightWatch, evaluating
 
 
 class Feed(NamedTuple):
@@ -35,7 +37,7 @@ class _StepCache(NamedTuple):
 
     def attend(self, layer: ParallelAttention, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
         pages, window = self.pages[layer], layer.sliding_window
-        if k.shape[2] > 1 and layer.parallel.tp_size > 1:
+        if layer.num_attention_heads_per_partition < layer.num_attention_heads:
             k, v = layer.local_heads.for_kernel(k), layer.local_heads.for_kernel(v)
         before = None if window is None else window - 1
         return backends.paged_attention(
@@ -67,18 +69,29 @@ class ModelRunner:
     """Owns a model's KV cache. With `sees_images` off, image tokens are read as any others."""
 
     def __init__(
-        self, model: TextGenerator, num_blocks: int, block_size: int, *, sees_images: bool = True
+        self, model: TextGenerator, limits: Limits, *, pack: bool, sees_images: bool = True
     ) -> None:
-        self.model, self.device, self._block_size = model, model.device, block_size
+        self.model, self.device, self._block_size = model, model.device, limits.block_size
+        self._watch, self._pack = WeightWatch(model), pack
+        self.refresh()
         self.vocab_size = model.decoder.config.vocab_size
         self._images = _ImagePlacer(model) if sees_images else None
         where: dict[str, Any] = {"dtype": model.dtype, "device": self.device}
         self._pages = {
             layer: backends.PagedCache(
-                num_blocks, block_size, _cached_heads(layer), layer.head_dim, **where
+                limits.num_blocks, limits.block_size, _cached_heads(layer), layer.head_dim, **where
             )
             for layer in _attention_layers(model)
         }
+
+    def refresh(self) -> bool:
+        """Catch up with the model's weights, and say whether they had changed."""
+        if changed := self._watch.changed():
+            modules = [*self.model.decoder.modules(), self.model.lm_head]
+            linears = (ColumnParallelLinear, RowParallelLinear)
+            weights = [module.weight for module in modules if isinstance(module, linears)]
+            self._products = backends.FewRows(weights, pack=self._pack)
+        return changed
 
     def run(self, feeds: Sequence[Feed]) -> Tensor:
         """Return the wanted logits, [n, vocabulary], in order and in at least float32."""
@@ -89,7 +102,7 @@ class ModelRunner:
             rows += [len(tokens) + position - feed.start for position in feed.wanted]
             tokens += feed.tokens
             positions += range(feed.start, feed.start + len(feed.tokens))
-        with evaluating(self.model):
+        with evaluating(self.model), self._products.in_use():
             embeds, places = self.model.embed_tokens(self._tensor(tokens)), self._tensor(positions)
             if self._images is not None and any(feed.sequence.images for feed in feeds):
                 places = self._images.place(feeds, embeds, places)

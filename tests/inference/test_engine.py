@@ -220,3 +220,14 @@ def test_a_failed_step_loses_nothing(model, expected):
     with hook, pytest.raises(ZeroDivisionError):
         engine.step()
     assert tokens_of(engine.complete()) == [tokens[:6] for tokens in expected]
+
+
+def test_packed_weights_give_the_same_tokens_and_follow_an_edit():
+    theirs = tiny_model(hidden_size=264, intermediate_size=256, num_hidden_layers=1)
+    theirs = theirs.bfloat16().float()
+    theirs.model.rotary_emb = type(theirs.model.rotary_emb)(theirs.config)  # undo its rounding
+    engine = engine_for(theirs)
+    assert tokens_of(complete(engine)) == reference_tokens(theirs)
+    for model in (theirs, engine.model):
+        model.lm_head.weight.data[100:200] *= 2
+    assert tokens_of(complete(engine)) == reference_tokens(theirs)
