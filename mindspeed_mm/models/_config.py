@@ -9,7 +9,6 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, Union
 
@@ -120,7 +119,7 @@ class ModelConfig:
         return source[name]
 
     def __contains__(self, name: str) -> bool:
-        return name in _field_types(type(self)) or name in self._source
+        return name in self.__dataclass_fields__ or name in self._source
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
@@ -131,7 +130,6 @@ class ModelConfig:
         return getattr(self, name) if name in self else default
 
 
-@cache
 def _field_types(config: type) -> dict[str, Any]:
     hints = typing.get_type_hints(config)
     return {each.name: hints[each.name] for each in fields(config) if each.name != "_source"}

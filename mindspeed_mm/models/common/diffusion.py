@@ -58,7 +58,7 @@ class DiTBlock(ParallelLayer):
     ) -> None:
         super().__init__(parallel, sequence_parallel, sequence_dim)
         self.layout, self.added_key_dim = layout_name(sequence_dim), added_key_dim
-        options = projection_options(bias, qk_norm, norm_eps) | {
+        options: dict[str, Any] = projection_options(bias, qk_norm, norm_eps) | {
             "qk_norm_across_heads": qk_norm_across_heads,
             "dropout": dropout,
             "attention_dropout": 0.0,
