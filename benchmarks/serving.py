@@ -63,9 +63,16 @@ def throughput(parallel, args):
 
     inputs = [{"input_0": image[None].numpy()} for image in images]
     expected = [{"output_0": logits[None].numpy()} for logits in call()]
-    count, ratios = args.batches * CLIENTS, []
+    count, ratios, batches = args.batches * CLIENTS, [], []
+
+    def timed(pixels):
+        start = time.perf_counter()
+        logits = model(pixels.to(parallel.device)).logits.cpu()
+        batches.append((len(pixels), time.perf_counter() - start))
+        return logits
 
     def drive(load):
+        batches.clear()
         return load(args.protocol, inputs, expected, processes=CLIENTS, requests=count, warmup=0)
 
     for _ in range(args.rounds):
@@ -73,11 +80,13 @@ def throughput(parallel, args):
         for _ in range(args.batches):
             call()
         local = count / (time.perf_counter() - start)
-        if report := while_serving(parallel, model, drive, max_batch_size=CLIENTS):
+        if report := while_serving(parallel, timed, drive, inputs=[images], max_batch_size=CLIENTS):
+            sizes, seconds = zip(*batches, strict=True)
             ratios.append(report.samples_per_second / local)
             print(
                 f"in process {local:.2f} images/s, served {report.samples_per_second:.2f} "
-                f"(p50 {report.p50_ms:.0f} ms): {ratios[-1]:.3f}x"
+                f"(p50 {report.p50_ms:.0f} ms): {ratios[-1]:.3f}x. The model ran for "
+                f"{sum(seconds) / report.seconds:.1%} of that time, on batches of {sizes}"
             )
     if not ratios:
         return True
