@@ -5,17 +5,12 @@ import time
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-import torch
-
 from mindspeed_mm.inference import Completion, InferenceConfig, InferenceEngine
 from mindspeed_mm.inference._images import read_image
-from mindspeed_mm.inference._prompts import load_processor
-from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.parallel import ParallelContext
 
 from .layout import add_device_arguments, launch_layout, positive_int
-
-_LOOKUP = ("lookup", "prompt_lookup")
+from .loading import add_dtype_argument, build_engine, load_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--draft", metavar="MODEL", help="a smaller model that drafts tokens, or 'lookup'")
     add("--draft-tokens", type=positive_int, metavar="N", help="the most tokens in one draft")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--dtype", choices=("fp32", "bf16", "fp16"), help="default: the file's; fp32 on a CPU")
+    add_dtype_argument(parser)
     add = parser.add_argument_group("sampling (default: the model's own settings)").add_argument
     add("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
     add("--temperature", type=float, metavar="T", help="0 is greedy")
@@ -53,17 +48,11 @@ def run(args: Namespace) -> None:
 
 
 def _generate(parallel: ParallelContext, args: Namespace) -> None:
-    dtype: Any = InferenceConfig(dtype=args.dtype).dtype
-    if dtype is None and parallel.device.type == "cpu":
-        dtype = torch.float32  # most CPUs emulate half precision
-    model, draft = from_pretrained(args.model, dtype), args.draft
-    if draft is not None:
-        draft = "prompt_lookup" if draft in _LOOKUP else from_pretrained(draft, dtype)
-    processor = load_processor(args.model, images=bool(args.image))
+    model = load_model(args.model, args.dtype, parallel)
     # Packing the weights takes about as long as it saves on 300 tokens.
     config = InferenceConfig(max_batch_size=1, pack_weights=args.max_new_tokens > 512)
-    engine = InferenceEngine(model, processor, config, draft=draft)
-    chat = not args.raw and bool(getattr(processor, "chat_template", None))
+    engine, has_template = build_engine(model, args.model, config, args.draft, bool(args.image))
+    chat = has_template and not args.raw
     settings = _settings(args)
     engine.submit(
         engine.prepare(args.prompt, images=args.image, generation_config=settings, chat=chat)
