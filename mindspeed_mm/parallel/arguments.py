@@ -52,7 +52,7 @@ def initialize_from_arguments(args: Namespace, **overrides: Any) -> ParallelCont
         "init_method_std",
         "device",
     )
-    settings = {name: flags[name] for name in same_name} | {
+    settings: dict[str, Any] = {name: flags[name] for name in same_name} | {
         "params_dtype": flags.get("params_dtype") or dtype,
         "schedule": Schedule(
             overlap=False if flags["no_overlap"] else None,

@@ -99,7 +99,7 @@ class Exchange:
         if self.join.kind == "copies" and self._suits_native_collective(self.cut):
             return _collectives.reduce_scatter_tensor(flat, "sum", size, name)
         if torch.compiler.is_compiling():
-            return all_to_all_single_autograd(flat, incoming, outgoing, name)
+            return all_to_all_single_autograd(flat, incoming, outgoing, name)  # type: ignore[arg-type]
         return _collectives.all_to_all_single(flat, incoming, outgoing, name)
 
     def _suits_native_collective(self, tiles: Pieces) -> bool:

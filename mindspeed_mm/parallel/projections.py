@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,15 @@ def project_together(x: Tensor, *projections: Projection) -> list[Tensor]:
     results = stacked.split([len(weight) for weight in weights], -1)
     pairs = zip(results, projections, strict=True)
     return [y if bias is None else y + bias.to(y.dtype) for y, (_, bias) in pairs]
+
+
+def sum_of_products(pairs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+    """Sum `F.linear(x, weight)` over the pairs, taking each only when the last one is done."""
+    x, weight = next(pairs)
+    total = F.linear(x.flatten(0, -2), weight)
+    for x, weight in pairs:
+        total.addmm_(x.flatten(0, -2).to(total.dtype), weight.T.to(total.dtype))
+    return total.unflatten(0, x.shape[:-1])
 
 
 class _StackedProduct(torch.autograd.Function):

@@ -13,7 +13,7 @@ from mindspeed_mm import backends
 from mindspeed_mm.backends import AttentionMask
 
 from .collectives import moving, shifting
-from .exchange import Exchange
+from .exchange import Exchange, Pending
 from .group import Group
 from .partition import Partition, Span
 from .recompute import Kept
@@ -76,7 +76,8 @@ class Ring:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of a block follow it round the ring, one step behind, and end at home."""
-        dq, arriving = _wide_zeros(q), []
+        dq = _wide_zeros(q)
+        arriving: list[Pending] = []
         for step, keys, values in self.circulate(k, v):
             dk, dv = _wide_zeros(keys), _wide_zeros(values)
             for rows, columns, mask in self.blocks(step):

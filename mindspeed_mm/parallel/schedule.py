@@ -24,7 +24,7 @@ from .context import ParallelContext
 from .exchange import Pending
 from .heads import Heads
 from .partition import Partition
-from .projections import Layer, project_together
+from .projections import Layer, project_together, sum_of_products
 from .recompute import recompute
 from .tokens import TokenLayout
 
@@ -266,9 +266,8 @@ def _attend_by_receiver(
 
     def term(rank: int) -> Tensor:
         rows = cut.span(rank).shifted(plan.chunk.start)
-        return F.linear(
-            plan.attend_rows(plan.heads, rows, pieces[rank], k, v).flatten(2), layer.out
-        )
+        out = plan.attend_rows(plan.heads, rows, pieces[rank], k, v)
+        return F.linear(out.flatten(2), layer.out)
 
     return _sum_own_last(plan.parallel, term, 0, cut)
 
@@ -314,7 +313,7 @@ def _project_out(
         return out.split(list(cut.sizes)) if len(cut) > 1 else [out]
 
     def term(rank: int) -> Tensor:
-        return reduce(torch.add, (F.linear(pieces(g)[rank], p.out) for g, p in enumerate(parts)))
+        return sum_of_products((pieces(g)[rank], part.out) for g, part in enumerate(parts))
 
     if len(cut) == 1:
         return all_reduce(term(0), parallel.groups.tp)

@@ -60,7 +60,7 @@ class FeedForward(ParallelLayer):
         if inner_dim < 1:
             raise ValueError(f"The inner width {inner_dim} must be positive.")
         features = Partition.balanced(inner_dim, self.parallel.tp_size)
-        on_whole_chunk = options | {"sequence_parallel": False}
+        on_whole_chunk: dict[str, Any] = options | {"sequence_parallel": False}
         # No ModuleList, whose entries `fully_shard` takes for blocks.
         self.net = nn.Sequential(
             _Widen(dim, features, activation_fn, bias, options),

@@ -366,8 +366,8 @@ class ParallelAttention(ParallelLayer):
     def _key_axes(self) -> TokenAxes:
         if self.whole_key:
             return TokenAxes(ALONE, ALONE)
-        over = "all" if self.split_kv_in_forward else "tp"
-        return self.parallel.token_axes(over, self.sequence_parallel)
+        axes = self.token_axes
+        return axes if self.split_kv_in_forward else TokenAxes(ALONE, axes.tp)
 
     @property
     def _draws(self) -> bool:
