@@ -115,7 +115,7 @@ def build(case, device):
     peer.generation_config.eos_token_id = None
     contestants = {
         "engine": Ours(small, tokenizer),
-        "engine, pack_weights=False": Ours(small, tokenizer, pack_weights=False),
+        "engine, unpacked": Ours(small, tokenizer, pack_weights=False),
         "generate": Generate(peer),
         "generate_batch": GenerateBatch(peer),
     }

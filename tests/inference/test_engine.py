@@ -10,6 +10,7 @@ from transformers import GenerationConfig, Qwen2ForCausalLM, Qwen3ForCausalLM
 
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine
 from mindspeed_mm.models import from_transformers
+from mindspeed_mm.models.common.lora import add_lora, merge_lora
 from mindspeed_mm.testing import run_ranks
 from tests.inference.helpers import (
     PROMPTS,
@@ -231,3 +232,14 @@ def test_packed_weights_give_the_same_tokens_and_follow_an_edit():
     for model in (theirs, engine.model):
         model.lm_head.weight.data[100:200] *= 2
     assert tokens_of(complete(engine)) == reference_tokens(theirs)
+
+
+def test_adapters_take_part(model, expected):
+    ours = from_transformers(model)
+    add_lora(ours, 2, targets=["proj_qkv", "proj_out"])
+    for parameter in ours.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, std=0.2)
+    adapted = tokens_of(complete(engine_for(ours), PROMPTS[2]))
+    merge_lora(ours)
+    assert adapted == tokens_of(complete(engine_for(ours), PROMPTS[2])) != [expected[2][:12]]
