@@ -88,8 +88,7 @@ def _run(task: Task, rank: int) -> bytes | Failure:
 def host_store() -> dist.TCPStore:
     """Start a store for local ranks to meet at, on a port that is never free in between.
 
-    Left to itself, a `TCPStore` listens on every interface. A `FileStore` polls, which takes
-    longer than most tests do.
+    Left to itself, a `TCPStore` listens on every interface.
     """
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
