@@ -97,3 +97,13 @@ def test_flash_attention_over_context_parallel_ranks(way):
         assert_close(parallel.gather_sequence(out, 0), expected)
 
     run_ranks(check, cp=2, device="cpu", **(RING if way == "ring" else {}))
+
+
+def test_each_fusing_flag_belongs_to_one_kind_of_attention():
+    def projections(kind, **flag):
+        layer = ParallelAttention(6, None, 4, 16, attention_type=kind, **flag)
+        return [name.removesuffix(".weight") for name in layer.state_dict()]
+
+    apart = ["proj_q", "proj_k", "proj_v", "proj_out"]
+    assert projections(AttnType.self_attn, is_kv_concat=True) == apart
+    assert projections(AttnType.cross_attn, is_qkv_concat=True) == apart

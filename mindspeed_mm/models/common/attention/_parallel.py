@@ -120,7 +120,7 @@ class ParallelAttention(ParallelLayer):
         kv = [heads.key_value.scaled(self.head_dim) for heads in by_rank]
         # Models pass both flags to all their layers, and each applies to one kind of attention.
         self.is_qkv_concat = is_qkv_concat and self.attention_type is AttnType.self_attn
-        self.is_kv_concat = is_kv_concat and not self.is_qkv_concat
+        self.is_kv_concat = is_kv_concat and self.attention_type is AttnType.cross_attn
         if self.is_qkv_concat:
             self.proj_qkv = self._projection(query_dim, proj_q_bias, q, kv, kv)
         else:
