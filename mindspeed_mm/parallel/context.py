@@ -197,9 +197,7 @@ class ParallelContext:
         # TP ranks that hold the same tokens may hold different features of them.
         facts = describe_tokens(x, dim) if axes.tp.size == self.tp_size else {"dtype": str(x.dtype)}
         reports = self.survey(lambda: ((x.shape[dim], describe_tokens(x, dim)), facts))
-        for t in range(self.tp_size):
-            group = Group(self.groups.replica_host.ranks[t :: self.tp_size])
-            require_same(group, [shape for _, shape in reports[t :: self.tp_size]], _SAME_CALL)
+        self.require_same_along_cp([shape for _, shape in reports])
         if axes.cp.size == 1:  # each TP group cuts its own chunk, and chunks may differ in length
             reports = reports[self.cp_rank * self.tp_size :][: self.tp_size]
         return axes.observed([length for length, _ in reports], self.tp_size, "sequence")
@@ -213,6 +211,12 @@ class ParallelContext:
         reports = share(group, report)
         require_same(group, [facts for _, facts in reports], _SAME_CALL)
         return [own for own, _ in reports]
+
+    def require_same_along_cp(self, facts: Sequence[Mapping[str, Any]]) -> None:
+        """Raise if two ranks of one CP group differ in the `facts` that a survey has brought."""
+        for t in range(self.tp_size):
+            group = Group(self.groups.replica_host.ranks[t :: self.tp_size])
+            require_same(group, facts[t :: self.tp_size], _SAME_CALL)
 
     def check_usable(self) -> None:
         """Raise if a layer that is bound to this context must not run now."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mindspeed_mm.models.common.attention import ParallelAttention
+from mindspeed_mm.models.common.attention import FlashAttention, ParallelAttention
 from mindspeed_mm.parallel import ParallelContext, Partition, initialize_model_parallel
 from mindspeed_mm.testing import run_ranks
 from tests.attention.cases import HalfTurn
@@ -51,6 +51,8 @@ ONE_RANK = {
     "width": (lambda: {"query": tokens(width=7)}, r"\[2, 2, 7\].*query_dim=8"),
     "mask": (lambda: {"mask": hidden(2, 8)}, r"mask differs .*\[2, 8\]"),
     "layout": (lambda: {"input_layout": "hbs"}, "'hbs' must be"),
+    "other layout": (lambda: {"input_layout": "bsh"}, "input_layout differs .*'sbh', 'bsh'"),
+    "tuple": (lambda: {"query": (tokens(),)}, "query is a tuple"),
     "rope": (lambda: {"rotary_pos_emb": torch.ones(4, 1, 1, 4)}, "built without a rope"),
     "key": (lambda: {"key": tokens()}, "presence of a key"),
     "integers": (lambda: {"mask": hidden(2, 8).long()}, "int64.*attention_mask == 0"),
@@ -64,6 +66,26 @@ def test_a_wrong_call_on_one_rank_raises_on_all():
             with pytest.raises((ValueError, TypeError), match=message):
                 attention(**{"query": tokens()} | (wrong() if last else {}))
         assert attention(tokens()).shape == (2, 2, 8)
+
+    run_ranks(call, tp=2, cp=2, device="cpu", timeout=60)
+
+
+def test_ranks_that_differ_in_keys_tables_or_heads_raise_before_they_exchange():
+    def call(parallel):
+        odd = torch.distributed.get_rank() == 3
+        with pytest.raises(ValueError, match=r"key's dtype differs .*float64"):
+            layer()(tokens(), tokens().double() if odd else tokens())
+        with pytest.raises(ValueError, match="rotary tables differs"):
+            layer(rope=HalfTurn())(tokens(), rotary_pos_emb=None if odd else torch.ones(4, 1, 1, 4))
+
+        flash = FlashAttention(context_parallel=True)
+        with pytest.raises(ValueError, match=r"query differs .*2 heads of 4.*6 heads of 4"):
+            flash(*torch.randn(3, 2, 2, 6 if odd else 2, 4))
+        with pytest.raises(ValueError, match=r"mask \[2, 4\].*mask \[2, 2\]"):
+            flash(*torch.randn(3, 2, 2, 2, 4), hidden(2, 2 if odd else 4))
+        heads = 2 + parallel.tp_rank  # TP ranks may differ
+        out = flash(*torch.randn(3, 2, 2, heads, 4), hidden(2, heads, 4, 4))
+        assert out.shape == (2, 2, 4 * heads)
 
     run_ranks(call, tp=2, cp=2, device="cpu", timeout=60)
 

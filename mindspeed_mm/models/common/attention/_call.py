@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mindspeed_mm import backends
@@ -24,10 +25,11 @@ class Stream(NamedTuple):
 
 
 class Held(NamedTuple):
-    """What this rank has of a stream."""
+    """What this rank has of a stream. `form` must be alike along CP, but may differ along TP."""
 
     tokens: int
     rotary_rows: int | None = None
+    form: str = ""
 
 
 def locate(
@@ -59,8 +61,10 @@ def locate(
 
     layouts = []
     for stream, ranks in zip(streams, zip(*parallel.survey(report), strict=True), strict=True):
-        layout = stream.axes.observed([tokens for tokens, _ in ranks], tp, stream.name)
-        for rank, (_, rows) in enumerate(ranks):
+        tokens, rotary_rows, forms = zip(*ranks, strict=True)
+        parallel.require_same_along_cp([{stream.name: form} for form in forms])
+        layout = stream.axes.observed(tokens, tp, stream.name)
+        for rank, rows in enumerate(rotary_rows):
             _check_rotary(rows, layout, rank // tp % stream.axes.cp.size, stream.name)
         layouts.append(layout)
     return layouts
@@ -116,4 +120,11 @@ def inspect_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Held]:
             f"Query {list(q.shape)}, key {list(k.shape)} and value {list(v.shape)} must be "
             "[tokens, batch, heads, head size], with one batch size and one head size."
         )
-    return [Held(q.shape[0]), Held(k.shape[0])]
+    return [Held(q.shape[0], form=_form(q)), Held(k.shape[0], form=_form(k, v))]
+
+
+def _form(*tensors: Tensor) -> str:
+    if torch.compiler.is_compiling():
+        return ""  # compiled ranks do not talk
+    dtypes = ", ".join(str(x.dtype) for x in tensors)
+    return f"{tensors[0].shape[2]} heads of {tensors[0].shape[3]} in {dtypes}"

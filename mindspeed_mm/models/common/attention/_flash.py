@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition
@@ -15,7 +16,7 @@ from mindspeed_mm.parallel.tokens import TokenAxes
 from mindspeed_mm.parallel.topology import ALONE
 
 from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
-from ._masks import CumulativeLengths, Scores, build_mask
+from ._masks import CumulativeLengths, Scores, build_mask, describe_mask
 
 
 class FlashAttention(ParallelLayer):
@@ -74,6 +75,12 @@ class FlashAttention(ParallelLayer):
                 )
             return held
 
+        def inspect_with_mask() -> list[Held]:
+            # The mask covers this rank's heads, so only CP ranks have to agree on it.
+            queries, keys = inspect()
+            form = f"{queries.form}, with the mask {describe_mask(attention_mask)}"
+            return [queries._replace(form=form), keys]
+
         axes = TokenAxes(self.parallel.groups.cp if self.context_parallel else ALONE, ALONE)
         if axes.size == 1:
             queries, keys = (axes.balanced(held.tokens) for held in inspect())
@@ -82,7 +89,7 @@ class FlashAttention(ParallelLayer):
             queries, keys = locate(
                 self.parallel,
                 [Stream("query", axes, partition), Stream("key", axes, keys_cut)],
-                inspect,
+                inspect if torch.compiler.is_compiling() else inspect_with_mask,
                 lambda: common_facts(query, query.shape[1], None, cu_seqlens, dropout > 0),
             )
         mask = build_mask(

@@ -32,6 +32,8 @@ def inspect_inputs(
         raise ValueError("rotary_pos_emb was given, but the layer was built without a rope.")
     source = query if key is None else key
     for name, x, width in (("query", query, layer.query_dim), ("key", source, layer.key_dim)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"The {name} is a {type(x).__name__}. Pass one {layout!r} tensor.")
         if (x.dim() != 3 or x.shape[2] != width) and not (name == "key" and layer.is_qkv_concat):
             raise ValueError(
                 f"The {name} has the shape {list(x.shape)}, but the layer takes {layout!r} "

@@ -411,8 +411,12 @@ class ParallelAttention(ParallelLayer):
 
         def common() -> dict[str, Any]:
             batch = swapped(query, layout).shape[1]
-            facts = common_facts(query, batch, mask, cu_seqlens, self._draws)
-            return facts | {"presence of a key": key is not None}
+            return common_facts(query, batch, mask, cu_seqlens, self._draws) | {
+                "presence of a key": key is not None,
+                "key's dtype": None if key is None else str(key.dtype),
+                "input_layout": layout,
+                "presence of rotary tables": [table is not None for table in rotary_pair(rotary)],
+            }
 
         layouts = locate(
             self.parallel, streams, lambda: inspect_inputs(self, query, key, layout, rotary), common
