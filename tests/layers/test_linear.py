@@ -98,3 +98,11 @@ def test_wrong_shards_are_refused():
         shard_parameter(nn.Linear(2, 2), "bias", parts=Partition((3,)))
     with pytest.raises(ValueError, match="input has 3 features"):
         ColumnParallelLinear(4, 5)(torch.ones(1, 3))
+
+
+def test_a_whole_input_of_another_width_is_refused():
+    def call(parallel):
+        with pytest.raises(ValueError, match=r"has 9 features.*in_features=5"):
+            RowParallelLinear(5, 3, input_is_parallel=False)(torch.ones(4, 2, 9))
+
+    run_ranks(call, tp=2, device="cpu")

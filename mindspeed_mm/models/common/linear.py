@@ -157,6 +157,11 @@ class RowParallelLinear(_ParallelLinear):
         if self.parallel.tp_size == 1:
             return self._product(x, self.bias)
         if not self.input_is_parallel:
+            if x.shape[-1] != self.in_features:
+                raise ValueError(
+                    f"The input has {x.shape[-1]} features, but with input_is_parallel=False the "
+                    f"layer takes all in_features={self.in_features}."
+                )
             x = self.shard.cut(x, -1)
         if not self.sequence_parallel:
             return self._add_bias(all_reduce(self._product(x, None), self.parallel.groups.tp))
