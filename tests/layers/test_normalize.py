@@ -24,3 +24,16 @@ def test_statistics_are_taken_in_at_least_float32(dtype):
     centred = (exact - exact.mean(-1, keepdim=True)) / (exact.var(-1, False, True) + 1e-6).sqrt()
     assert_close(LlamaRMSNorm(64).to(dtype)(x), rms.to(dtype))
     assert_close(FP32LayerNorm(64).to(dtype)(x), centred.to(dtype))
+
+
+@pytest.mark.parametrize("norm_type", ["layernorm", "rmsnorm"])
+def test_a_norm_without_weights_still_knows_its_width(norm_type):
+    with pytest.raises(ValueError, match=r"\[3, 9\], but the norm is 4 wide"):
+        normalize(4, affine=False, norm_type=norm_type)(torch.ones(3, 9))
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_layer_norm_may_span_several_axes(affine):
+    x = torch.randn(2, 3, 4)
+    norm = normalize((3, 4), affine=affine, norm_type="layernorm")
+    assert_close(norm(x), nn.LayerNorm((3, 4), eps=1e-6)(x))

@@ -17,6 +17,11 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _check_width(x: Tensor, width: int) -> None:
+    if x.shape[-1] != width:
+        raise ValueError(f"The input has the shape {list(x.shape)}, but the norm is {width} wide.")
+
+
 class _Norm(ParallelLayer):
     weight: nn.Parameter | None
     bias: nn.Parameter | None
@@ -54,6 +59,7 @@ class RMSNorm(_Norm):
         self._create(dim, eps, weight=elementwise_affine, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        _check_width(x, self.dim)
         return backends.rms_norm(x, self.weight, self.eps)
 
 
@@ -68,6 +74,9 @@ class LlamaRMSNorm(RMSNorm):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
+        if len(self.normalized_shape) != 1:
+            return super().forward(input)
+        _check_width(input, self.normalized_shape[0])
         return backends.layer_norm(input, self.weight, self.bias, self.eps)
 
 
