@@ -61,9 +61,21 @@ def assert_matches_one_device(
             square. By default one that suits the dtype: 1e-10 for float64.
     """
     __tracebackhide__ = True
+    if isinstance(build, nn.Module):
+        raise TypeError(
+            f"build is a {type(build).__name__}, but the module has to be built in each layout. "
+            f"Pass a function that returns it: lambda: {type(build).__name__}(...)."
+        )
+    if "world_size" in layout:
+        raise ValueError("world_size is no layout. Pass tp, cp and dp, such as tp=2, cp=4.")
     arguments = _by_key(inputs)
     if isinstance(sequence_dims, int):
         sequence_dims = {next(iter(arguments)): sequence_dims}
+    if not isinstance(sequence_dims, Mapping | None):
+        raise TypeError(
+            f"sequence_dims={sequence_dims!r} must be a dim of the first input, or a dict by "
+            "position or keyword, such as {0: 1, 'table': (0, 'cp')}."
+        )
     cuts = dict(sequence_dims or {})
     if unknown := [key for key in (*cuts, *constants) if key not in arguments]:
         raise ValueError(f"{unknown} are not among the inputs, which are {list(arguments)}.")

@@ -40,6 +40,8 @@ def run_ranks(
         settings: for `initialize_model_parallel`, such as `sequence_parallel=False`.
     """
     __tracebackhide__ = True
+    if misnamed := [name for name in settings if name.endswith("parallel_size")]:
+        raise ValueError(f"The sizes are called tp, cp, dp and pp here, not {misnamed}.")
     sizes = {"tp": tp, "cp": cp, "dp": dp, "pp": pp}
     for name, size in {**sizes, "world_size": 1 if world_size is None else world_size}.items():
         if not isinstance(size, int) or size < 1:

@@ -109,6 +109,14 @@ def test_perturbing_uncovers_what_a_zero_gate_hides():
 
 
 def test_wrong_calls_are_refused():
+    with pytest.raises(TypeError, match=r"lambda: Sequential\(...\)"):
+        assert_matches_one_device(mlp(), tokens(5), 0, tp=2)
+    with pytest.raises(TypeError, match=r"sequence_dims=\[0\] must be"):
+        assert_matches_one_device(mlp, tokens(5), [0], tp=2)
+    with pytest.raises(ValueError, match="world_size is no layout"):
+        assert_matches_one_device(mlp, tokens(5), 0, world_size=2)
+    with pytest.raises(ValueError, match=r"called tp, .*context_parallel_size"):
+        assert_matches_one_device(mlp, tokens(5), 0, context_parallel_size=2)
     with pytest.raises(ValueError, match="no layout to compare"):
         assert_matches_one_device(mlp, tokens(5), 0)
     with pytest.raises(ValueError, match=r"\['y'\] are not among the inputs, which are \['x'\]"):
