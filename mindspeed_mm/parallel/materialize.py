@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .weights import cut_like, is_fully_sharded, local_piece, weights_of
 
@@ -27,9 +30,23 @@ def materialize(model: nn.Module, device: torch.device) -> None:
         for module, name in others:
             module._parameters[name] = first._parameters[first_name]
     filled: set[int] = set()
-    for module in dict.fromkeys(_children_first(model)):
-        if hasattr(module, "reset_parameters"):
+    modules = [m for m in dict.fromkeys(_children_first(model)) if hasattr(m, "reset_parameters")]
+    with _WholeDraws() if any(map(is_fully_sharded, model.parameters())) else nullcontext():
+        for module in sorted(modules, key=lambda m: getattr(m, "added_after_build", False)):
             _reset(module, filled, device)
+
+
+class _WholeDraws(TorchDispatchMode):
+    """Keep a parent that redraws a child's weight from giving each of FSDP's pieces one draw."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = torch.Tag.nondeterministic_seeded in op.tags and op._schema.is_mutable
+        if not (draws and is_fully_sharded(args[0])):
+            return op(*args, **(kwargs or {}))
+        target, piece = args[0], local_piece(args[0])
+        whole = op(piece.new_empty(target.shape), *args[1:], **(kwargs or {}))
+        piece.copy_(cut_like(whole, target))
+        return target
 
 
 def _check(model: nn.Module) -> None:

@@ -5,6 +5,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
+from mindspeed_mm.models.common.lora import add_lora
 from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.random import set_random_seed
 from mindspeed_mm.testing import run_ranks
@@ -166,3 +167,30 @@ def test_materialize_refuses_to_leave_or_lose_values():
         parallel.materialize(nn.Linear(1, 1))
     with pytest.raises(ValueError, match="Give ParameterList a method reset_parameters"):
         parallel.materialize(nn.ParameterList([torch.empty(1, device="meta")]))
+
+
+def test_a_meta_build_under_fsdp_with_adapters_and_a_parent_that_redraws_its_children():
+    class Redrawn(Model):
+        def __init__(self):
+            super().__init__(depth=1)
+            self.reset_parameters()
+
+        def reset_parameters(self):
+            nn.init.xavier_uniform_(self.first.weight)
+            nn.init.trunc_normal_(self.first.bias, std=0.02)
+            self.last.weight.data.normal_()
+            nn.init.zeros_(self.last.bias)
+
+    def make():
+        model = Redrawn()
+        add_lora(model, rank=2)
+        return model
+
+    def check(parallel):
+        with torch.device("meta"):
+            model = seeded(make)
+        parallel.materialize(parallel.fully_shard(model))
+        with alone(parallel).as_current():
+            assert_same(model, seeded(make), tolerance=0)
+
+    run_ranks(check, dp=2)

@@ -25,6 +25,8 @@ class _Adapter(nn.Module):
     The factor that shares the weight's cut axis is cut like it. The other is whole on each rank.
     """
 
+    added_after_build = True  # so `materialize` draws it after the model's own weights
+
     def __init__(
         self, linear: _ParallelLinear, rank: int, scale: float, dtype: torch.dtype | None
     ) -> None:
