@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm import backends
 
-from . import clipping, gradients, norms, wrappers
+from . import clipping, gradients, marks, norms, wrappers
 from .agreement import require_same, share
 from .group import AXES, Group, GroupFactory
 from .guard import Guard
@@ -286,7 +286,8 @@ class ParallelContext:
                 the same order. By default, the entries of the outermost `ModuleList`s.
         """
         self.watch(model)
-        wrappers.fully_shard(model, blocks, self._background_groups.dp_cp, self.device, options)
+        with marks.replacing_parameters(model, "fully_shard"):
+            wrappers.fully_shard(model, blocks, self._background_groups.dp_cp, self.device, options)
         return model
 
     def materialize(self, model: M) -> M:
@@ -295,7 +296,8 @@ class ParallelContext:
         With the same seed, it gets the weights of a build on this device, also under FSDP.
         """
         self.check_usable()
-        materialize(model, self.device)
+        with marks.replacing_parameters(model, "materialize"):
+            materialize(model, self.device)
         return model
 
     def watch(self, module: nn.Module) -> None:

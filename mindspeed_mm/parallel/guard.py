@@ -1,7 +1,8 @@
-"""Stop two mistakes that would otherwise train on without a sign.
+"""Stop mistakes that would otherwise train on without a sign.
 
-One is an optimizer step on gradients that nobody averaged. The other is stock DDP around
-tensor-parallel shards, which overwrites one rank's with another's.
+They are an optimizer step on gradients that nobody averaged, or on parameters that the model no
+longer uses; and stock DDP around tensor-parallel shards, which overwrites one rank's with
+another's.
 """
 
 from __future__ import annotations
@@ -79,6 +80,11 @@ class Guard:
     def _check(self, optimizer: Optimizer) -> None:
         allowed = marks.NOTHING if self._groups.tp.size > 1 else marks.TP_ONLY
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if call := next(filter(None, map(marks.replaced_by, parameters)), None):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} holds parameters that parallel.{call} has replaced "
+                f"since, so it would not train them. Build the optimizer after {call}."
+            )
         raw = [
             p for p in parameters if p.grad is not None and marks.left_after_backward(p) > allowed
         ]

@@ -1,4 +1,4 @@
-"""How far each gradient has been averaged.
+"""How far each gradient has been averaged, and which parameters a model has given up.
 
 Marks are plain attributes: a weak reference to a parameter would stop torch from swapping it,
 which `Module.to` does to FSDP's parameters.
@@ -7,7 +7,8 @@ which `Module.to` does to FSDP's parameters.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,19 @@ def _hook_once(parameter: Tensor, hook: Callable[[Any], None]) -> None:
     hooks = parameter._post_accumulate_grad_hooks or {}
     if parameter.requires_grad and hook not in hooks.values():
         parameter.register_post_accumulate_grad_hook(hook)
+
+
+@contextmanager
+def replacing_parameters(model: nn.Module, call: str) -> Iterator[None]:
+    """Mark the parameters that `model` loses in the block, as an optimizer may still hold them."""
+    before: set[Any] = set(model.parameters())
+    yield
+    for parameter in before.difference(model.parameters()):
+        parameter._replaced_by = call
+
+
+def replaced_by(parameter: Tensor) -> str | None:
+    return getattr(parameter, "_replaced_by", None)
 
 
 def follow_ddp(wrapper: DistributedDataParallel, left: int) -> None:

@@ -116,3 +116,17 @@ def test_stock_wrappers_on_shards_are_refused():
             parallel.reduce_gradients(model)
 
     run_ranks(check, tp=2)
+
+
+def test_an_optimizer_from_before_the_parameters_were_replaced_is_refused():
+    def check(parallel):
+        for call, device in (("fully_shard", "cpu"), ("materialize", "meta")):
+            with torch.device(device):
+                model = build(parallel, depth=1)
+            optimizer = torch.optim.SGD(model.parameters())
+            getattr(parallel, call)(model)
+            with pytest.raises(RuntimeError, match=f"Build the optimizer after {call}"):
+                optimizer.step()
+            torch.optim.SGD(model.parameters()).step()
+
+    run_ranks(check, dp=2)
