@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from . import marks
 from .group import Group
 from .weights import Weight, is_fully_sharded, weights_of
+
+_ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or fully_shard alone."
 
 
 class _Alone(nn.Module):
@@ -34,6 +37,8 @@ class _Alone(nn.Module):
 
 def ddp(model: nn.Module, group: Group, options: dict[str, Any]) -> nn.Module:
     _refuse(options, "process_group", "device_mesh")
+    if any(map(is_fully_sharded, model.parameters())):
+        raise ValueError(_ONE_WRAPPER)
     if group.process_group is None:
         return _Alone(model)
     if not (options.get("broadcast_buffers") or options.get("forward_sync_buffers")):
@@ -59,6 +64,9 @@ def fully_shard(
         return
     from torch.distributed import fsdp  # takes a second to import
 
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ValueError(_ONE_WRAPPER)
+    _warn_of_rounded_inputs(options.get("mp_policy"))
     weights = weights_of(model)
     ignored = _unfit_for_fsdp(weights) | set(options.pop("ignored_params", None) or ())
     mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=("dp_cp",))
@@ -77,6 +85,18 @@ def _refuse(options: dict[str, Any], *names: str) -> None:
     for name in names:
         if name in options:
             raise ValueError(f"Leave out {name}=: the context chooses the ranks, DP x CP.")
+
+
+def _warn_of_rounded_inputs(policy: Any) -> None:
+    dtype = getattr(policy, "param_dtype", None)
+    if dtype in (torch.bfloat16, torch.float16) and policy.cast_forward_inputs:
+        warnings.warn(
+            f"This mp_policy rounds the inputs of the model and of each block to {dtype}, "
+            "timesteps and rotary tables included, which changes the results. Pass "
+            "MixedPrecisionPolicy(..., cast_forward_inputs=False), and cast the hidden states "
+            "yourself.",
+            stacklevel=4,
+        )
 
 
 def _unfit_for_fsdp(weights: list[Weight]) -> set[nn.Parameter]:

@@ -63,13 +63,20 @@ def test_fsdp_keeps_a_share_of_each_shard_and_passes_options_on():
     def check(parallel):
         model = build(parallel)
         before = model.blocks[0].attn.proj_q.weight.numel()
-        parallel.fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        with pytest.warns(UserWarning, match="timesteps and rotary.*cast_forward_inputs=False"):
+            parallel.fully_shard(
+                model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+            )
         assert model.blocks[0].attn.proj_q.weight.to_local().numel() == before // 2
         assert model(torch.ones(4, 2, 5)).dtype == torch.bfloat16
         with pytest.raises(ValueError, match="Leave out mesh="):
             parallel.fully_shard(Odd(), mesh=parallel.mesh)
         with pytest.raises(ValueError, match="a Linear that is not part of the model"):
             parallel.fully_shard(Odd(), [nn.Linear(1, 1)])
+        with pytest.raises(ValueError, match="Use ddp or fully_shard alone"):
+            parallel.ddp(model)
+        with pytest.raises(ValueError, match="Use ddp or fully_shard alone"):
+            parallel.fully_shard(parallel.ddp(Odd()))
 
     run_ranks(check, tp=2, cp=2)
 
