@@ -15,6 +15,7 @@ from . import marks
 from .agreement import share
 from .buckets import average_
 from .collectives import all_reduce
+from .drift import warn_of_drift
 from .group import Group
 from .norms import piece_norms, statistics_dtype
 from .topology import ALONE, Groups
@@ -39,6 +40,7 @@ def reduce_gradients(model: nn.Module, groups: Groups, device: torch.device) -> 
         _drop_unused(weights, [marks.take_presence(weight) for weight in weights])
         return
     require_same_model(weights, groups.stage_host)
+    warn_of_drift(weights, groups, device)
     statuses = [_Status(*row) for row in host_maximum(list(map(_status, weights)), groups)]
     _drop_unused(weights, [status.present for status in statuses])
     present = [pair for pair in zip(weights, statuses, strict=True) if pair[1].present]

@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -130,3 +131,27 @@ def test_an_optimizer_from_before_the_parameters_were_replaced_is_refused():
             torch.optim.SGD(model.parameters()).step()
 
     run_ranks(check, dp=2)
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "fully_shard"])
+def test_copies_that_differ_are_reported_without_being_asked(wrapper):
+    def train(parallel, clip):
+        model = wrap(parallel, build(parallel, depth=1), wrapper)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        for _ in range(4):
+            loss_of(parallel, model).backward()
+            parallel.reduce_gradients(model)
+            clip(model)
+            optimizer.step()
+
+    def check(parallel):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "The ranks' copies")
+            train(parallel, lambda model: parallel.clip_grad_norm_(model, 0.01))
+        with pytest.warns(UserWarning, match=r"differ, such as first\.weight.*not torch's"):
+            train(parallel, lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+        torch.manual_seed(parallel.dp_rank)
+        with pytest.warns(UserWarning, match=r"2 parameter\(s\) differ.*the same seed"):
+            parallel.reduce_gradients(nn.Linear(5, 5))
+
+    run_ranks(check, tp=2, dp=2)
