@@ -36,6 +36,10 @@ def data_file(rank: int, token: str) -> str:
     return f"rank-{rank:05}.{token}.safetensors"
 
 
+def is_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and _claims_our_format(path / MANIFEST)
+
+
 class Draft:
     """The first rank's hold on a folder, from the start of a save to its end."""
 

@@ -137,7 +137,8 @@ class _Load:
                 self._plan_module(ModelState(target), saved[key], f"extra[{key!r}] of {self._path}")
             elif hasattr(target, "load_state_dict"):
                 value = self._decoder.decode(saved[key])
-                self._changes.append(partial(target.load_state_dict, value))
+                # First, since the object may still refuse it, and then no weight has changed.
+                self._changes.insert(0, partial(target.load_state_dict, value))
             else:
                 raise TypeError(
                     f"into[{key!r}] is a {type(target).__name__}, which has no load_state_dict. "

@@ -22,8 +22,7 @@ class ModelState:
     """A model's state dict, by plain names. Tied weights are one `Held` under several names."""
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
+        _require_module(model)
         self._model = model
         self._state = model.state_dict(keep_vars=True)  # first, as it makes FSDP2 reshard
         self._keys = {_plain_name(model, key): key for key in self._state}
@@ -52,7 +51,7 @@ class ModelState:
         if on_meta := [name for name, held in self.tensors.items() if held.tensor.is_meta]:
             raise ValueError(
                 f"These tensors are on the meta device, and hold no values: {listed(on_meta)}. "
-                "Give the model memory first, with model.to_empty(device=...)."
+                "Give the model memory first, with parallel.materialize(model)."
             )
 
     def finish_loading(self, others: dict[str, Any]) -> None:
@@ -63,6 +62,7 @@ class ModelState:
 
 def context_of(model: nn.Module) -> ParallelContext:
     """Return the largest context that the model's layers are bound to, else the current one."""
+    _require_module(model)
     bound = [getattr(module, "parallel", None) for module in model.modules()]
     contexts = [context for context in bound if isinstance(context, ParallelContext)]
     context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
@@ -86,6 +86,14 @@ def listed(items: Iterable[str], limit: int = 8) -> str:
     items = list(items)
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
+            "only modules know which of their tensors are shards."
+        )
 
 
 def _plain_name(model: nn.Module, key: str) -> str:

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mindspeed_mm.checkpoint import full_state_dict, load, save
+from mindspeed_mm.models.common.checkpoint import load_checkpoint
+from mindspeed_mm.parallel import GlobalBatchSampler
 from mindspeed_mm.random import RandomStates, get_current_random_state
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
@@ -93,3 +95,17 @@ def test_a_modules_extra_state_and_another_dtype(tmp_path):
     assert narrow[0].calls == 4
     assert narrow[0].weight.equal(model[0].weight.bfloat16())
     assert list(full_state_dict(model)) == ["0.weight", "0.bias"]
+
+
+def test_wrong_calls_name_the_remedy_and_change_no_weight(tmp_path):
+    save(tmp_path, nn.Linear(2, 2), extra={"sampler": GlobalBatchSampler(8, 4)})
+    model = nn.Linear(2, 2)
+    before = model.weight.clone()
+    with pytest.raises(ValueError, match="saved sampler has global_batch_size=4"):
+        load(tmp_path, model, into={"sampler": GlobalBatchSampler(8, 2)})
+    with pytest.raises(ValueError, match=r"Read it with mindspeed_mm\.checkpoint\.load"):
+        load_checkpoint(model, tmp_path)
+    for call in (save, load):
+        with pytest.raises(TypeError, match=r"got OrderedDict\. Pass the model itself"):
+            call(tmp_path, model.state_dict())
+    assert torch.equal(model.weight, before)

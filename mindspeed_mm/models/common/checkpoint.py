@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from pathlib import Path
 
 from torch import nn
 
 from mindspeed_mm.checkpoint._files import PathLike
+from mindspeed_mm.checkpoint._folder import is_checkpoint
 from mindspeed_mm.checkpoint._model import listed
 from mindspeed_mm.checkpoint._weights import Mismatch, load_weights
 
@@ -26,6 +28,11 @@ def load_checkpoint(
         assign: whether the model's tensors take the file's dtype, and get memory on this rank's
             device if they are on the meta device.
     """
+    if is_checkpoint(Path(ckpt_path)):
+        raise ValueError(
+            f"{ckpt_path} holds a training run, not one file of weights. "
+            "Read it with mindspeed_mm.checkpoint.load(path, model)."
+        )
     mismatch = load_weights(model, ckpt_path, strict=strict, assign=assign)
     if mismatch.missing_keys:
         keys = listed(mismatch.missing_keys)
