@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping, Sized
 
 import numpy as np
@@ -32,7 +33,7 @@ class GlobalBatchSampler:
         parallel: ParallelContext | None = None,
     ) -> None:
         self._parallel = get_parallel_context() if parallel is None else parallel
-        self._samples = data if isinstance(data, int) else len(data)
+        self._samples = len(data) if isinstance(data, Sized) else operator.index(data)
         replicas = self._parallel.dp_size
         if not 1 <= global_batch_size <= self._samples or global_batch_size % replicas:
             raise ValueError(

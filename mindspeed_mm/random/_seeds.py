@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 import zlib
 
@@ -13,6 +14,7 @@ from mindspeed_mm import backends
 
 def set_random_seed(seed: int) -> None:
     """Seed Python, numpy, torch and this rank's device. Give every rank the same seed."""
+    seed = operator.index(seed)  # Python's generator takes no numpy integer
     if not 0 <= seed < 2**32:
         raise ValueError(f"seed={seed} must be from 0 to 2**32 - 1, as numpy takes no other.")
     random.seed(seed)

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from mindspeed_mm.parallel import GlobalBatchSampler
+from mindspeed_mm.random import set_random_seed
 from mindspeed_mm.testing import run_ranks
 
 
@@ -40,3 +42,9 @@ def test_a_batch_that_cannot_be_shared_out_is_refused():
         run_ranks(lambda _: GlobalBatchSampler(14, 3), dp=2)
     with pytest.raises(ValueError, match="to the 2 samples"):
         GlobalBatchSampler(2, 4)
+
+
+def test_numpy_integers_serve_as_length_and_seed():
+    assert list(GlobalBatchSampler(np.int64(8), 4)) == list(GlobalBatchSampler(8, 4))
+    set_random_seed(np.int64(3))
+    assert torch.initial_seed() == 3
