@@ -133,7 +133,7 @@ def test_an_optimizer_from_before_the_parameters_were_replaced_is_refused():
     run_ranks(check, dp=2)
 
 
-@pytest.mark.parametrize("wrapper", ["plain", "fully_shard"])
+@pytest.mark.parametrize("wrapper", ["plain", pytest.param("fully_shard", marks=pytest.mark.slow)])
 def test_copies_that_differ_are_reported_without_being_asked(wrapper):
     def train(parallel, clip):
         model = wrap(parallel, build(parallel, depth=1), wrapper)
