@@ -59,7 +59,7 @@ def from_pretrained(
 
     def prepare() -> dict[str, str]:
         cls, config = _choose(source.config(), architecture, overrides)
-        tensors = open_weights(source.weights())
+        tensors = open_weights(source.weights(cls.library))
         model = build_empty(cls, config, tensors, dtype, device, parallel)
         model.generation_config = source.generation_config()
         if group.rank == 0:  # the rank that writes them again

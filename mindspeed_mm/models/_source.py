@@ -53,9 +53,11 @@ class Source:
         path = self.folder / GENERATION_CONFIG
         return read_json(path) if path.exists() else None
 
-    def weights(self) -> Path:
+    def weights(self, library: str) -> Path:
         """Return the one safetensors file, or the index of many."""
-        for name in (names := _SINGLE_FILES + _INDEXES):
+        # Saving over a folder can leave both. Read the one that the library itself would.
+        names = _INDEXES + _SINGLE_FILES if library == "diffusers" else _SINGLE_FILES + _INDEXES
+        for name in names:
             if (self.folder / name).is_file():
                 return self.folder / name
         raise FileNotFoundError(

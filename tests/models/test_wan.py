@@ -84,6 +84,13 @@ def test_diffusers_loads_the_export(i2v, tmp_path):
     i2v.assert_round_trip(tmp_path, **inputs(images=2))
 
 
+def test_shards_that_were_saved_over_one_file_are_the_ones_read(t2v, tmp_path):
+    WanTransformer3DModel(**CONFIG).save_pretrained(tmp_path)
+    t2v.model.save_pretrained(tmp_path, max_shard_size=50_000)
+    assert (tmp_path / "diffusion_pytorch_model.safetensors").exists()
+    assert_close(from_pretrained(tmp_path).state_dict(), t2v.load().state_dict(), rtol=0, atol=0)
+
+
 def test_blocks_are_recomputed(i2v):
     i2v.assert_recomputes(**inputs(images=2))
 
