@@ -18,7 +18,7 @@ from mindspeed_mm.parallel.agreement import require_same, share
 
 from ._base import PretrainedModel
 from ._building import build_empty, build_fresh, fill, host_group
-from ._config import overridden, read_json
+from ._config import read_json
 from ._registry import model_class
 from ._source import locate
 
@@ -132,7 +132,8 @@ def _choose(
 ) -> tuple[type[PretrainedModel], Any]:
     cls = architecture if isinstance(architecture, type) else model_class(values, architecture)
     section = values.get(cls.config_section, values) if cls.config_section else values
-    return cls, cls.config_class().from_dict(overridden(section, overrides))
+    config = cls.config_class()
+    return cls, config.from_dict(config.override(section, overrides or {}))
 
 
 def _names_a_file(name: str | os.PathLike[str]) -> bool:

@@ -62,6 +62,11 @@ class ModelConfig:
         return values
 
     @classmethod
+    def override(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `values` with `overrides` in their place. A section changes only in their keys."""
+        return _overridden(values, overrides)
+
+    @classmethod
     def from_dict(cls: type[C], values: Mapping[str, Any]) -> C:
         """Check the contents of a config.json, and return them typed."""
         source = copy.deepcopy(dict(values))
@@ -187,12 +192,12 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 100 else f"{text[:100]}..."
 
 
-def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return `values` with `overrides` in their place; a dict changes only the keys that it has."""
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(values)
-    for name, new in (overrides or {}).items():
-        is_section = name.endswith("_config") and isinstance(merged.get(name), Mapping)
-        merged[name] = overridden(merged[name], new) if is_section and new else new
+    for name, new in overrides.items():
+        is_section = name.endswith(("_config", "_parameters"))
+        merges = is_section and all(isinstance(x, Mapping) for x in (merged.get(name), new))
+        merged[name] = _overridden(merged[name], new) if merges else new
     return merged
 
 

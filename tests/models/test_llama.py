@@ -126,6 +126,25 @@ def test_the_older_spelling_of_rope_options_means_the_same(llama):
     assert torch.equal(llama.load(overrides=older)(IDS).logits, llama.load()(IDS).logits)
 
 
+def test_a_rope_option_is_never_lost_between_the_spellings(llama):
+    def options(**overrides):
+        config = llama.model.config.to_dict() | {"rope_parameters": {"rope_theta": 500.0}}
+        return from_config(config, device="meta", overrides=overrides).config.rope_options()
+
+    linear = {"rope_type": "linear", "factor": 2.0}
+    expected = {"theta": 500.0, "scaling": linear}
+    assert options(rope_parameters=linear) == expected
+    assert options(rope_theta=500, rope_scaling=linear) == expected
+    assert options(rope_theta=500, rope_scaling=linear, rope_parameters=linear) == expected
+    for conflict in (
+        {"rope_theta": 7},
+        {"rope_scaling": linear},
+        {"rope_theta": 500, "rope_scaling": linear, "rope_parameters": linear | {"factor": 4}},
+    ):
+        with pytest.raises(ValueError, match="contradicts the older spelling"):
+            options(**conflict)
+
+
 def test_a_training_step_needs_no_values(llama):
     with FakeTensorMode() as mode:
         ids = mode.from_tensor(IDS)

@@ -158,6 +158,20 @@ def test_the_flat_config_of_the_released_models_means_the_same(tiny):
     assert torch.equal(model(**MIXED)[0], nested(**MIXED)[0])
 
 
+@pytest.mark.parametrize("file_is_flat", [False, True])
+@pytest.mark.parametrize("override_is_flat", [False, True])
+def test_overrides_reach_the_decoder_in_either_form(file_is_flat, override_is_flat):
+    def form(options, is_flat):
+        return options if is_flat else {"text_config": options}
+
+    text = TEXT | {"rope_scaling": MROPE, "tie_word_embeddings": True}
+    config = form(text, file_is_flat) | {"model_type": "qwen2_5_vl", "vision_config": VISION}
+    changes = form({"num_hidden_layers": 1, "tie_word_embeddings": False}, override_is_flat)
+    model = from_config(config, overrides=changes)
+    assert len(model.decoder.layers) == 1
+    assert model.lm_head.weight is not model.decoder.embed_tokens.weight
+
+
 def test_decoding_with_a_cache_gives_the_logits_of_one_pass(tiny):
     @torch.no_grad()
     def decode(parallel, folder):

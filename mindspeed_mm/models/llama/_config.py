@@ -54,6 +54,25 @@ class DecoderConfig(ModelConfig):
         "pretraining_tp",
     )
 
+    def __post_init__(self) -> None:
+        """Where a config has both spellings of the rotary options, neither may lose in silence."""
+        if not (newer := self.rope_parameters):
+            return
+        used = DecoderConfig.rope_options(self)
+        thetas = [newer.get("rope_theta"), self.rope_theta if "rope_theta" in self._source else None]
+        loses_theta = any(theta not in (None, used["theta"]) for theta in thetas)
+        loses_scaling = newer.get("rope_type", "default") != "default" and any(
+            used["scaling"].get(name, used["scaling"].get("type")) != newer[name]
+            for name in ("rope_type", "factor")
+            if self.rope_scaling and name in newer
+        )
+        if loses_theta or loses_scaling:
+            raise ValueError(
+                f"rope_parameters={newer} contradicts the older spelling, rope_theta="
+                f"{self.rope_theta} with rope_scaling={self.rope_scaling}. Use one of the two, "
+                "for instance with overrides={'rope_parameters': {...}}."
+            )
+
     def layer_options(self, index: int) -> dict[str, Any]:
         """Return the keywords of `TransformerLayer` that are the family's own."""
         raise NotImplementedError

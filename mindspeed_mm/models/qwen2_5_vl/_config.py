@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -29,6 +30,9 @@ class TextConfig(Qwen2Config):
             "sections": scaling.pop("mrope_section", (16, 24, 24)),
             "scaling": scaling,
         }
+
+
+_TEXT_OPTIONS = {field.name for field in fields(TextConfig)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,9 +78,19 @@ class Qwen2_5_VLConfig(ModelConfig):
     tie_word_embeddings: bool = False
 
     @classmethod
+    def override(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Take the decoder's options in either form, and put them where `values` has them."""
+        changes = dict(overrides)
+        text = changes.pop("text_config", None) or {}
+        if not values.get("text_config"):
+            return super().override(values, {**changes, **text})
+        flat = {name: new for name, new in changes.items() if name in _TEXT_OPTIONS}
+        return super().override(values, changes | {"text_config": {**flat, **text}})
+
+    @classmethod
     def upgrade(cls, values: dict[str, Any]) -> dict[str, Any]:
         # Some releases of transformers wrote both forms. The nested one counts.
-        names = {field.name for field in fields(TextConfig)} - {"tie_word_embeddings"}
+        names = _TEXT_OPTIONS - {"tie_word_embeddings"}
         flat = {name: values.pop(name) for name in names & values.keys()}
         values["text_config"] = values.get("text_config") or flat
         values["vision_config"] = values.get("vision_config") or {}
