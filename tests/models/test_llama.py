@@ -158,6 +158,7 @@ def test_a_training_step_needs_no_values(llama):
     [
         ({}, "exactly one of input_ids and inputs_embeds"),
         ({"input_ids": IDS[:, :0]}, "no tokens"),
+        ({"input_ids": IDS[:0]}, "no tokens"),
         ({"input_ids": IDS + 1}, "include 37, but the vocabulary runs from 0 to 36"),
         ({"input_ids": IDS, "labels": IDS[:, 1:]}, r"labels has the shape \[3, 10\]"),
         ({"input_ids": IDS, "labels": IDS, "logits_to_keep": 1}, "Leave out logits_to_keep"),

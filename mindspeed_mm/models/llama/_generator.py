@@ -68,6 +68,31 @@ class TextGenerator(PretrainedModel):
         """Map last hidden states, [..., d], to logits, both whole on every rank."""
         return self.lm_head.logits(hidden)
 
+    def checked_tokens(
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        labels: Tensor | None,
+        **others: tuple[Tensor | None, str],
+    ) -> Tensor:
+        """Check the text, and `others` as `check_inputs` does. Return the ids or the embeddings."""
+        axes = self.decoder.rope.num_axes
+        by_axis = f" | {axes} b s | {axes} 1 s | {axes + 1} b s" if axes > 1 else ""
+        self.check_inputs(
+            input_ids=(input_ids, "b s"),
+            inputs_embeds=(inputs_embeds, f"b s {self.decoder.config.hidden_size}"),
+            attention_mask=(attention_mask, "b s | b 1 s s | 1 1 s s"),
+            position_ids=(position_ids, f"b s | 1 s{by_axis}"),
+            labels=(labels, "b s"),
+            **others,
+        )
+        tokens = inputs_embeds if input_ids is None else input_ids
+        if tokens is None or (input_ids is not None and inputs_embeds is not None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        return tokens
+
     def predict(
         self,
         tokens: Tensor,
@@ -83,7 +108,7 @@ class TextGenerator(PretrainedModel):
         an `attention_mask`, a document starts wherever `position_ids` do not rise by one.
         """
         batch, length = tokens.shape[:2]
-        _check_request(length, labels, logits_to_keep, num_items_in_batch)
+        _check_request(batch * length, labels, logits_to_keep, num_items_in_batch)
         if position_ids is None:
             position_ids, borders = torch.arange(length, device=tokens.device)[None], None
         else:
@@ -148,9 +173,9 @@ class TextGenerator(PretrainedModel):
 
 
 def _check_request(
-    length: int, labels: Tensor | None, keep: int | Tensor, num_items: int | Tensor | None
+    tokens: int, labels: Tensor | None, keep: int | Tensor, num_items: int | Tensor | None
 ) -> None:
-    if length < 1:
+    if tokens < 1:
         raise ValueError("The input has no tokens. Pass at least one.")
     if isinstance(keep, int) and keep < 0:
         raise ValueError(f"logits_to_keep={keep} must be a count of last tokens, or 0 for all.")
@@ -158,10 +183,3 @@ def _check_request(
         raise ValueError("num_items_in_batch divides the loss, so it needs labels.")
     if labels is not None and not (isinstance(keep, int) and keep == 0):
         raise ValueError("With labels the result is the loss alone. Leave out logits_to_keep.")
-
-
-def ids_or_embeddings(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
-    tokens = inputs_embeds if input_ids is None else input_ids
-    if tokens is None or (input_ids is not None and inputs_embeds is not None):
-        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-    return tokens

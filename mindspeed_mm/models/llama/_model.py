@@ -8,7 +8,7 @@ from mindspeed_mm.parallel import ParallelContext
 
 from ._config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
 from ._decoder import Decoder
-from ._generator import Prediction, TextGenerator, ids_or_embeddings
+from ._generator import Prediction, TextGenerator
 
 
 class _CausalLM(TextGenerator):
@@ -35,14 +35,9 @@ class _CausalLM(TextGenerator):
         num_items_in_batch: int | Tensor | None = None,
     ) -> Prediction:
         """Take the tensors of transformers, whole. Return the loss with `labels`, else logits."""
-        self.check_inputs(
-            input_ids=(input_ids, "b s"),
-            inputs_embeds=(inputs_embeds, f"b s {self.config.hidden_size}"),
-            attention_mask=(attention_mask, "b s | b 1 s s | 1 1 s s"),
-            position_ids=(position_ids, "b s | 1 s"),
-            labels=(labels, "b s"),
+        tokens = self.checked_tokens(
+            input_ids, inputs_embeds, attention_mask, position_ids, labels
         )
-        tokens = ids_or_embeddings(input_ids, inputs_embeds)
         return self.predict(
             tokens, attention_mask, position_ids, labels, logits_to_keep, num_items_in_batch
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_mm.models.common.image_tokens import place_features
 from mindspeed_mm.models.llama import Decoder, TextGenerator
-from mindspeed_mm.models.llama._generator import Prediction, ids_or_embeddings
+from mindspeed_mm.models.llama._generator import Prediction
 from mindspeed_mm.parallel import ParallelContext
 
 from ._config import Qwen2_5_VLConfig
@@ -65,19 +65,15 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
 
         Without `mm_token_type_ids`, the `input_ids` tell which tokens are images and videos.
         """
-        self.check_inputs(
-            input_ids=(input_ids, "b s"),
-            inputs_embeds=(inputs_embeds, f"b s {self.config.text_config.hidden_size}"),
-            attention_mask=(attention_mask, "b s | b 1 s s | 1 1 s s"),
-            position_ids=(position_ids, "b s | 1 s | 3 b s | 3 1 s | 4 b s"),
-            labels=(labels, "b s"),
+        text = (input_ids, inputs_embeds, attention_mask, position_ids, labels)
+        tokens = self.checked_tokens(
+            *text,
             pixel_values=(pixel_values, "n p"),
             pixel_values_videos=(pixel_values_videos, "m p"),
             image_grid_thw=(image_grid_thw, "i 3"),
             video_grid_thw=(video_grid_thw, "v 3"),
             mm_token_type_ids=(mm_token_type_ids, "b s"),
         )
-        tokens = ids_or_embeddings(input_ids, inputs_embeds)
         media = [(pixel_values, image_grid_thw), (pixel_values_videos, video_grid_thw)]
         if any(given is not None for pair in media for given in pair):
             kinds = self._token_kinds(input_ids, mm_token_type_ids)

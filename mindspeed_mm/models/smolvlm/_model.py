@@ -11,7 +11,7 @@ from mindspeed_mm.models._inputs import has_values, hidden_keys
 from mindspeed_mm.models.common.image_tokens import pixel_shuffle, place_features
 from mindspeed_mm.models.common.patches import patchify
 from mindspeed_mm.models.llama import Decoder, TextGenerator
-from mindspeed_mm.models.llama._generator import Prediction, ids_or_embeddings
+from mindspeed_mm.models.llama._generator import Prediction
 from mindspeed_mm.models.siglip import SiglipVisionModel
 from mindspeed_mm.parallel import ParallelContext
 
@@ -112,16 +112,12 @@ class Idefics3ForConditionalGeneration(TextGenerator):
         num_items_in_batch: int | Tensor | None = None,
     ) -> Prediction:
         """Take the processor's tensors, whole. Return the loss with `labels`, else the logits."""
-        self.check_inputs(
-            input_ids=(input_ids, "b s"),
-            inputs_embeds=(inputs_embeds, f"b s {self.config.text_config.hidden_size}"),
-            attention_mask=(attention_mask, "b s | b 1 s s | 1 1 s s"),
-            position_ids=(position_ids, "b s | 1 s"),
-            labels=(labels, "b s"),
+        text = (input_ids, inputs_embeds, attention_mask, position_ids, labels)
+        tokens = self.checked_tokens(
+            *text,
             pixel_values=(pixel_values, "prompts tiles channels height width"),
             pixel_attention_mask=(pixel_attention_mask, "prompts tiles height width"),
         )
-        tokens = ids_or_embeddings(input_ids, inputs_embeds)
         if pixel_values is not None:
             features = self.encode_images(pixel_values, pixel_attention_mask)
             tokens = place_features(*self._embeddings_and_slots(tokens), features)
