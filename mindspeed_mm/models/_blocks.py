@@ -17,6 +17,11 @@ class Blocks(nn.ModuleList):
     recomputes = False
     keep_attention = False
 
+    @property
+    def gathered_by_fsdp(self) -> bool:
+        """Whether `fully_shard` gathers the blocks, so that all replicas must call them alike."""
+        return any(hasattr(block, "unshard") for block in self)
+
     def calls(self) -> list[Callable[..., Any]]:
         """Return what to call for each block."""
         if not self.recomputes:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from PIL import Image
 from torch import nn
 
+from mindspeed_mm.checkpoint import full_gradients
 from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.models._keys import file_keys
 from mindspeed_mm.parallel import ParallelContext, Schedule
@@ -84,6 +85,14 @@ class Oracle:
             model.gradient_checkpointing_enable(keep_attention=keep_attention)
             torch.testing.assert_close(gradients(), expected)
             assert len(runs) == 2 * len(blocks)
+
+    def assert_replicas_may_differ(self, *batches, **layout):
+        """Under FSDP, each replica takes one batch. The gradients are those of the mean loss."""
+        model = self.load()
+        (sum(model(**batch).loss for batch in batches) / len(batches)).backward()
+        expected = {key: _gradient(parameter) for key, parameter in model.named_parameters()}
+        for actual in run_ranks(_sharded_step, self.folder, batches, dp=len(batches), **layout):
+            torch.testing.assert_close({key: actual[key] for key in expected}, expected)
 
     def _gradients_by_our_keys(self, ours):
         theirs = self.model.state_dict(keep_vars=True)
@@ -177,6 +186,14 @@ def _compare_pretrained(parallel, name, architecture, inputs, keep, expected):
     expected = _named_outputs(expected, result._fields, keep)
     differences = [compare(k, actual[k], x, PRETRAINED_TOLERANCE) for k, x in expected.items()]
     assert_no_complaints(f"{name} differs from its oracle.", differences)
+
+
+def _sharded_step(parallel, folder, batches):
+    model = from_pretrained(folder)
+    parallel.fully_shard(model)
+    model(**batches[parallel.dp_rank]).loss.backward()
+    parallel.reduce_gradients(model)
+    return full_gradients(model)
 
 
 def _export(parallel, source, folder):

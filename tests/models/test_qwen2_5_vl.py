@@ -127,6 +127,12 @@ def test_fsdp_and_tiles_leave_the_gradients_as_they_are(tiny):
     assert_close(run_ranks(_gradients, tiny.folder, True, tp=2, cp=2)[0], expected)
 
 
+def test_fsdp_replicas_with_text_alone_an_image_and_both_kinds(tiny):
+    text, image = prompt([[5, 6, 7]]), ONE_IMAGE
+    both = MIXED | {"labels": LABELS}
+    tiny.assert_replicas_may_differ(*(x | {"labels": x["input_ids"]} for x in (text, image)), both)
+
+
 def test_the_model_runs_on_the_fused_npu_operators(tiny):
     model = tiny.load()
     with stand_in("npu") as calls:

@@ -112,6 +112,11 @@ def test_padding_alone_gives_the_tower_zero_gradients(idefics):
     assert not any(p.grad.any() for p in model.vision_model.parameters())
 
 
+def test_an_fsdp_replica_may_have_text_alone(smolvlm):
+    ids = torch.tensor([[4, 5, 6]])
+    smolvlm.assert_replicas_may_differ({"input_ids": ids, "labels": ids}, labelled(), tp=2)
+
+
 def test_truncated_image_tokens_raise_on_every_rank(idefics):
     def call(parallel, folder, inputs):
         inputs["input_ids"][1, 6] = 1

@@ -93,6 +93,14 @@ class TextGenerator(PretrainedModel):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         return tokens
 
+    def depending_on(self, tokens: Tensor, features: Tensor) -> Tensor:
+        """Return the embeddings of a text without images, such that backward enters the tower.
+
+        Other replicas may have images, and FSDP waits for this one to run the tower too.
+        """
+        embeddings = self.embed_tokens(tokens) if tokens.dim() == 2 else tokens
+        return embeddings + features[:0].sum().to(embeddings.dtype)
+
     def predict(
         self,
         tokens: Tensor,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -19,6 +19,8 @@ from ._tower import VisionTower
 
 _IMAGE, _VIDEO = 1, 2  # as in the processor's mm_token_type_ids
 _NAMES = {_IMAGE: "image", _VIDEO: "video"}
+
+Media = tuple[Tensor | None, Tensor | None]  # pixel values and their grid_thw
 
 
 class Qwen2_5_VLForConditionalGeneration(TextGenerator):
@@ -74,20 +76,24 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
             video_grid_thw=(video_grid_thw, "v 3"),
             mm_token_type_ids=(mm_token_type_ids, "b s"),
         )
-        media = [(pixel_values, image_grid_thw), (pixel_values_videos, video_grid_thw)]
-        if any(given is not None for pair in media for given in pair):
+        media = {
+            _IMAGE: (pixel_values, image_grid_thw),
+            _VIDEO: (pixel_values_videos, video_grid_thw),
+        }
+        features = self._encode(media)
+        if any(given is not None for pair in media.values() for given in pair):
             kinds = self._token_kinds(input_ids, mm_token_type_ids)
             tokens = tokens if input_ids is None else self.embed_tokens(input_ids)
-            for (kind, what), (patches, grid_thw) in zip(_NAMES.items(), media, strict=True):
-                name = f"{what}_grid_thw"
-                if patches is not None:
-                    features = self._encode(patches, grid_thw, name)
-                    tokens = place_features(tokens, kinds == kind, features, what)
-                elif grid_thw is not None and inputs_embeds is None:
-                    raise ValueError(f"{name} needs its pixel values, or inputs_embeds.")
+            for kind, what in _NAMES.items():
+                if kind in features:
+                    tokens = place_features(tokens, kinds == kind, features[kind], what)
+                elif media[kind][1] is not None and inputs_embeds is None:
+                    raise ValueError(f"{what}_grid_thw needs its pixel values, or inputs_embeds.")
             if position_ids is None:
                 grids = (image_grid_thw, video_grid_thw, second_per_grid_ts)
                 position_ids = self._positions(kinds, attention_mask, *grids)
+        if not features and self.parallel.dp_size > 1 and self.visual.blocks.gathered_by_fsdp:
+            tokens = self.depending_on(tokens, self.visual(*self.visual.blank(tokens.device)))
         return self.predict(
             tokens, attention_mask, position_ids, labels, logits_to_keep, num_items_in_batch
         )
@@ -96,7 +102,7 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         self, pixel_values: Tensor, image_grid_thw: Tensor, mm_token_type_ids: Tensor | None = None
     ) -> Tensor:
         """Take what the processor returns beside the text. Return [image tokens, d], whole."""
-        return self._encode(pixel_values, image_grid_thw, "image_grid_thw")
+        return self._encode({_IMAGE: (pixel_values, image_grid_thw)})[_IMAGE]
 
     def prompt_positions(
         self,
@@ -112,9 +118,21 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         kinds = self._token_kinds(input_ids.reshape(1, -1), None)
         return self._positions(kinds, None, image_grid_thw, None, None)[:, 0]
 
-    def _encode(self, patches: Tensor, grid_thw: Tensor | None, name: str) -> Tensor:
+    def _encode(self, media: Mapping[int, Media]) -> dict[int, Tensor]:
+        """Return the features of each kind. The tower runs once, as it may on other replicas."""
         merge = self.config.vision_config.spatial_merge_size
-        return self.visual(patches, read_grids(grid_thw, merge, name))
+        patches, grids = {}, []
+        for kind, (pixels, grid_thw) in media.items():
+            if pixels is not None:
+                own = read_grids(grid_thw, merge, f"{_NAMES[kind]}_grid_thw")
+                self.visual.check(pixels, own)
+                patches[kind] = pixels
+                grids += own
+        if not patches:
+            return {}
+        parts = list(patches.values())
+        features = self.visual(parts[0] if len(parts) == 1 else torch.cat(parts), grids)
+        return dict(zip(patches, features.split([len(x) // merge**2 for x in parts]), strict=True))
 
     def _token_kinds(self, input_ids: Tensor | None, stated: Tensor | None) -> Tensor:
         if input_ids is None:

@@ -59,14 +59,24 @@ class VisionTower(ParallelLayer):
             **self.layer_options,
         )
 
-    def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
-        """Map the processor's [patches, values] to [tokens, d]. Both are whole on every rank."""
+    def blank(self, device: torch.device) -> tuple[Tensor, list[Grid]]:
+        """Return the smallest input, which makes one token."""
+        config, merge = self.config, self.config.spatial_merge_size
+        values = config.in_channels * config.temporal_patch_size * config.patch_size**2
+        return torch.zeros(merge**2, values, device=device), [(1, merge, merge)]
+
+    @staticmethod
+    def check(patches: Tensor, grids: Sequence[Grid]) -> None:
         if not grids or len(patches) != count_patches(grids):
             raise ValueError(
                 f"There are {len(patches)} patches, but the grids {list(grids)} make "
                 f"{count_patches(grids)}. Pass the pixel values and the grid_thw of one call of "
                 "the processor."
             )
+
+    def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
+        """Map the processor's [patches, values] to [tokens, d]. Both are whole on every rank."""
+        self.check(patches, grids)
         config, parallel, device = self.config, self.parallel, patches.device
         merge, dtype = config.spatial_merge_size, self.patch_embed.weight.dtype
         windows = sort_into_windows(grids, merge, config.window_size // config.patch_size // merge)

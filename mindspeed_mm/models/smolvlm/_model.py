@@ -123,9 +123,16 @@ class Idefics3ForConditionalGeneration(TextGenerator):
             tokens = place_features(*self._embeddings_and_slots(tokens), features)
         elif pixel_attention_mask is not None:
             raise ValueError("pixel_attention_mask was given without pixel_values. Pass both.")
+        elif self.parallel.dp_size > 1 and self.vision_model.layers.gathered_by_fsdp:
+            tokens = self.depending_on(tokens, self.encode_images(self._blank_tile(tokens.device)))
         return self.predict(
             tokens, attention_mask, position_ids, labels, logits_to_keep, num_items_in_batch
         )
+
+    def _blank_tile(self, device: torch.device) -> Tensor:
+        config = self.config.vision_config
+        side = config.patch_size * self.config.scale_factor
+        return torch.zeros(1, 1, config.num_channels, side, side, device=device)
 
     def _embeddings_and_slots(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         if tokens.dim() == 2:
