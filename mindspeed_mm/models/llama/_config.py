@@ -59,7 +59,10 @@ class DecoderConfig(ModelConfig):
         if not (newer := self.rope_parameters):
             return
         used = DecoderConfig.rope_options(self)
-        thetas = [newer.get("rope_theta"), self.rope_theta if "rope_theta" in self._source else None]
+        thetas = [
+            newer.get("rope_theta"),
+            self.rope_theta if "rope_theta" in self._source else None,
+        ]
         loses_theta = any(theta not in (None, used["theta"]) for theta in thetas)
         loses_scaling = newer.get("rope_type", "default") != "default" and any(
             used["scaling"].get(name, used["scaling"].get("type")) != newer[name]

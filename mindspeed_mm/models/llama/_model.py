@@ -35,9 +35,7 @@ class _CausalLM(TextGenerator):
         num_items_in_batch: int | Tensor | None = None,
     ) -> Prediction:
         """Take the tensors of transformers, whole. Return the loss with `labels`, else logits."""
-        tokens = self.checked_tokens(
-            input_ids, inputs_embeds, attention_mask, position_ids, labels
-        )
+        tokens = self.checked_tokens(input_ids, inputs_embeds, attention_mask, position_ids, labels)
         return self.predict(
             tokens, attention_mask, position_ids, labels, logits_to_keep, num_items_in_batch
         )
