@@ -48,6 +48,8 @@ class Partition:
     @classmethod
     def balanced(cls, total: int, parts: int) -> Partition:
         """Cut `total` items into `parts` runs; low ranks take the remainder."""
+        if isinstance(total, float):
+            raise TypeError(f"The length {total} must be an int.")
         # No branch on the remainder, so that one compiled graph serves every length.
         return cls(tuple((total + parts - 1 - i) // parts for i in range(parts)))
 

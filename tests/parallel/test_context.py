@@ -59,6 +59,8 @@ def test_low_ranks_take_the_remainder():
     assert Partition.balanced(100, 3).sizes == (34, 33, 33)
     with pytest.raises(ValueError, match=r"got \(2, -1\)"):
         Partition((2, -1))
+    with pytest.raises(TypeError, match=r"7\.5 must be an int"):
+        Partition.balanced(7.5, 2)
 
 
 @pytest.mark.parametrize(

@@ -209,36 +209,49 @@ class ParallelAttention(ParallelLayer):
             partition: how `query` is cut. Without it, the ranks tell each other their lengths.
             key_partition: the same for `key`.
         """
+        inputs = (query, key, input_layout, rotary_pos_emb)
         if cache is not None:
             if mask is not None or cu_seqlens is not None or self.cp_size > 1:
                 raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
-            plain = key is None and input_layout == "sbh"
-            if plain and has_short_way(self, ParallelAttention, query, rotary_pos_emb):
-                assert isinstance(rotary_pos_emb, Tensor)
-                return attend_cached(self, query, rotary_pos_emb, cache)
-        inputs = (query, key, input_layout, rotary_pos_emb)
+            return self._attend_with_cache(inputs, cache, partition, key_partition)
+
         queries, keys = self._locate(*inputs, partition, key_partition, mask, cu_seqlens)
-        x = swapped(query, input_layout)
-        source = None if key is None else swapped(key, input_layout)
-        if cache is not None:
-            out = cache.attend(self, *self._first_stage(inputs, queries, keys))
-        elif overrides(self, ParallelAttention, "core_attention_flash"):
+        if overrides(self, ParallelAttention, "core_attention_flash"):
             packing: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
             q, k, v = self._first_stage(inputs, queries, keys)
             out = self.core_attention_flash(q, k, v, mask, **packing)
-        else:
-            plan = self._plan(x.shape[1], queries, keys, mask, cu_seqlens)
-            if schedule.takes_whole_layer(plan, x, queries) and is_stock(self, ParallelAttention):
-                layer = opened(self, rotary_pos_emb)
-                y = self.proj_out._add_bias(
-                    schedule.run_layer(plan, layer, x, source, queries, keys)
-                )
-                return swapped(self.dropout(y, partition=queries.partition), input_layout)
-            out = schedule.attend(plan, *self._first_stage(inputs, queries, keys))
+            return self._last_stage(out, input_layout, queries)
+
+        x = swapped(query, input_layout)
+        plan = self._plan(x.shape[1], queries, keys, mask, cu_seqlens)
+        if schedule.takes_whole_layer(plan, x, queries) and is_stock(self, ParallelAttention):
+            source = None if key is None else swapped(key, input_layout)
+            y = schedule.run_layer(plan, opened(self, rotary_pos_emb), x, source, queries, keys)
+            y = self.dropout(self.proj_out._add_bias(y), partition=queries.partition)
+            return swapped(y, input_layout)
+        out = schedule.attend(plan, *self._first_stage(inputs, queries, keys))
+        return self._last_stage(out, input_layout, queries)
+
+    def _attend_with_cache(
+        self,
+        inputs: Inputs,
+        cache: KeyValueCache,
+        partition: Partition | None,
+        key_partition: Partition | None,
+    ) -> Tensor:
+        query, key, layout, table = inputs
+        if key is None and layout == "sbh" and has_short_way(self, ParallelAttention, query, table):
+            assert isinstance(table, Tensor)
+            return attend_cached(self, query, table, cache)
+        queries, keys = self._locate(*inputs, partition, key_partition)
+        out = cache.attend(self, *self._first_stage(inputs, queries, keys))
+        return self._last_stage(out, layout, queries)
+
+    def _last_stage(self, out: Tensor, layout: str, queries: TokenLayout) -> Tensor:
         # An override may not know of partitions; the stage that it calls then finds them again.
         overridden = overrides(self, ParallelAttention, "function_after_core_attention")
         cut = {} if overridden else {"partition": queries.partition}
-        return self.function_after_core_attention(out.flatten(2), input_layout, **cut)
+        return self.function_after_core_attention(out.flatten(2), layout, **cut)
 
     def _first_stage(self, inputs: Inputs, queries: TokenLayout, keys: TokenLayout) -> QKV:
         if overrides(self, ParallelAttention, "function_before_core_attention"):
