@@ -149,13 +149,17 @@ class Process:
         self.family = []
 
     def __enter__(self):
-        output = ""
-        for line in self.process.stdout:
-            output += line
-            if found := re.match(r"Serving .* HTTP at (\S+) and gRPC at (\S+)", line):
-                self.http_address, self.grpc_address = found.groups()
-                self.family = psutil.Process(self.process.pid).children(recursive=True)
-                return self
+        output, watchdog = "", threading.Timer(5 * PATIENCE, self.process.kill)
+        watchdog.start()
+        try:
+            for line in self.process.stdout:
+                output += line
+                if found := re.match(r"Serving .* HTTP at (\S+) and gRPC at (\S+)", line):
+                    self.http_address, self.grpc_address = found.groups()
+                    self.family = psutil.Process(self.process.pid).children(recursive=True)
+                    return self
+        finally:
+            watchdog.cancel()
         raise AssertionError(f"The server ended with {self.process.wait()}:\n{output}")
 
     def ended(self):
