@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -181,7 +182,8 @@ class InferenceEngine:
     def complete(self, generation_config: Any = None) -> list[Completion]:
         """Run until no request is left, and return their results in the order of submission.
 
-        `generation_config` is for the requests that were added without one.
+        `generation_config` is for the requests that were added without one. If such a request has
+        begun under other settings, it starts again.
         """
         if generation_config is not None:
             self._apply(generation_config)
@@ -198,8 +200,13 @@ class InferenceEngine:
         self._reader.settings(generation_config, 0)  # refused even if no request takes it
         takers = [g for g in self._live.values() if not g.has_own_settings]
         checked = [self._reader.settings(generation_config, g.prompt_length) for g in takers]
-        for generation, settings in zip(takers, checked, strict=True):
-            generation.follow(settings)
+        for old, settings in zip(takers, checked, strict=True):
+            if settings != old.settings:
+                request = replace(old.request, _settings=settings)
+                new = self._live[old.request_id] = Generation(old.request_id, request, self.tokenizer)
+                new.has_own_settings = False
+                self._batcher.remove(old)
+                self._batcher.add(new)
 
     def _report(self, line: str) -> None:
         if self._verbose:

@@ -11,7 +11,6 @@ from torch import Tensor
 from ._blocks import SequenceState
 from ._requests import Completion, FinishReason, PreparedRequest, RequestId, Update
 from ._sampling import Context
-from ._settings import Settings
 from ._text import TextStream, completes_stop_string
 
 
@@ -28,6 +27,8 @@ class Generation:
     def __init__(self, request_id: RequestId, request: PreparedRequest, tokenizer: Any) -> None:
         self.request_id, self.prompt_length = request_id, len(request.token_ids)
         self.sequence = SequenceState(list(request.token_ids), request._images)
+        self.request, self.settings = request, request._settings
+        self.sequence.reuses_prefix = not self.settings.output_prompt_logits
         self.has_own_settings = True
         self._tokenizer, self._stream = tokenizer, TextStream(tokenizer, request.token_ids)
         self._logprobs: list[float] = []
@@ -35,11 +36,6 @@ class Generation:
         self._scores: list[Tensor] = []
         self._prompt_logits: list[Tensor] = []
         self._drafted = self._accepted = 0
-        self.follow(request._settings)
-
-    def follow(self, settings: Settings) -> None:
-        self.settings = settings
-        self.sequence.reuses_prefix = not settings.output_prompt_logits
 
     @property
     def room_for_drafts(self) -> int:

@@ -158,6 +158,18 @@ def test_texts_come_in_submission_order_and_steps_return_what_ended(model, expec
     assert engine.generate() == []
 
 
+@pytest.mark.parametrize("length", [2, 9])
+def test_settings_given_after_some_steps_apply_from_the_first_token(model, length):
+    engine, settings = engine_for(model), {"max_new_tokens": length, "repetition_penalty": 0.2}
+    engine.add_request(prompts=PROMPTS[:2])
+    for _ in range(5):
+        engine.step()
+    results = engine.complete(settings | {"output_logits": True})
+    assert tokens_of(results) == reference_tokens(model, PROMPTS[:2], **settings)
+    assert [len(result.logits) for result in results] == [length] * 2
+    assert engine.request_handler.blocks.num_free == engine.limits.num_blocks
+
+
 def test_updates_add_up_to_the_result_and_a_cancelled_request_frees_its_blocks(model, expected):
     engine = engine_for(model, max_batch_size=2, max_output_len=8)
     requests = [pickle.loads(pickle.dumps(engine.prepare(prompt))) for prompt in PROMPTS[:3]]
