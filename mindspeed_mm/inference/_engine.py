@@ -69,6 +69,7 @@ class InferenceEngine:
         )
         self.tokenizer = self._reader.tokenizer
         self._live: dict[RequestId, Generation] = {}
+        self._ended: dict[RequestId, Update] = {}  # live until a call has returned their results
         self._counter = itertools.count()
         self._verbose = verbose and self.model.parallel.tp_rank == 0
         self._report(f"{type(self.model).__name__} on {self.model.device}: {self.limits}")
@@ -157,6 +158,8 @@ class InferenceEngine:
         """End a request now, and return what it has so far. None if no such request is live."""
         if (generation := self._live.pop(request_id, None)) is None:
             return None
+        if request_id in self._ended:
+            return self._ended.pop(request_id).result
         self._batcher.remove(generation)
         return generation.completion("cancelled")
 
@@ -165,14 +168,11 @@ class InferenceEngine:
 
     def advance(self) -> list[Update]:
         """Run one batch, and return what it added. The engine keeps nothing of ended requests."""
-        updates = self._batcher.step() if self._live else []
-        for update in updates:
-            if (result := update.result) is not None:
-                del self._live[update.request_id]
-                self._report(
-                    f"request {result.request_id!r}: {len(result.prompt_token_ids)} + "
-                    f"{len(result.token_ids)} tokens, ended by {result.finish_reason}"
-                )
+        if not self._live:
+            return []
+        updates = list(self._ended.values()) or self._run_batch()
+        while self._ended:
+            del self._live[self._ended.popitem()[0]]
         return updates
 
     def step(self) -> list[str]:
@@ -187,18 +187,32 @@ class InferenceEngine:
         """
         if generation_config is not None:
             self._apply(generation_config)
-        order, results = list(self._live), {}
-        while self._live:
-            results.update({u.request_id: u.result for u in self.advance() if u.result is not None})
-        return [results[request_id] for request_id in order]
+        while len(self._ended) < len(self._live):
+            self._run_batch()
+        updates = [self._ended.pop(request_id) for request_id in self._live]
+        self._live.clear()
+        return [update.result for update in updates if update.result is not None]
 
     def generate(self, generation_config: Any = None) -> list[str]:
         """Like `complete`, but return each request's prompt plus completion as text."""
         return [result.full_text for result in self.complete(generation_config)]
 
+    def _run_batch(self) -> list[Update]:
+        updates = self._batcher.step()
+        for update in updates:
+            if (result := update.result) is not None:
+                self._ended[update.request_id] = update
+                self._report(
+                    f"request {result.request_id!r}: {len(result.prompt_token_ids)} + "
+                    f"{len(result.token_ids)} tokens, ended by {result.finish_reason}"
+                )
+        return updates
+
     def _apply(self, generation_config: Any) -> None:
         self._reader.settings(generation_config, 0)  # refused even if no request takes it
-        takers = [g for g in self._live.values() if not g.has_own_settings]
+        takers = [
+            g for key, g in self._live.items() if not (g.has_own_settings or key in self._ended)
+        ]
         checked = [self._reader.settings(generation_config, g.prompt_length) for g in takers]
         for old, settings in zip(takers, checked, strict=True):
             if settings != old.settings:

@@ -235,6 +235,21 @@ def test_a_failed_step_loses_nothing(model, expected):
     assert tokens_of(engine.complete()) == [tokens[:6] for tokens in expected]
 
 
+@pytest.mark.parametrize("way", ["complete", "advance", "cancel"])
+def test_a_failed_run_keeps_the_results_that_it_had(model, expected, way):
+    engine, left = engine_for(model), iter([2, 1, 0])
+    engine.add_request([0, 1], PROMPTS[:2], generation_config=[None, {"max_new_tokens": 1}])
+    hook = engine.model.decoder.norm.register_forward_hook(lambda *_: 1 / next(left) and None)
+    with hook, pytest.raises(ZeroDivisionError):
+        engine.complete({"max_new_tokens": 5})
+    wanted = [expected[0][:5], expected[1][:1]]
+    if way != "complete":
+        early = engine.cancel(1) if way == "cancel" else engine.advance()[0].result
+        assert (early.token_ids, early.finish_reason) == (wanted.pop(), "length")
+    assert tokens_of(engine.complete({"max_new_tokens": 5})) == wanted
+    assert not engine.has_unfinished()
+
+
 def test_packed_weights_give_the_same_tokens_and_follow_an_edit():
     theirs = tiny_model(hidden_size=264, intermediate_size=256, num_hidden_layers=1)
     theirs = theirs.bfloat16().float()
