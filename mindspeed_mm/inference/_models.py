@@ -13,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.models import PretrainedModel, from_transformers
 from mindspeed_mm.models.llama import TextGenerator
+from mindspeed_mm.parallel.wrappers import _Alone
 
 
 def as_generator(model: Any, dtype: Any) -> TextGenerator:
     """Return one of our models itself, or a copy if it is foreign or needs another dtype."""
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
+    model = _unwrapped(model)
     if not isinstance(model, PretrainedModel):
         model = from_transformers(model, dtype).eval()
     if not isinstance(model, TextGenerator):
@@ -32,6 +32,13 @@ def as_generator(model: Any, dtype: Any) -> TextGenerator:
         return model
     cast = {id(p): nn.Parameter(p.detach().to(dtype), False) for p in model.parameters()}
     return copy.deepcopy(model, cast)
+
+
+def _unwrapped(model: Any) -> Any:
+    """Return what `ddp` and `torch.compile` were given."""
+    if isinstance(model, DistributedDataParallel | _Alone):
+        return _unwrapped(model.module)
+    return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
 @contextmanager

@@ -213,6 +213,13 @@ def test_generating_between_training_steps_uses_the_new_weights(expected):
     assert result.token_ids != expected[2][:12]
 
 
+def test_a_wrapped_model_shares_its_weights(model):
+    ours = from_transformers(model)
+    compiled, ddp = torch.compile(ours, backend="eager"), ours.parallel.ddp
+    for wrapped in (ddp(ours), compiled, torch.compile(ddp(ours), backend="eager")):
+        assert engine_for(wrapped).model is ours
+
+
 def test_the_callers_model_and_tokenizer_stay_as_they_are(model):
     ours, tokenizer = from_transformers(model), copy.deepcopy(byte_tokenizer())
     tokenizer.backend_tokenizer.enable_truncation(3)
