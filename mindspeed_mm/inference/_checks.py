@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -24,7 +24,7 @@ def number(name: str, value: Any, least: float = -math.inf, most: float = math.i
 def listed(name: str, values: Any) -> list[Any]:
     """Return the items of a list, tuple, array or tensor."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise ValueError(f"{name} must be a list, but is {values!r:.80}.")
     return list(values)
 

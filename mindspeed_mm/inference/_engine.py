@@ -51,6 +51,16 @@ class InferenceEngine:
         draft: Any = None,
     ) -> None:
         self.inference_config = config = inference_config or InferenceConfig()
+        if not isinstance(config, InferenceConfig):
+            raise ValueError(
+                f"inference_config is a {type(config).__name__}, but must be an InferenceConfig. "
+                "Sampling settings go to add_request or generate."
+            )
+        if not hasattr(getattr(tokenizer, "tokenizer", tokenizer), "eos_token_id"):
+            raise ValueError(
+                f"tokenizer is a {type(tokenizer).__name__}. Pass the model's AutoTokenizer or, "
+                "for images, its AutoProcessor."
+            )
         if isinstance(draft, str) and draft != "prompt_lookup":
             raise ValueError(f"draft={draft!r} must be a loaded model, or 'prompt_lookup'.")
         self.model = as_generator(model, config.dtype)
@@ -217,7 +227,9 @@ class InferenceEngine:
         for old, settings in zip(takers, checked, strict=True):
             if settings != old.settings:
                 request = replace(old.request, _settings=settings)
-                new = self._live[old.request_id] = Generation(old.request_id, request, self.tokenizer)
+                new = self._live[old.request_id] = Generation(
+                    old.request_id, request, self.tokenizer
+                )
                 new.has_own_settings = False
                 self._batcher.remove(old)
                 self._batcher.add(new)

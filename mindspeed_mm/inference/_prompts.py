@@ -58,9 +58,17 @@ class PromptReader:
             if f"{name}_length" in given:
                 defaults.pop(f"{name}_new_tokens", None)
         room = min(self._limits.max_output_len, self._limits.max_seq_len - prompt_length)
-        return read_settings(
-            defaults | given, prompt_length=prompt_length, room=room, vocab_size=self._vocab_size
-        )
+        sizes = {"prompt_length": prompt_length, "room": room, "vocab_size": self._vocab_size}
+        try:
+            return read_settings(defaults | given, **sizes)
+        except ValueError as error:
+            name = str(error).removeprefix("The setting ").partition("=")[0]
+            if name in given or name not in defaults:
+                raise
+            raise ValueError(
+                f"{error} {name} comes from the model's generation config: change it there, or "
+                "override it in the generation_config of add_request."
+            ) from None
 
     def read(
         self, text: str | None, token_ids: Any, images: Any, chat: bool

@@ -5,7 +5,14 @@ import torch
 from transformers import GenerationConfig
 
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine, RefusedRequests
-from tests.inference.helpers import PROMPTS, byte_tokenizer, complete, engine_for, tokens_of
+from tests.inference.helpers import (
+    PROMPTS,
+    byte_tokenizer,
+    complete,
+    engine_for,
+    tiny_model,
+    tokens_of,
+)
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +34,7 @@ def engine(model):
         ({"prompts": ["a"], "requests_id": ["good"]}, "'good' is a duplicate"),
         ({"prompts": ["a"], "requests_id": [1, 2]}, "requests_id has 2 entries"),
         ({"prompts": ["a"], "requests_id": [[1]]}, "integer or a string"),
+        ({"prompts": {"role": "user", "content": "a"}}, "prompts must be a list"),
         ({"prompts": [b"a"]}, "must be a string"),
         ({"prompts": ["\ud800"]}, "not valid Unicode"),
         ({"prompts": ["a"], "prompts_token_ids": [[5]]}, "either prompts or"),
@@ -92,6 +100,23 @@ def test_a_bad_setting(engine, expected, config, name):
 def test_a_bad_config(model, config, message):
     with pytest.raises(ValueError, match=message):
         engine_for(model, **config)
+
+
+def test_a_wrong_kind_of_tokenizer_or_config(model):
+    with pytest.raises(ValueError, match=r"tokenizer is a str.*AutoTokenizer"):
+        InferenceEngine(model, "a name")
+    with pytest.raises(ValueError, match="is a GenerationConfig, but must be an InferenceConfig"):
+        InferenceEngine(model, byte_tokenizer(), GenerationConfig())
+
+
+@pytest.mark.parametrize(("name", "usable"), [("num_beams", 1), ("max_length", 20)])
+def test_a_bad_setting_of_the_model_is_blamed_on_it(name, usable):
+    model = tiny_model()
+    setattr(model.generation_config, name, 2)
+    engine = engine_for(model)
+    with pytest.raises(ValueError, match=f"{name} comes from the model's generation config"):
+        engine.add_request(prompts=PROMPTS[0])
+    assert engine.add_request(prompts=PROMPTS[0], generation_config={name: usable}) == [0]
 
 
 def test_limits_default_to_the_model_and_to_what_the_cache_holds(model):
