@@ -25,13 +25,22 @@ class _Keeper:
 
     def __enter__(self) -> None:
         self._calls, self._outer = 0, _keeper.set(self)
+        self._saver = _current_saver()
 
     def __exit__(self, *_: object) -> None:
         _keeper.reset(self._outer)
 
-    def next_shelf(self) -> Shelf:
+    def next_shelf(self) -> Shelf | None:
+        if _current_saver() is not self._saver:
+            return None  # an inner checkpoint, whose second pass will run without this keeper
         self._calls += 1
         return self._shelves[self._calls]
+
+
+def _current_saver() -> object:
+    """Return the hook that takes the tensors saved for backward. Each checkpoint has its own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
 
 
 _keeper: ContextVar[_Keeper | None] = ContextVar("keeper", default=None)
@@ -49,8 +58,8 @@ def recompute(
     """Call `function`, and run it again in backward instead of saving its activations.
 
     With `keep_attention`, the second run skips the attention kernels and the ring, for the price
-    of one saved activation per attention layer. Attention that has dropout or a trained mask, or
-    is being compiled, runs again all the same.
+    of one saved activation per attention layer. Attention that has dropout or a trained mask, is
+    being compiled, or is inside a further checkpoint, runs again all the same.
     """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
