@@ -31,8 +31,14 @@ class Schedule:
     keep_gathered_input: bool = True
 
     def __post_init__(self) -> None:
-        if self.head_groups is not None and self.head_groups < 1:
-            raise ValueError(f"head_groups={self.head_groups} must be 1 or more, or None.")
+        count = self.head_groups
+        if count is not None and (type(count) is not int or count < 1):
+            raise ValueError(f"head_groups={count!r} must be a whole number of 1 or more, or None.")
+        if not isinstance(self.overlap, bool | None):
+            raise ValueError(f"overlap={self.overlap!r} must be True, False or None.")
+        for name in ("recompute_head_groups", "keep_gathered_input"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name}={value!r} must be True or False.")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -143,6 +144,20 @@ def test_selective_recomputation_runs_each_kernel_once(layout):
     run_ranks(check, **layout, **OVERLAP)
 
 
+@pytest.mark.parametrize(
+    "inner",
+    [recompute, partial(recompute, keep_attention=False), partial(checkpoint, use_reentrant=False)],
+    ids=["keeping", "whole", "torch"],
+)
+def test_recomputation_may_have_a_checkpoint_inside(inner):
+    layer = ParallelAttention(8, None, 4, 16).double()
+    x, upstream = torch.randn(2, 5, 2, 8, dtype=torch.float64, requires_grad=True)
+    leaves = [x, *layer.parameters()]
+    nested = recompute(lambda x: layer(x + inner(layer, x + layer(x))), x)
+    plain = layer(x + layer(x + layer(x)))
+    assert_close(*(torch.autograd.grad(out, leaves, upstream) for out in (nested, plain)))
+
+
 def test_recomputation_leaves_no_exchange_unawaited():
     def check(parallel):
         layer = ParallelAttention(8, None, 4, 16)
@@ -153,6 +168,18 @@ def test_recomputation_leaves_no_exchange_unawaited():
         assert torch._C._distributed_c10d._get_work_registry_size() == before
 
     run_ranks(check, tp=2, **OVERLAP)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"overlap": "off"}, {"keep_gathered_input": "false"}, {"recompute_head_groups": 4}]
+    + [{"head_groups": count} for count in (0, 2.5, "3", True)],
+    ids=str,
+)
+def test_a_schedule_refuses_what_it_would_misread(wrong):
+    ((name, value),) = wrong.items()
+    with pytest.raises(ValueError, match=f"{name}={value!r} must be"):
+        Schedule(**wrong)
 
 
 def saved_elements(layer, x):
