@@ -92,10 +92,12 @@ class Exchange:
         size, name = self.group.size, self.group.name
         if self.cut.kind == "copies" and self._suits_native_collective(self.join):
             return _collectives.all_gather_into_tensor(x.contiguous().view(-1), size, name)
-        pieces = [span.of(x, self.cut.dim) for span in self.cut.spans]
-        outgoing = [piece.numel() for piece in pieces]
-        in_order = self.cut.kind == "tiles" and self.cut.dim == 0
-        flat = x.contiguous().view(-1) if in_order else _packed(pieces, outgoing)
+        cut = self.cut
+        outgoing = [math.prod(_resized(x.shape, cut.dim, span.size)) for span in cut.spans]
+        if cut.kind == "tiles" and cut.dim == 0:
+            flat = x.contiguous().view(-1)
+        else:
+            flat = _packed([span.of(x, cut.dim) for span in cut.spans], outgoing)
         if self.join.kind == "copies" and self._suits_native_collective(self.cut):
             return _collectives.reduce_scatter_tensor(flat, "sum", size, name)
         if torch.compiler.is_compiling():
