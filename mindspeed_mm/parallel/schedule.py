@@ -237,7 +237,7 @@ def run_layer(
     if _recomputes_groups(plan):
         outs = _attend_in_little_memory(plan, layer, groups, parts, x, source, queries, keys)
     else:
-        inputs = _Arriving(x, 0, queries), None if source is None else _Arriving(source, 0, keys)
+        inputs = _start_gathering(x, source, queries, keys)
         if plan.keys_are_whole and not plan.kernel.dropout:
             return _attend_by_receiver(plan, layer, *_project(layer, plan.heads, *inputs), cut)
         if layer.prepares_groups:
@@ -247,6 +247,12 @@ def run_layer(
             qkv = _by_group(groups, *_project(layer, plan.heads, *inputs))
             outs = _pipeline(plan, groups, [_unchanged] * len(groups), qkv)
     return _project_out(plan.parallel, parts, outs, cut)
+
+
+def _start_gathering(
+    x: Tensor, source: Tensor | None, queries: TokenLayout, keys: TokenLayout
+) -> tuple[_Arriving, _Arriving | None]:
+    return _Arriving(x, 0, queries), None if source is None else _Arriving(source, 0, keys)
 
 
 def _project(layer: Layer, heads: Heads, x: _Arriving, source: _Arriving | None) -> QKV:
@@ -284,22 +290,21 @@ def _attend_in_little_memory(
 ) -> list[Pending]:
     """Let one group's queries, keys and values exist at a time, in forward and in backward."""
 
-    def gather(x: Tensor, source: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return gathered(x, 0, queries), None if source is None else gathered(source, 0, keys)
-
     def project(part: Layer, heads: Heads, x: Tensor, source: Tensor | None) -> QKV:
-        x, source = (x, source) if keeps else gather(x, source)
+        if not keeps:  # piece by piece, so that neither the chunk nor its gradient exists whole
+            return _project(part, heads, *_start_gathering(x, source, queries, keys))
         source = x if source is None else source
         k, v = F.linear(source, *part.k), F.linear(source, *part.v)
         return part.prepare(heads, F.linear(x, *part.q), k, v)
 
     keeps = plan.parallel.settings.schedule.keep_gathered_input
-    inputs = gather(x, source) if keeps else (x, source)
+    if keeps:
+        x, source = gathered(x, 0, queries), None if source is None else gathered(source, 0, keys)
     if not layer.prepares_groups:
-        qkv = regathering(plan.parallel, partial(project, layer, plan.heads))(*inputs)
+        qkv = regathering(plan.parallel, partial(project, layer, plan.heads))(x, source)
         return _pipeline(plan, groups, [_unchanged] * len(groups), _by_group(groups, *qkv))
     projections = [partial(project, *pair) for pair in zip(parts, groups, strict=True)]
-    return _pipeline(plan, groups, projections, [inputs] * len(groups))
+    return _pipeline(plan, groups, projections, [(x, source)] * len(groups))
 
 
 def _project_out(
