@@ -95,6 +95,21 @@ def from_config(
         dtype: that of the parameters; the context's `params_dtype` if None.
     """
     parallel = parallel or get_parallel_context()
+    choices: dict[str, Any] = {"architecture": architecture, "overrides": overrides}
+    cls, typed = resolve_config(config, parallel, subfolder=subfolder, revision=revision, **choices)
+    return build_fresh(cls, typed, dtype, device, parallel)
+
+
+def resolve_config(
+    config: Any,
+    parallel: ParallelContext,
+    *,
+    subfolder: str | None = None,
+    revision: str | None = None,
+    architecture: Architecture = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> tuple[type[PretrainedModel], Any]:
+    """Return the class that `from_config` builds, and its typed config."""
     values: Mapping[str, Any]
     if isinstance(config, str | os.PathLike) and not _names_a_file(config):
         where = {"subfolder": subfolder, "revision": revision}
@@ -103,8 +118,7 @@ def from_config(
         raise ValueError("subfolder= and revision= go with a folder or a hub name. Omit them.")
     else:
         values = _values_of(config)
-    cls, typed = _choose(values, architecture, overrides)
-    return build_fresh(cls, typed, dtype, device, parallel)
+    return _choose(values, architecture, overrides)
 
 
 def from_transformers(

@@ -14,10 +14,12 @@ from typing import NamedTuple
 import torch
 from einops import rearrange
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 Grid = Sequence[int]
 
 
+@unset_fake_temporarily()  # grids decide shapes, so they keep their values in a plan
 def read_grids(grid_thw: Tensor | None, merge: int, name: str) -> list[Grid]:
     grids = [] if grid_thw is None else grid_thw.tolist()
     for frames, rows, columns in grids:
@@ -42,6 +44,7 @@ class Windows(NamedTuple):
     frame_borders: list[int]
 
 
+@unset_fake_temporarily()
 def sort_into_windows(grids: Sequence[Grid], merge: int, side: int) -> Windows:
     """Cut each frame into squares of `side` cells. Those at the far edges may be smaller."""
     cells, coordinates, window_sizes, frame_sizes, done = [], [], [], [], 0
