@@ -11,7 +11,7 @@ On each of two nodes, which must both see the output folder:
         --data clips --learning-rate 1e-5 --output runs/wan
 
 The same command resumes from the newest checkpoint, in this layout or another. At the end,
-diffusers' WanTransformer3DModel loads OUTPUT/transformer.
+diffusers' WanTransformer3DModel loads OUTPUT/transformer. `mindspeed-mm plan` suggests the flags.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from mindspeed_mm import checkpoint, random
 from mindspeed_mm.cli import one_line_errors
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout, positive_int
+from mindspeed_mm.cli.training import add_training_arguments, layout_of
 from mindspeed_mm.models.wan import WanTransformer3DModel
 
 MADE_UP_SIZES = [(3, 6, 10), (1, 14, 10), (5, 6, 6), (2, 10, 14)]  # frames, height, width
@@ -69,8 +70,8 @@ def build_model(parallel, args):
         model = WanTransformer3DModel.from_pretrained(args.pretrained, torch.float32, device="cpu")
     else:
         model = WanTransformer3DModel.from_config(args.config, device="meta")
-    model.enable_gradient_checkpointing()
-    if dist.is_initialized():
+    layout_of(args).apply_to(model)
+    if args.fsdp and dist.is_initialized():
         # Casting the inputs would round the timesteps and the rotary tables too.
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
         parallel.fully_shard(model, mp_policy=policy)
@@ -105,11 +106,12 @@ def train(parallel, args):
         report(f"resumed from {saved[-1]}")
 
     for step in range(done + 1, args.steps + 1):
-        # A clip a replica. All ranks of the replica pass it whole, and the model splits it.
-        index = (step - 1) * parallel.dp_size + parallel.dp_rank
-        latents, prompt = (x[None].to(parallel.device, torch.float32) for x in clip(index))
-        loss = flow_matching_loss(model, latents, prompt)
-        loss.backward()
+        for turn in range((step - 1) * args.accumulate, step * args.accumulate):
+            # A clip a replica. All ranks of the replica pass it whole, and the model splits it.
+            index = turn * parallel.dp_size + parallel.dp_rank
+            latents, prompt = (x[None].to(parallel.device, torch.float32) for x in clip(index))
+            loss = flow_matching_loss(model, latents, prompt)
+            (loss / args.accumulate).backward()
         parallel.reduce_gradients(model)
         norm = parallel.clip_grad_norm_(model, 1.0)
         optimizer.step()
@@ -144,9 +146,10 @@ def main():
     parser.add_argument("--learning-rate", type=float, default=2e-3)
     parser.add_argument("--seed", type=int, default=0)
     add_layout_arguments(parser, tp=2, cp=2)
+    add_training_arguments(parser, fsdp=True, recompute="full")
     args = parser.parse_args()
     with one_line_errors("train_wan"):
-        launch_layout(train, args)
+        launch_layout(train, args, schedule=layout_of(args).schedule)
 
 
 if __name__ == "__main__":

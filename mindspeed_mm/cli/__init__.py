@@ -14,6 +14,7 @@ __all__ = ["main", "one_line_errors"]
 COMMANDS: dict[str, str] = {
     "doctor": "show versions, devices and kernels, and check that the ranks reach each other",
     "verify": "check a layout on these devices against one device and golden outputs",
+    "plan": "predict the step time and memory of layouts, and print the flags of the best",
     "generate": "stream a language model's answer to a prompt, with or without images",
     "serve": "serve a model over HTTP and gRPC, with the Triton / KServe v2 protocol",
     "load-test": "load a v2 server from several processes, and check every reply",

@@ -1,0 +1,132 @@
+"""From the trace of a micro-batch to a training step: add the weights' traffic and memory.
+
+Those need no trace. They follow from the traced shards, so one trace serves any DP, with and
+without FSDP.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ._cluster import Cluster
+from ._layout import Layout, ranks_along
+from ._trace import Parameters, Trace, trace
+from ._workload import Workload
+
+_FLOAT32 = 4
+_STATE_BYTES = 4 * _FLOAT32  # a weight, its gradient and AdamW's two moments
+_OPTIMIZER_BYTES = 7 * _FLOAT32  # it reads those four, and writes three
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """What a training step is expected to cost on one device. Nothing here was measured.
+
+    Attributes:
+        samples: those of all replicas in a step.
+        waiting_seconds: the part of the step in which communication is not hidden.
+        activation_bytes: the peak of all tensors other than weights and what belongs to them.
+        state_bytes: weights, gradients, optimizer state and FSDP's gathered copies.
+        fits: whether the two leave a tenth of the device's memory free.
+        sent_bytes: in a step, by group; "weights" is FSDP and the reduction of gradients.
+    """
+
+    layout: Layout
+    samples: int
+    step_seconds: float
+    waiting_seconds: float
+    activation_bytes: int
+    state_bytes: int
+    fits: bool
+    sent_bytes: dict[str, int]
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.step_seconds
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.activation_bytes + self.state_bytes
+
+
+def predict(workload: Workload, cluster: Cluster, layout: Layout, *, rank: int = 0) -> Prediction:
+    """Predict a step in one layout. Rank 0 has the largest share of whatever is cut unevenly."""
+    if (needed := layout.tp * layout.cp * layout.dp) != cluster.devices:
+        raise ValueError(
+            f"tp={layout.tp} x cp={layout.cp} x dp={layout.dp} is {needed}, but the cluster has "
+            f"{cluster.devices} devices. Change one of the four."
+        )
+    if not 0 <= rank < needed:
+        raise ValueError(f"rank={rank} must be from 0 to {needed - 1}.")
+    traced = trace(workload, cluster, layout, rank % (layout.tp * layout.cp))
+    return step_of(traced, workload, cluster, layout)
+
+
+class _Traffic(NamedTuple):
+    sent: float
+    waiting: float
+
+
+def step_of(traced: Trace, workload: Workload, cluster: Cluster, layout: Layout) -> Prediction:
+    """Return the step that runs `traced` as often as the layout accumulates."""
+    busy, parameters = traced.attention_seconds + traced.other_seconds, traced.parameters
+    width = workload.dtype.itemsize
+    if layout.fsdp:
+        owned = parameters.total / (layout.dp * layout.cp)
+        weights = _fully_sharded(parameters, width, busy, cluster, layout)
+        # Two blocks are gathered at a time. One's gradients exist whole, and again in float32.
+        gathered = parameters.outside_blocks + 2 * parameters.in_largest_block
+        unit = max(parameters.outside_blocks, parameters.in_largest_block)
+        copies = gathered * width + unit * (width + _FLOAT32)
+    else:
+        owned = parameters.total
+        weights = _replicated(parameters, cluster, layout)
+        copies = parameters.total * width if width < _FLOAT32 else 0  # autocast's
+    state = round(owned * _STATE_BYTES + copies)
+    waiting = layout.accumulate * traced.waiting_seconds + weights.waiting
+    optimizer = cluster.compute_seconds(0, owned * _OPTIMIZER_BYTES)
+    sent = Counter({axis: layout.accumulate * n for axis, n in traced.sent_bytes.items()})
+    sent["weights"] = round(weights.sent)
+    return Prediction(
+        layout=layout,
+        samples=workload.batch * layout.dp * layout.accumulate,
+        step_seconds=layout.accumulate * busy + waiting + optimizer,
+        waiting_seconds=waiting,
+        activation_bytes=traced.activation_bytes,
+        state_bytes=state,
+        fits=traced.activation_bytes + state <= cluster.usable_bytes,
+        sent_bytes=dict(+sent),
+    )
+
+
+def _round_a_ring(size: float, ranks: range, cluster: Cluster) -> _Traffic:
+    """A gather or a reduce-scatter of `size` bytes in all. An all-reduce is one of each."""
+    sent = size * (len(ranks) - 1) / len(ranks)
+    return _Traffic(sent, cluster.send_seconds(sent, ranks, "ring"))
+
+
+def _replicated(parameters: Parameters, cluster: Cluster, layout: Layout) -> _Traffic:
+    """`reduce_gradients` runs once, after the last backward pass."""
+    sharded = parameters.total - parameters.replicated
+    shards = _round_a_ring(2 * _FLOAT32 * sharded, ranks_along(layout, "dp_cp"), cluster)
+    rest = _round_a_ring(2 * _FLOAT32 * parameters.replicated, range(cluster.devices), cluster)
+    return _Traffic(shards.sent + rest.sent, shards.waiting + rest.waiting)
+
+
+def _fully_sharded(
+    parameters: Parameters, width: int, busy: float, cluster: Cluster, layout: Layout
+) -> _Traffic:
+    """For each micro-batch, blocks are gathered twice and the rest once, and all is reduced."""
+    ranks = ranks_along(layout, "dp_cp")
+    reduced = _FLOAT32 if cluster.accelerator else 2 * _FLOAT32  # gloo all-reduces, then cuts
+    size = parameters.total * (2 * width + reduced) - parameters.outside_blocks * width
+    every = _round_a_ring(size, ranks, cluster)
+    # Nothing hides the first gathers and the last reductions.
+    ends = (parameters.outside_blocks + parameters.in_largest_block) * (width + reduced)
+    waiting = max(every.waiting - busy, _round_a_ring(ends, ranks, cluster).waiting)
+    own_replicated = 2 * _FLOAT32 * parameters.replicated / len(ranks)
+    once = _round_a_ring(own_replicated, ranks_along(layout, "tp"), cluster)
+    count = layout.accumulate
+    return _Traffic(count * every.sent + once.sent, count * waiting + once.waiting)
