@@ -57,6 +57,8 @@ def own_tokens(parallel, length, width, batch=1):
 
 
 def row(measure, case, ours, peer, theirs, target):
+    if not dist.get_rank():
+        print(f"{measure}, {case}: {ours:.0f} bytes beside {theirs:.0f}", flush=True)
     return {
         "measure": measure,
         "case": case,
