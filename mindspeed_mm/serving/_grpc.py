@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import grpc
@@ -94,19 +95,30 @@ class GrpcMethods:
             return self._response(message.id, reply.outputs).SerializeToString()
 
     async def _stream(self, context: Any) -> None:
-        """Answer the requests of a stream side by side."""
+        """Answer the requests of a stream side by side.
+
+        As in Triton, only a decoupled model's replies may overtake one another. Other models'
+        clients need not send ids.
+        """
         answers: set[asyncio.Task] = set()
         writing = asyncio.Lock()
 
-        async def write(response: Any, final: bool, error: str = "") -> None:
+        async def write(
+            ahead: list[asyncio.Task], response: Any, final: bool, error: str = ""
+        ) -> None:
+            if ahead:
+                await asyncio.wait(ahead)
             response.parameters["triton_final_response"].bool_param = final
             whole = messages.ModelStreamInferResponse(infer_response=response, error_message=error)
             async with writing:
                 await context.write(whole.SerializeToString())
 
         async def read() -> None:
+            ahead: list[asyncio.Task] = []
             while (data := await context.read()) is not grpc.aio.EOF:
-                answers.add(answer := asyncio.create_task(self._answer(data, write)))
+                answer = asyncio.create_task(self._answer(data, partial(write, ahead)))
+                ahead = [] if self._service.signature.streams else [answer]
+                answers.add(answer)
                 answer.add_done_callback(answers.discard)
                 # Refusals pile up too, if the client sends without reading.
                 if len(answers) > 2 * self._service.limits.max_queue_size:

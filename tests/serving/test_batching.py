@@ -54,6 +54,25 @@ def test_requests_of_one_shape_share_a_batch(doubler, pool):
     assert doubler.model.shapes[1:] == [(6, 3), (5, 5), (2, 3)]
 
 
+def test_a_stream_without_ids_is_answered_in_order(doubler, pool):
+    # The last shares the batch of the first, and the third is refused at once.
+    arrays = [filled(1), filled(2, 1, 4), filled(3, 7, 3), filled(4)]
+    replies = []
+
+    def note(result, error):
+        replies.append("refused" if error else result.as_numpy("output_0")[0, 0])
+
+    with connect(doubler, "grpc") as client:
+        client.start_stream(note, stream_timeout=PATIENCE)
+        with held(doubler, pool):
+            for array in arrays:
+                client.async_stream_infer("m", encode("grpc", {"input_0": array}))
+            wait_for_pending(doubler, 3)
+        client.stop_stream()
+    assert replies == [2, 4, "refused", 8]
+    assert doubler.model.shapes[1:] == [(2, 3), (1, 4)]
+
+
 def test_a_request_that_makes_the_model_raise_fails_alone(doubler, pool):
     values = [1, 13, 3, 4, 666, 6]
     errors = {13: "INVALID_ARGUMENT.*13 is unlucky", 666: "500.*RuntimeError: out of memory"}
