@@ -133,8 +133,10 @@ class _Client:
             yield number
 
     def _sample(self, number: int) -> int:
-        # Neighbours in time differ, within a process and among them, so that a swap shows.
-        return sum(divmod(number, self._plan.processes)) % len(self._encoded)
+        """Take the samples in turn, but give no process the same one all the time."""
+        count, processes = len(self._encoded), self._plan.processes
+        shift = number // processes if processes % count == 0 else 0  # or no swap would show
+        return (number + shift) % count
 
     def _arguments(self, number: int) -> dict[str, Any]:
         inputs = self._encoded[self._sample(number)]

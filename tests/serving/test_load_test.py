@@ -32,6 +32,17 @@ def test_wrong_and_failed_replies_are_counted(doubler, mode):
     assert "'output_0' differs" in str(report.problems) and "unlucky" in str(report.problems)
 
 
+def test_several_processes_send_every_sample(doubler):
+    expected = [*EXPECTED[:4], {"output_0": filled(-1, 2, 3)}]
+    report = run(doubler, INPUTS, expected, processes=3, requests=5)
+    assert (report.correct, report.wrong) == (4, 1)
+
+
+def test_no_process_sends_one_sample_all_the_time(doubler):
+    report = run(doubler, INPUTS[:2], [EXPECTED[0]] * 2, processes=2, requests=4)
+    assert [problem.split(":")[0] for problem in report.problems] == ["Request 2", "Request 1"]
+
+
 def test_swapped_rows_show_without_expected_outputs():
     with local_server(lambda x: x.roll(1, 0), inputs=[torch.zeros(1, 3)]) as server:
         report = run(server, mode="async", concurrency=8, requests=64)
