@@ -179,6 +179,7 @@ def read_generate(body: Body, signature: Signature, stream: bool) -> InferReques
     for name in few("fields", message).keys() & few("parameters", parameters).keys():
         raise RequestError(f"The input {name!r} is named twice.")
     given = {name: value for name, value in (message | parameters).items() if value is not None}
+    timeout = {"timeout": given.pop("timeout")} if "timeout" in given else {}
     inputs = []
     for name, value in ({"stream": stream} | given).items():
         values = value if isinstance(value, list) else [value]
@@ -186,7 +187,7 @@ def read_generate(body: Body, signature: Signature, stream: bool) -> InferReques
             values = [_image_bytes(text) for text in few("images", values)]
         spec = signature.inputs.get(name)
         inputs.append(Input(name, spec.datatype if spec else "", [1, len(values)], values))
-    return InferRequest(inputs, id=request_id)
+    return InferRequest(inputs, id=request_id, parameters=timeout)
 
 
 def _image_bytes(text: Any) -> bytes:

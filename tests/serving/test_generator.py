@@ -118,6 +118,16 @@ def test_the_generate_routes(server, answers):
     assert len(pieces) > 2 and "".join(pieces) == answers[PROMPTS[3]]
 
 
+@pytest.mark.parametrize("route", [GENERATE, STREAM])
+def test_the_generate_routes_take_a_timeout(server, pool, route):
+    body = {"text_input": "a", "max_tokens": 1}
+    with server.gate.closed() as gate:
+        first = pool.submit(ask, server, GENERATE, body)
+        assert gate.reached.wait(PATIENCE)
+        status, reply = ask(server, route, body | {"parameters": {"timeout": 1000}})
+    assert status == 503 and "timeout=1000" in reply["error"] and first.result()[0] == 200
+
+
 def test_a_seed_repeats_an_answer(server):
     body = {"text_input": "a", "max_tokens": 12, "top_k": 50}
     one, again, other = (ask(server, GENERATE, body | {"random_seed": s})[1] for s in (1, 1, 2))
