@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_mm.backends import profiler_range
+
 from .exchange import Exchange, Pieces
 from .group import Group
 from .partition import Partition, Span
@@ -73,7 +75,9 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
 
 def _reduced(x: Tensor, operation: str, group: Group) -> Tensor:
     collectives = torch.ops._c10d_functional
-    return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), operation, group.name))
+    with profiler_range("mindspeed_mm::all_reduce"):
+        reduced = collectives.all_reduce(x.contiguous(), operation, group.name)
+        return collectives.wait_tensor(reduced)
 
 
 class _AllReduce(torch.autograd.Function):

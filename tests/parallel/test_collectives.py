@@ -65,6 +65,7 @@ def test_even_pieces_take_the_gather_and_reduce_scatter_of_nccl_and_hccl():
             "all_gather_into_tensor",
             "reduce_scatter_tensor",
             "mindspeed_mm::gather.wait",
+            "mindspeed_mm::all_reduce",
         } <= names
 
     run_ranks(check, cp=2, device="cpu")
