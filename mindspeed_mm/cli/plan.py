@@ -94,7 +94,10 @@ def _report(workload: Workload, cluster: Cluster, ranked: Sequence[Prediction]) 
 
 
 def _show(workload: Workload, cluster: Cluster, ranked: Sequence[Prediction]) -> None:
-    print(f"{workload.model_name} on {cluster.devices} device(s) of {cluster.memory:g} GiB")
+    print(
+        f"{workload.model_name} on {cluster.devices} device(s) of {cluster.memory:g} GiB, "
+        f"of which a layout may use {cluster.usable_bytes / GIB:.3g}"
+    )
     print(
         f"Assumed: {cluster.tflops:g} TFLOP/s, {cluster.devices_per_node} devices a node, "
         f"{cluster.node_link:g} GB/s inside a node and {cluster.network_link:g} between nodes"

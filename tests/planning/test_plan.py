@@ -89,6 +89,7 @@ def test_the_command_reads_a_config_as_windows_saves_it(tmp_path, capsys):
     assert main(flags) == 0
     table = capsys.readouterr().out
     assert "a prediction" in table
+    assert "of 1 GiB, of which a layout may use 0.9\n" in table
     assert table.endswith(" ".join(report["flags"]) + "\n")
 
 
