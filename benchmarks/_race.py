@@ -110,6 +110,13 @@ def median_ratio(times: list[float], base: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, base, strict=True))
 
 
+def layout_name(parallel: ParallelContext) -> str:
+    """Name the layout fully, so that a ring's figures cannot be taken for those of Ulysses."""
+    ring, dp = parallel.groups.ring.size, parallel.dp_size
+    name = f"TP {parallel.tp_size} x CP {parallel.cp_size}"
+    return name + (f" (our ring: {ring})" if ring > 1 else "") + (f" x DP {dp}" if dp > 1 else "")
+
+
 def report(
     parallel: ParallelContext,
     args: Namespace,

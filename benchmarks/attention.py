@@ -3,8 +3,9 @@
     python benchmarks/attention.py --cp 2 --link slow
     torchrun --nproc-per-node 8 benchmarks/attention.py --tp 2 --cp 4 --heads 24 --width 3072
 
-The floor is the same local computation with nothing sent, and the fewest bytes that the layout
-needs. `--link slow` sets the speed at which those bytes take 0.6 times the floor's time.
+The floor is the same local computation with nothing sent, and the fewest bytes that TP x
+Ulysses needs. `--link slow` sets the speed at which those bytes take 0.6 times the floor's time.
+The peers run Ulysses, whatever --context-parallel-algo says.
 """
 
 import statistics
@@ -85,8 +86,8 @@ def race(parallel: ParallelContext, args: Namespace) -> None:
     if args.trace is not None:
         _race.trace(parallel, steps["ours"], args.trace)
     title = (
-        f"TP {tp} x CP {cp}, {args.tokens} tokens, width {args.width}, {args.heads} heads, "
-        f"{args.dtype}, {link}"
+        f"{_race.layout_name(parallel)}, {args.tokens} tokens, width {args.width}, "
+        f"{args.heads} heads, {args.dtype}, {link}"
     )
     _race.report(parallel, args, title, times, sent)
 

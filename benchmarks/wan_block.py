@@ -57,9 +57,8 @@ def race(parallel: ParallelContext, args: Namespace) -> None:
         _race.trace(parallel, steps["ours"], args.trace)
     link = f", {args.link} Mbit/s" if isinstance(args.link, int) else ""
     sizes = f"{args.frames * 256} tokens, width {args.heads * HEAD_DIM}"
-    _race.report(
-        parallel, args, f"Wan block, TP {args.tp} x CP {args.cp}, {sizes}{link}", times, {}
-    )
+    title = f"Wan block, {_race.layout_name(parallel)}, {sizes}{link}"
+    _race.report(parallel, args, title, times, {})
 
 
 def main() -> None:
