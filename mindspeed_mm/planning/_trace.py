@@ -150,7 +150,7 @@ def _mark_blocks(model: nn.Module, repeats: list[int], meter: Meter) -> dict[nn.
     blocks = dict(zip(modules, map(Block, repeats), strict=True))
     for stack in stacks:
         calls = zip(stack, stack.calls(), strict=True)
-        marked = [partial(_run_marked, meter, blocks[module], call) for module, call in calls]
+        marked: list[Any] = [partial(_run_marked, meter, blocks[m], call) for m, call in calls]
         stack.calls = marked.copy  # type: ignore[method-assign]
     return blocks
 
