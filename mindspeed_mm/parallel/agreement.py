@@ -40,6 +40,12 @@ def share(group: Group, compute: Callable[[], T], device: torch.device | str = "
     return [reply["value"] for reply in replies]
 
 
+def true_on_all(group: Group, flags: Sequence[bool]) -> list[bool]:
+    """Say for each of this rank's `flags` whether it is set on every rank."""
+    ranks = [flags] if group.backend == "fake" else share(group, lambda: flags)
+    return [all(flag) for flag in zip(*ranks, strict=True)]
+
+
 def require_same(group: Group, facts: Sequence[Mapping[str, Any]], remedy: str) -> None:
     """Raise if the ranks, which have shared their `facts`, differ in any of them."""
     for name in dict.fromkeys(name for fact in facts for name in fact):

@@ -34,7 +34,8 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-2}
 
 def compare_all(parallel, dtype, fa_layout="sbh"):
     for case in CASES:
-        case = replace(case, options={"fa_layout": fa_layout})
+        # Without RoPE the gradient of the key's bias is zero, and all that shows of it is rounding.
+        case = replace(case, rope=True, options={"fa_layout": fa_layout})
         compare(parallel, case, case.build().to(dtype), TOLERANCE[dtype])
 
 

@@ -126,6 +126,24 @@ def test_overrides_hooks_and_wrappers_are_not_passed_by():
     run_ranks(check, tp=2, cp=2, **OVERLAP)
 
 
+@pytest.mark.parametrize(
+    "memory", [{}, {"recompute_head_groups": True, "keep_gathered_input": False}]
+)
+def test_a_hook_on_one_rank_alone_changes_nothing(memory):
+    def check(parallel):
+        case = Case(length=9, heads=8, norm="rmsnorm", cut="given")
+        for name in ("proj_q", "k_norm"):
+            layer, seen = case.build(), []
+            if torch.distributed.get_rank() == 1:
+                layer.get_submodule(name).register_forward_hook(
+                    lambda *_, seen=seen: seen.append(1)
+                )
+            compare(parallel, case, layer)
+            assert bool(seen) == (torch.distributed.get_rank() == 1)
+
+    run_ranks(check, tp=2, cp=2, schedule=Schedule(overlap=True, **memory), device="cpu")
+
+
 @pytest.mark.parametrize("layout", [{}, {"cp": 2}, {"cp": 2, **RING}, {"tp": 2}])
 def test_selective_recomputation_runs_each_kernel_once(layout):
     def kernels(wrap):

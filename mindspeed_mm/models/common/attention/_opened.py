@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.common.normalize import LayerNorm, RMSNorm
 from mindspeed_mm.parallel import local_parameter
+from mindspeed_mm.parallel.agreement import true_on_all
 from mindspeed_mm.parallel.projections import Layer, Projection
 
 from ._inputs import Rotary, rotary_pair
@@ -35,20 +36,14 @@ def overrides(module: nn.Module, base: type, method: str) -> bool:
     return method in module.__dict__ or getattr(type(module), method) is not getattr(base, method)
 
 
-def is_stock(layer: ParallelAttention, base: type) -> bool:
-    """Say whether the layer's stages and linears are ours, with nothing attached."""
-    linears = [*_input_linears(layer), layer.proj_out]
-    return not any(overrides(layer, base, stage) for stage in STAGES) and all(
-        _is_bare(linear, ColumnParallelLinear, RowParallelLinear) and linear.adapter is None
-        for linear in linears
-    )
-
-
-def opened(layer: ParallelAttention, rotary: Rotary) -> Layer:
-    """Describe a stock layer to the schedule."""
+def opened(layer: ParallelAttention, base: type, rotary: Rotary) -> Layer | None:
+    """Describe the layer to the schedule, unless any rank has attached something to it."""
+    # A hook on one rank alone changes the order of that rank's exchanges, so all must follow.
+    mine = _is_stock(layer, base), _prepares_groups(layer, rotary)
+    stock, prepares_groups = true_on_all(layer.parallel.groups.replica_host, mine)
+    if not stock:
+        return None
     q, k, v = (part for linear in _input_linears(layer) for part in _parts(linear))
-    norms = (layer.q_norm, layer.k_norm) if layer.use_qk_norm else ()
-    tables = [table for table in rotary_pair(rotary) if table is not None]
     return Layer(
         layer.head_dim,
         layer.num_key_value_heads,
@@ -57,8 +52,24 @@ def opened(layer: ParallelAttention, rotary: Rotary) -> Layer:
         v,
         out=local_parameter(layer.proj_out, "weight"),
         prepare=partial(layer._prepare_heads, rotary=rotary),
-        prepares_groups=all(_is_bare(norm, LayerNorm, RMSNorm) for norm in norms)
-        and (not tables or getattr(layer.rope, "same_for_all_heads", False)),
+        prepares_groups=prepares_groups,
+    )
+
+
+def _is_stock(layer: ParallelAttention, base: type) -> bool:
+    """Say whether the layer's stages and linears are ours, with nothing attached."""
+    linears = [*_input_linears(layer), layer.proj_out]
+    return not any(overrides(layer, base, stage) for stage in STAGES) and all(
+        _is_bare(linear, ColumnParallelLinear, RowParallelLinear) and linear.adapter is None
+        for linear in linears
+    )
+
+
+def _prepares_groups(layer: ParallelAttention, rotary: Rotary) -> bool:
+    norms = (layer.q_norm, layer.k_norm) if layer.use_qk_norm else ()
+    rotates = any(table is not None for table in rotary_pair(rotary))
+    return all(_is_bare(norm, LayerNorm, RMSNorm) for norm in norms) and (
+        not rotates or bool(getattr(layer.rope, "same_for_all_heads", False))
     )
 
 

@@ -28,7 +28,7 @@ from ._cached import attend_cached, has_short_way
 from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
 from ._inputs import Inputs, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
 from ._masks import CumulativeLengths, Scores, build_mask
-from ._opened import is_stock, opened, overrides
+from ._opened import opened, overrides
 from ._qk_norm import RMSNormAcrossHeads
 
 
@@ -224,9 +224,10 @@ class ParallelAttention(ParallelLayer):
 
         x = swapped(query, input_layout)
         plan = self._plan(x.shape[1], queries, keys, mask, cu_seqlens)
-        if schedule.takes_whole_layer(plan, x, queries) and is_stock(self, ParallelAttention):
+        wanted = schedule.takes_whole_layer(plan, x, queries)
+        if wanted and (layer := opened(self, ParallelAttention, rotary_pos_emb)) is not None:
             source = None if key is None else swapped(key, input_layout)
-            y = schedule.run_layer(plan, opened(self, rotary_pos_emb), x, source, queries, keys)
+            y = schedule.run_layer(plan, layer, x, source, queries, keys)
             y = self.dropout(self.proj_out._add_bias(y), partition=queries.partition)
             return swapped(y, input_layout)
         out = schedule.attend(plan, *self._first_stage(inputs, queries, keys))
