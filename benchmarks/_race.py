@@ -89,11 +89,15 @@ def limit_link(parallel: ParallelContext, megabits: float) -> None:
 
 
 def take_turns(
-    parallel: ParallelContext, steps: dict[str, Step], rounds: int
+    parallel: ParallelContext,
+    steps: dict[str, Step],
+    rounds: int,
+    before_round: Callable[[dict[str, list[float]]], None] = lambda times: None,
 ) -> dict[str, list[float]]:
-    """Run each step once a round. Who goes first rotates."""
+    """Run each step once a round. Who goes first rotates. `before_round` gets the times so far."""
     names, times = list(steps), {name: [] for name in steps}
     for turn in range(rounds):
+        before_round(times)
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(seconds(parallel, steps[name]))
     return times

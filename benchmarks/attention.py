@@ -67,22 +67,24 @@ def race(parallel: ParallelContext, args: Namespace) -> None:
     )
     floor()
 
-    sent, link = {}, "the machine's own links"
+    sent, speeds = {}, []
     if args.link is not None:
         sent = {name: _race.bytes_sent(parallel, step) for name, step in steps.items()}
-        sent["floor"] = (
-            parallel.dp_size * 2 * whole[0].nbytes * (2 * (tp - 1) * cp + 4 * (cp - 1)) // cp
-        )
-        link = "unlimited loopback"
-    if args.link not in (None, "unlimited"):
-        megabits = args.link
-        if args.link == "slow":
-            floor_seconds = statistics.median(_race.seconds(parallel, floor) for _ in range(5))
-            megabits = 8e-6 * sent["floor"] / (WIRE_SHARE * floor_seconds)
-        _race.limit_link(parallel, megabits)
-        link = f"{megabits:.0f} Mbit/s"
+        inputs_sent = 2 * (2 * (tp - 1) + 4 * (cp - 1) / cp)
+        sent["floor"] = round(parallel.dp_size * whole[0].nbytes * inputs_sent)
 
-    times = _race.take_turns(parallel, {"floor": floor} | steps, args.rounds)
+    def set_link(times: dict[str, list[float]]) -> None:
+        if args.link == "slow":  # set anew for each round, since a machine's own speed drifts
+            recent = times["floor"][-3:] or [_race.seconds(parallel, floor)]
+            speeds.append(8e-6 * sent["floor"] / (WIRE_SHARE * statistics.median(recent)))
+        elif isinstance(args.link, int):
+            speeds.append(args.link)
+        if speeds:
+            _race.limit_link(parallel, speeds[-1])
+
+    times = _race.take_turns(parallel, {"floor": floor} | steps, args.rounds, set_link)
+    unlimited = "unlimited loopback" if args.link else "the machine's own links"
+    link = f"{statistics.median(speeds):.0f} Mbit/s" if speeds else unlimited
     if args.trace is not None:
         _race.trace(parallel, steps["ours"], args.trace)
     title = (

@@ -5,6 +5,7 @@ This file says what is sent and computed for a run of heads. `schedule` says whe
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -68,10 +69,11 @@ class AttentionPlan:
         """This CP rank's queries."""
         return self.queries.span(self.parallel.cp_rank % len(self.queries))
 
-    def send(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> list[Pending]:
+    def send(self, heads: Heads, qkv: Iterable[Tensor]) -> list[Pending]:
         """Start trading this rank's chunk of all `heads` for longer chunks of some of them."""
         for_query, for_key = self._ulysses(heads)
-        return [for_query.start(q), for_key.start(k), for_key.start(v)]
+        exchanges = for_query, for_key, for_key
+        return [exchange.start(x) for exchange, x in zip(exchanges, qkv, strict=True)]
 
     def attend_and_send_back(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Pending:
         """Attend to what `send` brought, and start the trade back."""

@@ -8,7 +8,7 @@ as forward does. The result never depends on the order, beyond rounding.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial, reduce
 from typing import TypeVar
 
@@ -24,13 +24,13 @@ from .context import ParallelContext
 from .exchange import Pending
 from .heads import Heads
 from .partition import Partition
-from .projections import Layer, project_together, sum_of_products
+from .projections import KEY, QUERY, VALUE, Layer, sum_of_products
 from .recompute import recompute
 from .tokens import TokenLayout
 
 T = TypeVar("T")
 
-_GROUPS_TO_OVERLAP = 3  # more of them hide a little more, but make the products narrow
+_GROUPS_TO_OVERLAP = 2  # more of them hide a little more, but make the products narrow
 _GROUPS_TO_RECOMPUTE = 8
 _PARCELS_BETWEEN_TWO = 2  # so that a lone peer's piece is multiplied while its rest still travels
 
@@ -79,7 +79,7 @@ def project_gathered(
     elements = _per_token(x, dim) * layout.over_tp.total // layout.axes.tp.size
     keeps = parallel.settings.schedule.keep_gathered_input
     if token_wise and keeps and _overlaps(parallel, x, elements):
-        return _Arriving(x, dim, layout).map(lambda piece: [project(piece)])[0]
+        return _Arriving(x, dim, layout).map(project)[0]
     return regathering(parallel, lambda x: project(gathered(x, dim, layout)))(x)
 
 
@@ -120,9 +120,9 @@ class _Arriving:
                 exchange = shifting(dim, group, step, *sizes, "gather")
                 self._pieces[source, i] = cache(exchange.start(parcel))
 
-    def map(self, function: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
-        """Apply a token-wise function to the chunk, this rank's own piece first."""
-        results = {place: function(wait()) for place, wait in self._pieces.items()}
+    def map(self, *functions: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Apply each token-wise function to the chunk, this rank's own piece first."""
+        results = {place: [f(wait()) for f in functions] for place, wait in self._pieces.items()}
         in_order = (results[place] for place in sorted(results))
         return [_cat(pieces, self._dim) for pieces in zip(*in_order, strict=True)]
 
@@ -185,13 +185,13 @@ def _by_group(groups: Sequence[Heads], q: Tensor, k: Tensor, v: Tensor) -> list[
 def _pipeline(
     plan: AttentionPlan,
     groups: Sequence[Heads],
-    projections: Sequence[Callable[..., QKV]],
+    projections: Sequence[Callable[..., Iterable[Tensor]]],
     inputs: Sequence[Sequence[object]],
 ) -> list[Pending]:
     """Attend for each group g of heads to `projections[g](*inputs[g])`."""
 
     def send(g: int, *inputs: object) -> list[Pending]:
-        return plan.send(groups[g], *projections[g](*inputs))
+        return plan.send(groups[g], projections[g](*inputs))
 
     def attend(g: int, arriving: list[Pending]) -> Pending:
         return plan.attend_and_send_back(groups[g], *[wait() for wait in arriving])
@@ -241,7 +241,9 @@ def run_layer(
         if plan.keys_are_whole and not plan.kernel.dropout:
             return _attend_by_receiver(plan, layer, *_project(layer, plan.heads, *inputs), cut)
         if layer.prepares_groups:
-            projections = [partial(_project, *pair) for pair in zip(parts, groups, strict=True)]
+            projections = [
+                partial(_project_in_turn, *pair) for pair in zip(parts, groups, strict=True)
+            ]
             outs = _pipeline(plan, groups, projections, [inputs] * len(groups))
         else:
             qkv = _by_group(groups, *_project(layer, plan.heads, *inputs))
@@ -256,12 +258,21 @@ def _start_gathering(
 
 
 def _project(layer: Layer, heads: Heads, x: _Arriving, source: _Arriving | None) -> QKV:
+    """Project each piece fully as it arrives, which hides most of the gather."""
     if source is None:
-        q, k, v = x.map(lambda piece: project_together(piece, layer.q, layer.k, layer.v))
+        q, k, v = x.map(layer.q, layer.k, layer.v)
     else:
-        (q,) = x.map(lambda piece: [F.linear(piece, *layer.q)])
-        k, v = source.map(lambda piece: project_together(piece, layer.k, layer.v))
-    return layer.prepare(heads, q, k, v)
+        q, k, v = *x.map(layer.q), *source.map(layer.k, layer.v)
+    return layer.prepared(heads, q, k, v)
+
+
+def _project_in_turn(
+    layer: Layer, heads: Heads, x: _Arriving, source: _Arriving | None
+) -> Iterator[Tensor]:
+    """Yield queries, keys and values one by one, so that each travels while the next is made."""
+    yield layer.prepare(QUERY, heads, *x.map(layer.q))
+    yield layer.prepare(KEY, heads, *(source or x).map(layer.k))
+    yield layer.prepare(VALUE, heads, *(source or x).map(layer.v))
 
 
 def _attend_by_receiver(
@@ -294,8 +305,7 @@ def _attend_in_little_memory(
         if not keeps:  # piece by piece, so that neither the chunk nor its gradient exists whole
             return _project(part, heads, *_start_gathering(x, source, queries, keys))
         source = x if source is None else source
-        k, v = F.linear(source, *part.k), F.linear(source, *part.v)
-        return part.prepare(heads, F.linear(x, *part.q), k, v)
+        return part.prepared(heads, part.q(x), part.k(source), part.v(source))
 
     keeps = plan.parallel.settings.schedule.keep_gathered_input
     if keeps:

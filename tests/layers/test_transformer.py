@@ -109,6 +109,7 @@ def _one_graph(parallel):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 def test_a_layer_compiles_to_one_graph_for_all_lengths():
     run_ranks(_one_graph, tp=2)
 

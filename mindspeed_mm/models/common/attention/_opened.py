@@ -51,7 +51,7 @@ def opened(layer: ParallelAttention, base: type, rotary: Rotary) -> Layer | None
         k,
         v,
         out=local_parameter(layer.proj_out, "weight"),
-        prepare=partial(layer._prepare_heads, rotary=rotary),
+        prepare=partial(layer._prepare, rotary=rotary),
         prepares_groups=prepares_groups,
     )
 

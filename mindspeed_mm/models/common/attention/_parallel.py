@@ -19,6 +19,7 @@ from mindspeed_mm.parallel.attention import QKV, AttentionPlan, Kernel
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.projections import QUERY, VALUE
 from mindspeed_mm.parallel.recompute import next_shelf
 from mindspeed_mm.parallel.sharding import Part
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
@@ -306,15 +307,20 @@ class ParallelAttention(ParallelLayer):
         return q, self.proj_k(source), self.proj_v(source)
 
     def _prepare_heads(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary) -> QKV:
-        q = q.flatten(2).unflatten(2, (heads.query.size, self.head_dim))
-        k, v = (t.flatten(2).unflatten(2, (heads.key_value.size, self.head_dim)) for t in (k, v))
+        q, k, v = (self._prepare(role, heads, x, rotary) for role, x in enumerate((q, k, v)))
+        return q.to(v.dtype), k.to(v.dtype), v
+
+    def _prepare(self, role: int, heads: Heads, x: Tensor, rotary: Rotary) -> Tensor:
+        """Split the heads of projected queries, keys or values, and normalise and rotate them."""
+        count = heads.query.size if role == QUERY else heads.key_value.size
+        y = x.flatten(2).unflatten(2, (count, self.head_dim))
+        if role == VALUE:
+            return y
         if self.use_qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if self.rope is not None:
-            for_query, for_key = rotary_pair(rotary)
-            q = q if for_query is None else self.rope.apply_rotary_pos_emb(q, for_query)
-            k = k if for_key is None else self.rope.apply_rotary_pos_emb(k, for_key)
-        return q.to(v.dtype), k.to(v.dtype), v  # norms and tables may be wider under autocast
+            y = self.q_norm(y) if role == QUERY else self.k_norm(y)
+        if self.rope is not None and (table := rotary_pair(rotary)[role]) is not None:
+            y = self.rope.apply_rotary_pos_emb(y, table)
+        return y.to(x.dtype)  # norms and tables may be wider under autocast
 
     def core_attention_flash(
         self,
