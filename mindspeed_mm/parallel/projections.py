@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -14,7 +15,8 @@ from .heads import Heads
 QUERY, KEY, VALUE = range(3)
 
 
-class Projection(NamedTuple):
+@dataclass(frozen=True)
+class Projection:
     weight: Tensor
     bias: Tensor | None
 
