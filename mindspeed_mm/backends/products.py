@@ -16,8 +16,10 @@ from torch import Tensor
 _SMALLEST_WEIGHT = 2**16
 _MOST_ROWS = 128
 # MKL streams the weight once for up to three rows. For more, it first copies the weight into
-# panels, which pays only for many rows. Its batched product of strips does not copy.
-_FEWEST_ROWS_FOR_STRIPS = 4
+# panels, which pays only for many rows. Its batched product of strips does not copy. On AMD's
+# processors the strips are faster from the first row on.
+_IS_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_FEWEST_ROWS_FOR_STRIPS = 1 if _IS_AMD else 4
 _NARROW_STRIP, _MOST_ROWS_FOR_NARROW = 16, 15
 
 

@@ -7,7 +7,7 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 from mindspeed_mm import backends
-from mindspeed_mm.backends import cpu_pages
+from mindspeed_mm.backends import cpu_pages, products
 from tests.backends.test_paged import CPU, generate
 
 x86 = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 CPU")
@@ -21,7 +21,8 @@ x86 = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an
         (torch.bfloat16, 1, "quantized::linear_dynamic_fp16"),
         (torch.float16, 40, "quantized::linear_dynamic_fp16"),
         (torch.bfloat16, 200, "aten::linear"),
-        (torch.float32, 2, "aten::linear"),
+        (torch.float32, 1, "aten::bmm" if products._IS_AMD else "aten::linear"),
+        (torch.float32, 2, "aten::bmm" if products._IS_AMD else "aten::linear"),
         (torch.float32, 5, "aten::bmm"),
         (torch.float32, 40, "aten::bmm"),
     ],
@@ -43,8 +44,12 @@ def test_a_row_outside_the_range_of_float16_is_not_packed(scale):
     torch.manual_seed(0)
     weight, x = torch.randn(300, 256).bfloat16().float(), torch.randn(1, 256)
     weight[-1] *= scale
-    with torch.inference_mode(), backends.FewRows([weight], pack=True).in_use():
-        assert torch.equal(backends.linear(x, weight, None), F.linear(x, weight))
+
+    def product(pack):
+        with torch.inference_mode(), backends.FewRows([weight], pack=pack).in_use():
+            return backends.linear(x, weight, None)
+
+    assert torch.equal(product(pack=True), product(pack=False))
 
 
 def test_the_norm_of_one_token():
