@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import torch
@@ -117,11 +118,8 @@ def read_settings(
 ) -> Settings:
     """Check the fields of a request, for which the engine has `room` for new tokens."""
     for name, value in given.items():
-        if name not in _DEFAULTS and value is not False and value != _OFF.get(name):
-            raise ValueError(
-                f"The setting {name}={value!r:.80} is not supported. Leave it out. "
-                f"The engine takes {', '.join(_DEFAULTS)}."
-            )
+        if name not in _DEFAULTS:
+            _require_off(name, value)
     values = _DEFAULTS | dict(given)
     eos = values["eos_token_id"]
     eos = eos.tolist() if hasattr(eos, "tolist") else eos
@@ -136,7 +134,7 @@ def read_settings(
         min_new_tokens=_fewest_new_tokens(values, prompt_length),
         eos_token_ids=eos,
         stop_strings=_stop_strings(values["stop_strings"]),
-        **(_random_choice(values) if _flag(values, "do_sample") else {}),
+        **_random_choice(values),
         repetition_penalty=repetition_penalty,
         presence_penalty=number("presence_penalty", values["presence_penalty"]),
         frequency_penalty=number("frequency_penalty", values["frequency_penalty"]),
@@ -148,6 +146,16 @@ def read_settings(
         num_draft_tokens=integer(draft, values[draft]),
         prompt_lookup=draft == "prompt_lookup_num_tokens",
     )
+
+
+def _require_off(name: str, value: Any) -> None:
+    if name not in _OFF and (meant := get_close_matches(str(name), _DEFAULTS, 1, cutoff=0.85)):
+        raise ValueError(f"The setting {name} is not supported. Did you mean {meant[0]}?")
+    if value is not False and value != _OFF.get(name):
+        raise ValueError(
+            f"The setting {name}={value!r:.80} is not supported. Leave it out. "
+            f"The engine takes {', '.join(_DEFAULTS)}."
+        )
 
 
 def _flag(values: Mapping[str, Any], name: str) -> bool:
@@ -189,12 +197,10 @@ def _random_choice(values: Mapping[str, Any]) -> dict[str, Any]:
         "top_p": number("top_p", values["top_p"], 0, 1),
         "min_p": number("min_p", values["min_p"], 0, 1),
     }
-    if choice["temperature"] < torch.finfo(torch.float32).tiny:
+    seed = None if values["seed"] is None else integer("seed", values["seed"], -math.inf)
+    if not _flag(values, "do_sample") or choice["temperature"] < torch.finfo(torch.float32).tiny:
         return {}
-    seed = values["seed"]
-    if seed is None:
-        seed = int(torch.randint(2**62, (), device="cpu"))
-    return choice | {"seed": integer("seed", seed, -math.inf)}
+    return choice | {"seed": int(torch.randint(2**62, (), device="cpu")) if seed is None else seed}
 
 
 def _biases(values: Mapping[str, Any], eos: tuple[int, ...], vocab_size: int) -> tuple[Bias, ...]:

@@ -71,6 +71,10 @@ def token_mean(losses: Tensor, weights: Tensor | None, group: Group) -> Tensor:
     """
     if weights is None:
         weights = torch.ones_like(losses)
+    if not isinstance(weights, Tensor):
+        raise TypeError(
+            f"weights={weights!r:.80} must be a tensor shaped like the losses, or None."
+        )
     pairs = zip(weights.shape, losses.shape, strict=False)
     if weights.dim() != losses.dim() or any(size not in (1, full) for size, full in pairs):
         raise ValueError(

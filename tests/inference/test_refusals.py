@@ -62,6 +62,8 @@ def test_the_good_prompts_of_a_call_are_queued(engine, expected):
         (GenerationConfig(do_sample=True, num_return_sequences=2), "num_return_sequences"),
         (GenerationConfig(do_sample=True, typical_p=0.5), "typical_p"),
         ({"temprature": 0.5}, "temprature"),
+        ({"do_smaple": False}, "Did you mean do_sample"),
+        ({"do_sample": False, "top_p": 2}, "top_p"),
         ({"do_sample": True, "temperature": -1}, "temperature"),
         ({"do_sample": True, "temperature": float("nan")}, "temperature"),
         ({"do_sample": True, "top_p": 1.5}, "top_p"),

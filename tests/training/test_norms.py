@@ -83,6 +83,8 @@ def test_token_mean_weighs_tokens_not_ranks(layout):
         assert_close(parallel.token_mean(few), torch.tensor(3.0))
         with pytest.raises(ValueError, match=r"shape \[4\] and the losses \[4, 4\]"):
             parallel.token_mean(torch.ones(4, 4), torch.ones(4))
+        with pytest.raises(TypeError, match="weights=4 must be a tensor"):
+            parallel.token_mean(torch.ones(4), 4)
 
     run_ranks(check, **layout)
 
