@@ -40,7 +40,7 @@ test-slow: $(DEV_SETUP) ## Run the tests that need pretrained weights or minutes
 
 benchmark: .venv-peers/.installed ## Time attention beside PyTorch, DeepSpeed and Megatron Core
 	for axis in tp cp; do for link in unlimited slow; do \
-	    .venv-peers/bin/python benchmarks/attention.py --$$axis 2 --link $$link --rounds 25 \
+	    .venv-peers/bin/python benchmarks/attention.py --$$axis 2 --link $$link --rounds 81 \
 	        --output outputs/attention-$${axis}2-$$link || exit; \
 	done; done
 

@@ -1,6 +1,7 @@
 """Time several implementations of one step on the same ranks, taking turns."""
 
 import json
+import math
 import os
 import platform
 import statistics
@@ -114,6 +115,13 @@ def median_ratio(times: list[float], base: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, base, strict=True))
 
 
+def uncertainty(times: list[float], base: list[float]) -> float:
+    """Return half the width of the 95% confidence interval of `median_ratio`, by the sign test."""
+    ratios = sorted(a / b for a, b in zip(times, base, strict=True))
+    outside = max(int((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)
+    return (ratios[-1 - outside] - ratios[outside]) / 2
+
+
 def layout_name(parallel: ParallelContext) -> str:
     """Name the layout fully, so that a ring's figures cannot be taken for those of Ulysses."""
     ring, dp = parallel.groups.ring.size, parallel.dp_size
@@ -137,6 +145,7 @@ def report(
             "milliseconds": 1000 * statistics.median(rounds),
             f"time / {base}": median_ratio(rounds, times[base]),
             "time / ours": median_ratio(rounds, times["ours"]),
+            "±": uncertainty(rounds, times["ours"]),
             **({f"bytes / {base}": sent[name] / sent[base]} if sent.get(base) else {}),
         }
         for name, rounds in times.items()
