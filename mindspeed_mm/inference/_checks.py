@@ -8,6 +8,12 @@ from numbers import Integral, Real
 from typing import Any
 
 
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name}={value!r} must be True or False.")
+    return bool(value)
+
+
 def integer(name: str, value: Any, least: float = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         bound = f" of at least {least}" if math.isfinite(least) else ""

@@ -9,7 +9,7 @@ import torch
 
 from mindspeed_mm.parallel import ParallelContext
 
-from ._checks import integer
+from ._checks import flag, integer
 
 _DTYPES = {
     "fp32": torch.float32,
@@ -58,8 +58,9 @@ class InferenceConfig:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            is_size = field.name != "dtype" and not isinstance(field.default, bool)
-            if is_size and value is not field.default:
+            if isinstance(field.default, bool):
+                flag(field.name, value)
+            elif field.name != "dtype" and value is not field.default:
                 integer(field.name, value, 1)
         if isinstance(self.dtype, str):
             self.dtype = _DTYPES.get(self.dtype, self.dtype)

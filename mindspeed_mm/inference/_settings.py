@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ._checks import integer, listed, number, token_ids
+from ._checks import flag, integer, listed, number, token_ids
 
 Bias = tuple[tuple[int, ...], float]  # added to the last token's score when the others precede it
 
@@ -42,7 +42,7 @@ _DEFAULTS: dict[str, Any] = {
     "num_assistant_tokens": None,
     "prompt_lookup_num_tokens": None,
 }
-# Features that we lack, with the value that leaves each off. All others are off at None or False.
+# Features that we lack, at their defaults. All others are off at None or False.
 _OFF = {
     "num_beams": 1,
     "num_beam_groups": 1,
@@ -57,6 +57,9 @@ _OFF = {
     "encoder_repetition_penalty": 1.0,
     "encoder_no_repeat_ngram_size": 0,
     "num_assistant_tokens_schedule": "constant",
+    "assistant_confidence_threshold": 0.4,
+    "assistant_lookbehind": 10,
+    "target_lookbehind": 10,
 }
 # These change no token: nothing is padded, and how the cache is kept is the engine's affair.
 _WITHOUT_EFFECT = {
@@ -140,9 +143,9 @@ def read_settings(
         frequency_penalty=number("frequency_penalty", values["frequency_penalty"]),
         no_repeat_ngram_size=integer("no_repeat_ngram_size", values["no_repeat_ngram_size"]),
         biases=_biases(values, eos, vocab_size),
-        output_logits=_flag(values, "output_logits"),
-        output_scores=_flag(values, "output_scores"),
-        output_prompt_logits=_flag(values, "output_prompt_logits"),
+        output_logits=flag("output_logits", values["output_logits"]),
+        output_scores=flag("output_scores", values["output_scores"]),
+        output_prompt_logits=flag("output_prompt_logits", values["output_prompt_logits"]),
         num_draft_tokens=integer(draft, values[draft]),
         prompt_lookup=draft == "prompt_lookup_num_tokens",
     )
@@ -156,12 +159,6 @@ def _require_off(name: str, value: Any) -> None:
             f"The setting {name}={value!r:.80} is not supported. Leave it out. "
             f"The engine takes {', '.join(_DEFAULTS)}."
         )
-
-
-def _flag(values: Mapping[str, Any], name: str) -> bool:
-    if values[name] not in (True, False):
-        raise ValueError(f"{name}={values[name]!r} must be True or False.")
-    return bool(values[name])
 
 
 def _most_new_tokens(values: Mapping[str, Any], prompt_length: int) -> int | None:
@@ -198,7 +195,8 @@ def _random_choice(values: Mapping[str, Any]) -> dict[str, Any]:
         "min_p": number("min_p", values["min_p"], 0, 1),
     }
     seed = None if values["seed"] is None else integer("seed", values["seed"], -math.inf)
-    if not _flag(values, "do_sample") or choice["temperature"] < torch.finfo(torch.float32).tiny:
+    samples = flag("do_sample", values["do_sample"])
+    if not samples or choice["temperature"] < torch.finfo(torch.float32).tiny:
         return {}
     return choice | {"seed": int(torch.randint(2**62, (), device="cpu")) if seed is None else seed}
 

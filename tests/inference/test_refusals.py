@@ -91,6 +91,7 @@ def test_a_bad_setting(engine, expected, config, name):
     [
         ({"max_input_len": 60, "max_output_len": 50, "max_seq_len": 100}, "must fit into max_seq"),
         ({"max_batch_size": 0}, "max_batch_size=0"),
+        ({"pack_weights": "no"}, "pack_weights='no' must be True or False"),
         ({"block_size": 1.5}, "block_size=1.5"),
         ({"dtype": "int8"}, "dtype='int8'"),
         ({"tp_size": 2}, "tp_size=2"),
@@ -119,6 +120,12 @@ def test_a_bad_setting_of_the_model_is_blamed_on_it(name, usable):
     with pytest.raises(ValueError, match=f"{name} comes from the model's generation config"):
         engine.add_request(prompts=PROMPTS[0])
     assert engine.add_request(prompts=PROMPTS[0], generation_config={name: usable}) == [0]
+
+
+def test_transformers_defaults_may_be_written_out(model):
+    engine, defaults = engine_for(model), GenerationConfig._get_default_generation_params()
+    (written_out,), (plain,) = complete(engine, "a", **defaults), complete(engine, "a")
+    assert written_out.token_ids[:4] == plain.token_ids[:4]
 
 
 def test_limits_default_to_the_model_and_to_what_the_cache_holds(model):
