@@ -115,11 +115,11 @@ def median_ratio(times: list[float], base: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, base, strict=True))
 
 
-def uncertainty(times: list[float], base: list[float]) -> float:
-    """Return half the width of the 95% confidence interval of `median_ratio`, by the sign test."""
+def interval(times: list[float], base: list[float]) -> dict[str, float]:
+    """Bound `median_ratio` by the sign test, with 95% confidence from six rounds up."""
     ratios = sorted(a / b for a, b in zip(times, base, strict=True))
     outside = max(int((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)
-    return (ratios[-1 - outside] - ratios[outside]) / 2
+    return {"from": ratios[outside], "to": ratios[-1 - outside]}
 
 
 def layout_name(parallel: ParallelContext) -> str:
@@ -145,7 +145,7 @@ def report(
             "milliseconds": 1000 * statistics.median(rounds),
             f"time / {base}": median_ratio(rounds, times[base]),
             "time / ours": median_ratio(rounds, times["ours"]),
-            "±": uncertainty(rounds, times["ours"]),
+            **interval(rounds, times["ours"]),
             **({f"bytes / {base}": sent[name] / sent[base]} if sent.get(base) else {}),
         }
         for name, rounds in times.items()
