@@ -18,7 +18,7 @@ _MOST_ROWS = 128
 # MKL streams the weight once for up to three rows. For more, it first copies the weight into
 # panels, which pays only for many rows. Its batched product of strips does not copy. On AMD's
 # processors the strips are faster from the first row on.
-_IS_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_IS_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in str(torch.cpu.get_capabilities())
 _FEWEST_ROWS_FOR_STRIPS = 1 if _IS_AMD else 4
 _NARROW_STRIP, _MOST_ROWS_FOR_NARROW = 16, 15
 
