@@ -153,12 +153,12 @@ def read_settings(
 
 def _require_off(name: str, value: Any) -> None:
     if name not in _OFF and (meant := get_close_matches(str(name), _DEFAULTS, 1, cutoff=0.85)):
-        raise ValueError(f"The setting {name} is not supported. Did you mean {meant[0]}?")
-    if value is not False and value != _OFF.get(name):
-        raise ValueError(
-            f"The setting {name}={value!r:.80} is not supported. Leave it out. "
-            f"The engine takes {', '.join(_DEFAULTS)}."
-        )
+        remedy = f"Did you mean {meant[0]}?"
+    elif value is not False and value != _OFF.get(name):
+        remedy = f"Leave it out. The engine takes {', '.join(_DEFAULTS)}."
+    else:
+        return
+    raise ValueError(f"The setting {name}={value!r:.80} is not supported. {remedy}")
 
 
 def _most_new_tokens(values: Mapping[str, Any], prompt_length: int) -> int | None:

@@ -122,6 +122,13 @@ def test_a_bad_setting_of_the_model_is_blamed_on_it(name, usable):
     assert engine.add_request(prompts=PROMPTS[0], generation_config={name: usable}) == [0]
 
 
+def test_a_misspelt_setting_of_the_model_is_blamed_on_it():
+    model = tiny_model()
+    model.generation_config.temprature = 0.5
+    with pytest.raises(ValueError, match="temprature comes from the model's generation config"):
+        engine_for(model).add_request(prompts=PROMPTS[0])
+
+
 def test_transformers_defaults_may_be_written_out(model):
     engine, defaults = engine_for(model), GenerationConfig._get_default_generation_params()
     (written_out,), (plain,) = complete(engine, "a", **defaults), complete(engine, "a")
