@@ -1,6 +1,7 @@
 """Devices and fused kernels: the only part of the package that knows what it runs on."""
 
-from .attend import attention, autocast_inputs, block_backward, block_forward
+from .attend import attention, block_backward, block_forward
+from .autocast import autocast_inputs
 from .devices import (
     cache_budget,
     collective_library,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .autocast import autocast_inputs
 from .devices import forked_generator
 from .dispatch import choose_kernel
 from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result
@@ -98,15 +99,6 @@ def block_backward(
     with torch.no_grad():
         kernel, strips, options = _prepare(q, k, v, _as_mask(mask), scale, 0.0, layout)
         return tiled_backward(kernel, strips, grad_out, (q, k, v), options, Result(out, lse))
-
-
-def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Cast as autocast would for a product, if it is on. The raw kernels are not on its lists."""
-    kind = tensors[0].device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return tensors
-    dtype = torch.get_autocast_dtype(kind)
-    return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)
 
 
 def _as_mask(mask: AttentionMask | None) -> AttentionMask:
