@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from .autocast import autocast_inputs
 from .devices import forked_generator
 from .dispatch import choose_kernel
-from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result
+from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result, Scores
 from .mask import AttentionMask, check_fits
 from .tiling import Strip, only_tile, plan_strips, tiled_backward, tiled_forward
 from .tracing import profiler_range
@@ -131,7 +131,8 @@ def _prepare(
     (sq, batch, heads, head_dim), sk = q.shape, k.shape[0]
     check_fits(mask, batch, heads, sq, sk)
     # An empty rank chooses too, so that a forbidden fall raises on every rank.
-    case = Case(q.device, q.dtype, heads, head_dim, mask.tensor is not None, dropout > 0)
+    scores = Scores(mask, sq, sk, batch)
+    case = Case(q.device, q.dtype, heads, head_dim, mask.tensor is not None, dropout > 0, scores)
     kernel = choose_kernel(case, trains_mask)
     empty = sq == 0 or sk == 0 or batch == 0 or heads == 0
     strips = [] if empty else plan_strips(kernel, mask, sq, sk, batch)
@@ -183,6 +184,8 @@ def _run(
     tile = only_tile(strips, q.shape[0], k.shape[0])
     if tile is None:
         return _TiledAttention.apply(q, k, v, mask.tensor, kernel, strips, options)
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    options = Options(options.scale, options.dropout, options.layout, needs_lse=trains)
     with profiler_range(kernel.name):  # the operator's own derivative costs no Python
         return kernel.forward(q, k, v, tile.kernel_mask(q.device), options).out
 

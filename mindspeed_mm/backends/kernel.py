@@ -18,8 +18,21 @@ SILENT_LSE = 1e30
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
+class Scores(NamedTuple):
+    """The mask and the sizes of one call."""
+
+    mask: AttentionMask
+    sq: int
+    sk: int
+    batch: int
+
+
 class Case(NamedTuple):
-    """All that the choice of a kernel depends on. Lengths are left out, so ranks choose alike."""
+    """All that the choice of a kernel depends on.
+
+    `scores` differ between ranks. They may decide between two fused kernels, but never whether
+    there is one, so that a forbidden fallback raises on every rank.
+    """
 
     device: torch.device | str
     dtype: torch.dtype
@@ -27,12 +40,14 @@ class Case(NamedTuple):
     head_dim: int
     has_mask_tensor: bool
     has_dropout: bool
+    scores: Scores | None = None
 
 
 class Options(NamedTuple):
     scale: float
     dropout: float = 0.0
     layout: str = "sbh"
+    needs_lse: bool = True  # if not, a kernel may skip it, and `Result.lse` is then arbitrary
 
 
 class Result(NamedTuple):
