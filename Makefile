@@ -4,7 +4,7 @@
 #     make test PYTHON=python3
 #     make demo IMAGE=photo.jpg
 
-.PHONY: help demo test lint test-slow benchmark install clean
+.PHONY: help demo test lint test-slow test-oldest benchmark install clean
 
 ifeq ($(origin PYTHON),command line)
 DEMO_SETUP :=
@@ -18,10 +18,15 @@ endif
 # Several of the pinned versions need Python 3.11. On 3.10, only torch is pinned.
 PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" if sys.version_info >= (3, 11) else "torch==2.13.0")')
 
+# conda-forge has CPU builds of old versions of torch. CONDA may also be mamba or conda.
+CONDA := micromamba
+OLDEST := .venv-oldest
+OLDEST_TORCH = $(shell sed -n 's/.*"torch>=\(.*\)",/\1/p' pyproject.toml)
+
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 demo: $(DEMO_SETUP) ## Classify a photograph with a pretrained ViT on 8 ranks
 	$(PYTHON) examples/classify_image.py $(if $(IMAGE),"$(IMAGE)")
@@ -38,6 +43,9 @@ lint: $(DEV_SETUP) ## Only check style, types and imports
 test-slow: $(DEV_SETUP) ## Run the tests that need pretrained weights or minutes
 	$(PYTHON) -m pytest -m slow $(PYTEST_ARGS)
 
+test-oldest: $(OLDEST)/.installed ## Run the tests on the oldest supported torch
+	$(OLDEST)/bin/python -m pytest $(PYTEST_ARGS)
+
 benchmark: .venv-peers/.installed ## Time attention beside PyTorch, DeepSpeed and Megatron Core
 	for axis in tp cp; do for link in unlimited slow; do \
 	    .venv-peers/bin/python benchmarks/attention.py --$$axis 2 --link $$link --rounds 81 \
@@ -48,7 +56,7 @@ install: $(DEV_SETUP) ## Install the package and its development tools
 	$(if $(DEV_SETUP),,$(PYTHON) -m pip install -e ".[dev]")
 
 clean: ## Remove .venv, build products and caches
-	rm -rf .venv .venv-peers build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-oldest .venv-peers build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 .venv/bin/python:
 	python3 -m venv .venv
@@ -56,6 +64,15 @@ clean: ## Remove .venv, build products and caches
 .venv/.installed-%: pyproject.toml constraints.txt | .venv/bin/python
 	@echo "Installing the package with its '$*' extra into .venv"
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check $(PINS) -e ".[$*]"
+	@touch $@
+
+$(OLDEST)/bin/python:
+	$(CONDA) create --yes --quiet --prefix $(abspath $(OLDEST)) --override-channels \
+	    --channel conda-forge python=3.11 pip pytorch-cpu=$(OLDEST_TORCH)
+
+$(OLDEST)/.installed: pyproject.toml constraints.txt | $(OLDEST)/bin/python
+	grep -v '^torch==' constraints.txt > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet -c $(OLDEST)/constraints.txt -e ".[dev]" "torch==$(OLDEST_TORCH).*"
 	@touch $@
 
 # The peers are never our dependencies. DeepSpeed needs torch to be there before it builds.
