@@ -1,5 +1,6 @@
 """What an attention kernel offers to the code above it."""
 
+import sys
 from abc import ABC, abstractmethod
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -62,6 +63,14 @@ class Kernel(ABC):
     name: str
     # The most query rows for which a mask that the kernel lacks may be written out as a tensor.
     strip_rows: int = 0
+    # The most packed sequences, and the most tokens in them, over all samples of one call.
+    pack_limits: tuple[int, int] = (sys.maxsize, sys.maxsize)
+    # Whether a mask tensor with one row for all queries is read as it is, and not written out.
+    broadcasts_masks: bool = True
+    # Whether `Result.lse` is -inf where a mask tensor hides a whole row.
+    marks_blind_rows: bool = False
+    # Whether autograd may differentiate `forward`. If not, `backward` is always called.
+    has_derivative: bool = True
 
     def takes(self, mask: AttentionMask, sq: int, sk: int, batch: int) -> bool:
         """Say whether one call computes this mask. By default: any tensor, top-left causal."""
