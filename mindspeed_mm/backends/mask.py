@@ -18,6 +18,10 @@ class Box(NamedTuple):
     left: int
     right: int
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.bottom - self.top, self.right - self.left
+
 
 @dataclass(frozen=True)
 class AttentionMask:
@@ -195,6 +199,13 @@ def fold(mask: AttentionMask, sq: int, sk: int, device: torch.device) -> Tensor 
 def hidden_keys(tensor: Tensor) -> Tensor:
     """Return where a boolean or additive mask hides a key outright."""
     return tensor if tensor.dtype == torch.bool else tensor == -torch.inf
+
+
+def may_have_blind_rows(mask: AttentionMask, sq: int, sk: int) -> bool:
+    """Say whether some query may see no key, without reading the mask's tensor."""
+    if mask.tensor is not None or torch.compiler.is_compiling():  # where it would add guards
+        return True
+    return sum([box.bottom - box.top for box in visible_boxes(mask, sq, sk)]) < sq
 
 
 def blind_rows(mask: AttentionMask, sq: int, sk: int) -> Tensor:

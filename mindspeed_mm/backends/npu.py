@@ -30,8 +30,6 @@ PAGE_SIZE = 128
 _DTYPES = (*HALF_DTYPES, torch.float32)
 _MAX_HEADS = 256
 _MAX_HEAD_DIM = 768
-_MAX_PACKED_SEQUENCES = 1024
-_MAX_PACKED_TOKENS = 1_000_000
 _STATISTIC_LANES = 8
 _UNBOUNDED = 2**31 - 1
 _FULL_MASK, _CAUSAL, _BAND = 1, 3, 4  # values of sparse_mode; the last two align bottom-right
@@ -42,6 +40,8 @@ class FusionKernel(Kernel):
 
     name = "npu_fusion_attention"
     strip_rows = 2048
+    pack_limits = 1024, 1_000_000
+    broadcasts_masks = False
 
     def takes(self, mask: AttentionMask, sq: int, sk: int, batch: int) -> bool:
         if mask.tensor is None:
@@ -67,7 +67,9 @@ class FusionKernel(Kernel):
         out = _from_layout(out, layout, q)
         if blind is not None:
             out = out.masked_fill(blind[..., None], 0)
-        lse = row_max.detach()[..., 0] + row_sum.detach()[..., 0].log()
+        lse = row_max.detach()[..., 0]
+        if options.needs_lse and not out.requires_grad:  # the derivative keeps its own statistics
+            lse = lse + row_sum[..., 0].log()
         lse = _unpack(lse, q) if layout == "TND" else lse.permute(2, 0, 1)
         return Result(out, lse, dict(zip(("seed", "offset", "numels"), state, strict=False)))
 
@@ -84,7 +86,7 @@ class FusionKernel(Kernel):
         state = result.state or {}
         graph_mode = "numels" not in state if state else _in_graph_mode()
         layout, arguments, blind = _arguments(q, k, mask, options, graph_mode)
-        lse = result.lse if blind is None else result.lse.masked_fill(blind, SILENT_LSE)
+        lse = result.lse if blind is None else torch.where(blind, SILENT_LSE, result.lse)
         lse = _to_layout(lse, "TND") if layout == "TND" else lse.permute(1, 2, 0)
         # The operator uses exp(score - max) / sum, so the log-sum-exp and 1 can stand for them.
         row_max = lse[..., None].expand(*lse.shape, _STATISTIC_LANES).contiguous()
@@ -95,7 +97,7 @@ class FusionKernel(Kernel):
             q.shape[2],
             layout,
             softmax_max=row_max,
-            softmax_sum=torch.ones_like(row_max),
+            softmax_sum=_ones_like(row_max),
             attention_in=_to_layout(result.out, layout),
             scale_value=options.scale,
             **arguments,
@@ -111,6 +113,17 @@ def _has_graph_operator() -> bool:
 
 def _in_graph_mode() -> bool:
     return torch.compiler.is_compiling() and _has_graph_operator()
+
+
+def _ones(count: int, device: torch.device) -> Tensor:
+    return torch.ones(count, dtype=torch.float32, device=device)
+
+
+def _ones_like(x: Tensor) -> Tensor:
+    """Return ones for reading only, from a few buffers that all shapes share."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
+        return torch.ones_like(x)
+    return constant(_ones, x, 1 << (x.numel() - 1).bit_length())[: x.numel()].view(x.shape)
 
 
 def _to_layout(x: Tensor, layout: str) -> Tensor:
@@ -160,7 +173,8 @@ def _arguments(
 
 def _can_pack(queries: tuple[int, ...], keys: tuple[int, ...], batch: int) -> bool:
     sequences, tokens = batch * (len(queries) - 1), batch * max(queries[-1], keys[-1])
-    return sequences <= _MAX_PACKED_SEQUENCES and tokens <= _MAX_PACKED_TOKENS
+    most_sequences, most_tokens = FUSION.pack_limits
+    return sequences <= most_sequences and tokens <= most_tokens
 
 
 def _compressed_mask(device: torch.device) -> Tensor:

@@ -3,18 +3,29 @@
 | The mask has                          | It is cut into                                      |
 |---------------------------------------|-----------------------------------------------------|
 | rows or columns that are all hidden   | the box around the rest                             |
-| segments                              | a block for each                                    |
+| segments                              | the largest packs that the kernel takes, or singles |
+| a band, and more rows than columns    | runs of rows between the band's corners             |
 | a causal edge that misses the corner  | a full rectangle and a triangle, merged by their LSE |
 | anything else                         | strips of rows, each with a small mask written out  |
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .kernel import SILENT_LSE, Gradients, Kernel, Options, Result, at_least_float32
-from .mask import AttentionMask, Box, blind_rows, crop, fold, visible_boxes
+from .mask import (
+    AttentionMask,
+    Box,
+    blind_rows,
+    crop,
+    fold,
+    has_band,
+    may_have_blind_rows,
+    visible_boxes,
+)
 from .tracing import profiler_range
 
 
@@ -28,7 +39,7 @@ class Tile(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.box.bottom - self.box.top, self.box.right - self.box.left
+        return self.box.size
 
     def part(self, box: Box) -> "Tile | None":
         """Return what lies in a box of the tile's own coordinates, unless all of it is hidden."""
@@ -37,6 +48,9 @@ class Tile(NamedTuple):
             return None
         top, left = self.box.top, self.box.left
         return Tile(Box(top + box.top, top + box.bottom, left + box.left, left + box.right), mask)
+
+    def masked(self, mask: AttentionMask) -> "Tile":
+        return Tile(self.box, mask)
 
     def kernel_mask(self, device: torch.device) -> AttentionMask:
         return AttentionMask(fold(self.mask, *self.size, device)) if self.write_out else self.mask
@@ -65,7 +79,10 @@ def _split(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
     if not _covers(extent, sq, sk):
         boxes = [extent]
     elif mask.segments is not None:
-        tile = Tile(tile.box, AttentionMask(mask.tensor, mask.before, mask.after))
+        return _split_segments(kernel, tile, boxes, batch)
+    elif sq > sk and has_band(mask):
+        row = _row_at_a_corner(mask, sq, sk)
+        boxes = [Box(0, row, 0, sk), Box(row, sq, 0, sk)]
     elif strip := _rectangle_and_triangle(kernel, tile, batch):
         return [strip]
     elif sq <= kernel.strip_rows:
@@ -73,6 +90,52 @@ def _split(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
     else:
         boxes = [Box(0, sq // 2, 0, sk), Box(sq // 2, sq, 0, sk)]
     return [strip for box in boxes for strip in _split(kernel, tile.part(box), batch)]
+
+
+def _split_segments(kernel: Kernel, tile: Tile, boxes: list[Box], batch: int) -> list[Strip]:
+    """Plan the segments whose visible boxes these are, in time linear in their number."""
+    mask = tile.mask
+    unsegmented = tile.masked(AttentionMask(mask.tensor, mask.before, mask.after))
+    strips = []
+    for pack in _packs(kernel, boxes, batch, has_band(mask)):
+        packed = _packed(unsegmented, pack)
+        if len(pack) > 1 and kernel.takes(packed.mask, *packed.size, batch):
+            strips.append([packed])
+        else:
+            strips += [s for box in pack for s in _split(kernel, unsegmented.part(box), batch)]
+    return strips
+
+
+def _packs(kernel: Kernel, boxes: list[Box], batch: int, banded: bool) -> list[list[Box]]:
+    """Group boxes that touch, within the kernel's limits. Only square ones can share a band."""
+    most_boxes, most_tokens = (limit // batch for limit in kernel.pack_limits)
+    packs = [boxes[:1]]
+    for last, box in pairwise(boxes):
+        first = packs[-1][0]
+        if (
+            (last.bottom, last.right) == (box.top, box.left)
+            and not (banded and any(rows != keys for rows, keys in (last.size, box.size)))
+            and len(packs[-1]) < most_boxes
+            and max(box.bottom - first.top, box.right - first.left) <= most_tokens
+        ):
+            packs[-1].append(box)
+        else:
+            packs.append([box])
+    return packs
+
+
+def _packed(tile: Tile, pack: list[Box]) -> Tile:
+    """Return the part of a tile that has these boxes as its segments."""
+    top, left = pack[0].top, pack[0].left
+    part = tile.part(Box(top, pack[-1].bottom, left, pack[-1].right))
+    assert part is not None
+    segments = (0, *[box.bottom - top for box in pack]), (0, *[box.right - left for box in pack])
+    return part.masked(AttentionMask(part.mask.tensor, part.mask.before, part.mask.after, segments))
+
+
+def _row_at_a_corner(mask: AttentionMask, sq: int, sk: int) -> int:
+    """Return the row of a tall tile where the band passes the last key, or else the first."""
+    return sq - mask.after if mask.after else sq - sk + (mask.before or 0)
 
 
 def _rectangle_and_triangle(kernel: Kernel, tile: Tile, batch: int) -> Strip:
@@ -96,18 +159,21 @@ def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
 
 
 def merge_blocks(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, b_may_be_blind: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Combine the results of the same queries over two sets of keys, in at least float32.
 
     Each `out` is [Sq, B, N, D]. Each `lse` is [Sq, B, N], and -inf where `out` is zero for want
-    of a visible key.
+    of a visible key. If every query sees a key of the second set, `b_may_be_blind=False` saves
+    three kernels.
     """
     dtype = at_least_float32(out_a.dtype)
     lse_a, lse_b = lse_a.to(dtype), lse_b.to(dtype)
-    share_b = (lse_b - lse_a).sigmoid().masked_fill(lse_b == -torch.inf, 0)
-    out = torch.lerp(out_a.to(dtype), out_b.to(dtype), share_b[..., None])
-    return out, torch.logaddexp(lse_a, lse_b)
+    gap, lse = lse_b - lse_a, torch.logaddexp(lse_a, lse_b)
+    if b_may_be_blind:  # where both are, the gap is NaN, and on an NPU so may be the sum
+        blind = lse_b == -torch.inf
+        gap, lse = gap.masked_fill_(blind, -torch.inf), torch.where(blind, lse_a, lse)
+    return torch.lerp(out_a.to(dtype), out_b.to(dtype), gap.sigmoid()[..., None]), lse
 
 
 def _forward_tile(
@@ -135,8 +201,9 @@ def tiled_forward(
     for strip in strips:
         results = [_forward_tile(kernel, tile, q, k, v, options) for tile in strip]
         merged = results[0].out, results[0].lse
-        for result in results[1:]:
-            merged = merge_blocks(*merged, result.out, result.lse)
+        for tile, result in zip(strip[1:], results[1:], strict=True):
+            blind = may_have_blind_rows(tile.mask, *tile.size)
+            merged = merge_blocks(*merged, result.out, result.lse, b_may_be_blind=blind)
         top, bottom, _, _ = strip[0].box
         out[top:bottom], lse[top:bottom] = merged
         states += [result.state for result in results]
@@ -154,9 +221,10 @@ def tiled_backward(
     """Return the gradients of q, k and v. `result` may be merged over more keys than these."""
     q, k, v = inputs
     wide = at_least_float32(q.dtype)
-    grad, out = grad.to(q.dtype), result.out.to(q.dtype)
-    lse = result.lse.to(wide).masked_fill(result.lse == -torch.inf, SILENT_LSE)
+    grad, out, lse = grad.to(q.dtype), result.out.to(q.dtype), result.lse.to(wide)
     tiles = [tile for strip in strips for tile in strip]
+    if any(may_have_blind_rows(tile.mask, *tile.size) for tile in tiles):
+        lse = torch.where(lse == -torch.inf, SILENT_LSE, lse)
     states: list[Any] = result.state or [None] * len(tiles)
 
     def of_tile(tile: Tile, state: Any) -> Gradients:
@@ -168,7 +236,11 @@ def tiled_backward(
 
     if only_tile(strips, q.shape[0], k.shape[0]) is not None:
         return of_tile(tiles[0], states[0])
-    dq, dk, dv = (x.new_zeros(x.shape, dtype=wide) for x in inputs)
+    # Only a sum of several shares needs the wide dtype.
+    shares_rows = len(tiles) > len(strips)
+    shares_keys = any(b.box.left < a.box.right for a, b in pairwise(tiles))
+    dq = q.new_zeros(q.shape, dtype=wide if shares_rows else q.dtype)
+    dk, dv = (x.new_zeros(x.shape, dtype=wide if shares_keys else x.dtype) for x in (k, v))
     for tile, state in zip(tiles, states, strict=True):
         top, bottom, left, right = tile.box
         totals = dq[top:bottom], dk[left:right], dv[left:right]

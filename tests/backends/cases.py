@@ -1,6 +1,8 @@
 """Seeded random masks, and the comparison with attention written out."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from mindspeed_mm.backends import AttentionMask, attention
 from tests.reference import attention_written_out
@@ -53,3 +55,19 @@ def assert_matches(target, inputs, mask, attend=attention, **options):
     expected = expected_of(inputs, mask, upstream, options.get("scale"))
     for ours, theirs in zip(actual, expected, strict=True):
         target.assert_close(ours, theirs)
+
+
+class Operators(TorchDispatchMode):
+    """Notes the operators that are not views, and the largest storage that any returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if not operator.is_view:
+            self.names.append(operator.__name__)
+        for x in filter(torch.is_tensor, tree_leaves(result)):
+            self.largest = max(self.largest, x.untyped_storage().nbytes() // x.element_size())
+        return result

@@ -1,16 +1,17 @@
 import random
+from itertools import accumulate
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from mindspeed_mm.backends import KERNEL_LAYOUTS, AttentionMask, attention
-from tests.backends.cases import assert_matches, random_problem
+from mindspeed_mm.backends import KERNEL_LAYOUTS, AttentionMask, attention, cpu, npu, tiling
+from mindspeed_mm.backends import mask as masks
+from tests.backends.cases import Operators, assert_matches, random_bounds, random_problem
 from tests.backends.targets import KERNELS, TARGETS, Target, both, on, short_strips
 from tests.reference import attention_written_out
 
 CPU = Target("cpu", torch.float32)
+NPU = Target("npu", torch.float32, real=False)
 
 
 @on(TARGETS)
@@ -107,22 +108,6 @@ def test_autocast_casts_mixed_inputs(target, sk):
     assert torch.autograd.grad(out.sum(), q)[0].dtype == torch.float32
 
 
-class Operators(TorchDispatchMode):
-    """Notes the operators that are not views, and the largest storage that any returns."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.largest = [], 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        if not operator.is_view:
-            self.names.append(operator.__name__)
-        for x in tree_leaves(result):
-            self.largest = max(self.largest, x.untyped_storage().nbytes() // x.element_size())
-        return result
-
-
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(
     ("sq", "parts"),
@@ -149,6 +134,49 @@ def test_the_plain_cpu_path_is_one_operator_and_no_copy(mask):
     with Operators() as seen:
         attention(q, k, v, mask)
     assert seen.names == ["_scaled_dot_product_flash_attention_for_cpu.default"]
+
+
+@on([NPU])
+@pytest.mark.parametrize("after", [None, 0])
+@pytest.mark.parametrize(("windows", "batch", "packs"), [(2500, 1, 3), (600, 2, 2)])
+def test_the_npu_gets_many_sequences_in_packs(target, after, windows, batch, packs):
+    bounds = (0, *accumulate(1 + index % 2 for index in range(windows)))
+    q, k, v = target.inputs(bounds[-1], bounds[-1], batch, 1, 1)
+    out = attention(q, k, v, AttentionMask(after=after, segments=(bounds, bounds)))
+    assert [call.input_layout for call in target.calls] == ["TND"] * packs
+    # Every three tokens are two windows. As samples, they are quick to write out.
+    triples = (x.unflatten(0, (-1, 3)).transpose(0, 1).flatten(1, 2) for x in (out, q, k, v))
+    mask = AttentionMask(after=after, segments=((0, 1, 3),) * 2)
+    target.assert_close(next(triples), attention_written_out(*triples, mask))
+
+
+@on([NPU])
+@pytest.mark.parametrize("limits", [(6, 1000), (1000, 14)], ids=["sequences", "tokens"])
+def test_packs_of_any_segments_keep_the_npus_limits(target, monkeypatch, limits):
+    monkeypatch.setattr(npu.FUSION, "pack_limits", limits)
+    rng = random.Random(0)
+    for _ in range(20):
+        queries = random_bounds(rng, 30, 12)
+        keys = rng.choice([queries, random_bounds(rng, 30, 12)])
+        band = rng.choice([(None, None), (None, 0), (2, 0), (1, 3)])
+        assert_matches(target, target.inputs(30, 30), AttentionMask(None, *band, (queries, keys)))
+    packed = [call for call in target.calls if call.input_layout == "TND"]
+    assert max(len(call.actual_seq_qlen) for call in packed) <= limits[0]
+    assert max(len(x) for call in packed for x in (call.query, call.key)) <= limits[1]
+
+
+@pytest.mark.parametrize("kernel", [npu.FUSION, cpu.FLASH], ids=["npu", "cpu"])
+def test_planning_visits_each_segment_a_few_times(monkeypatch, kernel):
+    visits, check = [], masks._check_segments
+    monkeypatch.setattr(masks, "_check_segments", lambda *s: visits.append(len(s[0])) or check(*s))
+    bounds = tuple(range(0, 10_001, 2))
+    mask = AttentionMask(after=0, segments=(bounds, bounds))
+    crop = tiling.crop
+    monkeypatch.setattr(
+        tiling, "crop", lambda m, *box: visits.append(len((m.segments or [()])[0])) or crop(m, *box)
+    )
+    tiling.plan_strips(kernel, mask, 10_000, 10_000, 1)
+    assert sum(visits) < 10 * len(bounds)
 
 
 def test_the_profiler_shows_the_kernel():

@@ -9,12 +9,13 @@ from mindspeed_mm.backends import (
     KERNEL_LAYOUTS,
     AttentionMask,
     FallbackWarning,
+    attention,
     block_backward,
     block_forward,
     forbid_fallback,
     merge_blocks,
 )
-from tests.backends.cases import expected_of, random_bounds, random_problem
+from tests.backends.cases import Operators, expected_of, random_bounds, random_problem
 from tests.backends.targets import KERNELS, TARGETS, Target, on, short_strips
 from tests.reference import scores_written_out
 
@@ -71,7 +72,11 @@ def test_blocks_without_queries(target, sizes):
     assert all(torch.equal(g, torch.zeros_like(x)) for g, x in zip(grads, (q, k, v), strict=True))
 
 
-def test_merging_is_in_float32_and_safe_where_no_key_is_visible():
+def test_merging_is_in_float32_and_safe_where_no_key_is_visible(monkeypatch):
+    def unguarded(a, b):  # as CANN computes it, with NaN for two infinities
+        return torch.maximum(a, b) + (a - b).abs().neg().exp().log1p()
+
+    monkeypatch.setattr(torch, "logaddexp", unguarded)
     lse_a = torch.tensor([-torch.inf, -torch.inf, 0, 0, -3e38]).view(5, 1, 1)
     lse_b = torch.tensor([-torch.inf, 1, -torch.inf, 0, -3e38]).view(5, 1, 1)
     out_a = torch.tensor([0, 0, 1, 1, 2]).view(5, 1, 1, 1).bfloat16()
@@ -79,3 +84,21 @@ def test_merging_is_in_float32_and_safe_where_no_key_is_visible():
     out, lse = merge_blocks(out_a, lse_a, out_b, lse_b)
     assert out.flatten().tolist() == [0, 5, 1, 128.5, 3]
     assert lse.flatten().tolist() == pytest.approx([-torch.inf, 1, 0, 0.693147, -3e38])
+    rest = [x[[1, 3, 4]] for x in (out_a, lse_a, out_b, lse_b)]
+    torch.testing.assert_close(merge_blocks(*rest, b_may_be_blind=False), merge_blocks(*rest))
+
+
+@on([Target("npu", torch.float32, real=False)])
+@pytest.mark.parametrize("mask", [None, AttentionMask(after=0)], ids=["full", "causal"])
+def test_the_npu_launches_little_besides_attention(target, mask):
+    inputs = target.inputs(6, 6)
+    for _warm in range(2):
+        with Operators() as plain:
+            out = attention(*inputs, mask)
+        with Operators() as forward:
+            out, lse = block_forward(*inputs, mask, scale=1.0)
+        with Operators() as backward:
+            block_backward(out, *inputs, out, lse, mask, scale=1.0)
+    assert plain.names == ["npu_fusion_attention.default"]
+    assert forward.names == ["npu_fusion_attention.default", "log.default", "add.Tensor"]
+    assert backward.names == ["clone.default", "npu_fusion_attention_grad.default"]
