@@ -215,7 +215,7 @@ static int write_result(const char *kernel, Tensor *first_argument) {
     else
         fill(strstr(kernel, "Inplace") ? first : last, NULL);
     /* torch_npu pads the end of an all-gather's vector, and DDP reads the ranks' sizes from one. */
-    if (strcmp(kernel, "aclnnConstantPadNd") == 0 && last->dims == 1 && first->count < last->count) {
+    if (strcmp(kernel, "aclnnConstantPadNd") == 0 && first->count < last->count) {
         Tensor start = *last;
         start.count = first->count;
         fill(&start, first);

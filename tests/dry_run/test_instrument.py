@@ -47,7 +47,8 @@ def test_ddp_passes_the_checks_for_which_it_reads_values():
                 model(torch.ones(2, 3, device=parallel.device)).sum().backward()
         return counts.collectives
 
-    assert run_dry(program, dp=2) == [["HcclAllReduce"]] * 2
+    # One for the gradients, and one to tell which parameters were used.
+    assert run_dry(program, dp=2) == [["HcclAllReduce"] * 2] * 2
 
 
 def test_every_fallback_to_the_cpu_is_named():
