@@ -15,10 +15,11 @@ from ._blocks import BlockManager, SequenceState
 from ._config import InferenceConfig, check_layout, limits_of
 from ._drafts import DraftModel, look_up
 from ._generation import Generation, Pick
+from ._penalties import Context
 from ._ranks import Ranks
 from ._requests import Update
 from ._runner import Feed, ModelRunner, bytes_per_token
-from ._sampling import Context, choose
+from ._sampling import choose
 from ._scheduler import Chunk, Scheduler
 
 
@@ -47,7 +48,7 @@ class Batcher:
             check_layout(InferenceConfig(), draft.parallel)
             runner = ModelRunner(draft, self.limits, pack=config.pack_weights, sees_images=False)
             self._runners.append(runner)
-            self._draft = DraftModel(runner, self._runner.vocab_size, self._ranks)
+            self._draft = DraftModel(runner, self._runner, self._ranks)
         self._generations: dict[SequenceState, Generation] = {}
 
     def add(self, generation: Generation) -> None:
@@ -60,7 +61,7 @@ class Batcher:
 
     def step(self) -> list[Update]:
         """Run one batch. If the model raises, no request has lost or gained a token."""
-        self._check_state()
+        self.agree()
         chunks = self.scheduler.schedule()
         generations = [self._generations[chunk.sequence] for chunk in chunks]
         with torch.inference_mode():
@@ -82,16 +83,18 @@ class Batcher:
                 self.remove(generation)
         return updates
 
-    def _check_state(self) -> None:
-        scheduler = self.scheduler
+    def agree(self) -> None:
+        """Compare the ranks' requests, and look for new weights, in a step's only host message."""
+        running, waiting = self.scheduler.running, self.scheduler.waiting
         # Only the head of the queue can enter this step.
-        near = [*scheduler.running, *islice(scheduler.waiting, scheduler.max_batch_size)]
-        self._ranks.require_same_requests([self._generations[sequence] for sequence in near])
-        if scheduler.running:
-            return
-        changed = [runner.refresh() for runner in self._runners]
-        if any(self._ranks.gather(any(changed))):
-            scheduler.blocks.forget_prefixes()
+        near = [*running, *islice(waiting, self.scheduler.max_batch_size)]
+        next_up = [self._generations[sequence] for sequence in near]
+        requests = self._ranks.describe_requests(len(self._generations), next_up)
+        changed = [runner.refresh() for runner in self._runners if waiting and not running]
+        descriptions, stale = zip(*self._ranks.gather((requests, any(changed))), strict=True)
+        if any(stale):
+            self.scheduler.blocks.forget_prefixes()
+        self._ranks.require_same_requests(descriptions)
 
     def _model_drafts(self, generation: Generation) -> bool:
         return self._draft is not None and not generation.settings.prompt_lookup
@@ -124,7 +127,8 @@ class Batcher:
         logits = self._runner.run(feeds)
         if len(logits) > len(contexts):
             pieces = logits.split(sizes)
-            for (_, generation, _), of_prompt in zip(work, pieces[::2], strict=True):
+            of_prompts = torch.cat(pieces[::2]).cpu().split(sizes[::2])
+            for (_, generation, _), of_prompt in zip(work, of_prompts, strict=True):
                 generation.keep_prompt_logits(of_prompt)
             logits = torch.cat(pieces[1::2])
         return self._pick(logits, contexts) if contexts else []
@@ -132,5 +136,18 @@ class Batcher:
     def _pick(self, logits: Tensor, contexts: list[Context]) -> list[Pick]:
         tokens, scores = choose(logits, contexts)
         logprobs = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
-        chosen = self._ranks.from_first([tokens.tolist(), logprobs.tolist()])
-        return [Pick(*row) for row in zip(*chosen, logits.unbind(), scores, strict=True)]
+        with_logits = [row for row, c in enumerate(contexts) if c.settings.output_logits]
+        with_scores = [row for row, c in enumerate(contexts) if c.settings.output_scores]
+        kept = [*(logits[row] for row in with_logits), *(scores[row] for row in with_scores)]
+        # Float32 holds any token id exactly, so all results reach the host in one copy.
+        results = torch.cat([tokens, logprobs, *kept])
+        self._ranks.take_from_first(results[: 2 * len(tokens)])
+        tokens, logprobs, *kept = results.cpu().split([len(x) for x in (tokens, logprobs, *kept)])
+        logits_of = dict(zip(with_logits, kept[: len(with_logits)], strict=True))
+        scores_of = dict(zip(with_scores, kept[len(with_logits) :], strict=True))
+        return [
+            Pick(int(token), logprob, logits_of.get(row), scores_of.get(row))
+            for row, (token, logprob) in enumerate(
+                zip(tokens.tolist(), logprobs.tolist(), strict=True)
+            )
+        ]

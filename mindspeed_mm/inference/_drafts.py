@@ -37,8 +37,8 @@ def look_up(tokens: Sequence[int], most: int) -> list[int]:
 class DraftModel:
     """A smaller model whose cache has the same blocks as the target's, and the same tokens."""
 
-    def __init__(self, runner: ModelRunner, vocab_size: int, ranks: Ranks) -> None:
-        self._runner, self._vocab_size, self._ranks = runner, vocab_size, ranks
+    def __init__(self, runner: ModelRunner, target: ModelRunner, ranks: Ranks) -> None:
+        self._runner, self._target, self._ranks = runner, target, ranks
 
     def propose(
         self, chunks: Sequence[Chunk], generations: Sequence[Generation], counts: Sequence[int]
@@ -56,10 +56,13 @@ class DraftModel:
             if not active:
                 break
             # Models of one family may pad their vocabulary differently.
-            logits = F.pad(logits, (0, self._vocab_size - logits.shape[1]), value=-math.inf)
+            if missing := self._target.vocab_size - logits.shape[1]:
+                logits = F.pad(logits, (0, missing), value=-math.inf)
             tokens = choose(logits, [generations[i].context(drafts[i]) for i in active]).tokens
+            tokens = tokens.to(self._target.device)
+            self._ranks.take_from_first(tokens)
             feeds = []
-            for i, token in zip(active, self._ranks.from_first(tokens.tolist()), strict=True):
+            for i, token in zip(active, tokens.tolist(), strict=True):
                 position = chunks[i].stop + len(drafts[i])
                 drafts[i].append(token)
                 if len(drafts[i]) < counts[i]:

@@ -179,6 +179,7 @@ class InferenceEngine:
     def advance(self) -> list[Update]:
         """Run one batch, and return what it added. The engine keeps nothing of ended requests."""
         if not self._live:
+            self._batcher.agree()  # another rank may have a request, and would wait
             return []
         updates = list(self._ended.values()) or self._run_batch()
         while self._ended:
@@ -197,6 +198,8 @@ class InferenceEngine:
         """
         if generation_config is not None:
             self._apply(generation_config)
+        if len(self._ended) == len(self._live):
+            self._batcher.agree()  # another rank may have a request, and would wait
         while len(self._ended) < len(self._live):
             self._run_batch()
         updates = [self._ended.pop(request_id) for request_id in self._live]

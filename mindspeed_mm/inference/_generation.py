@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import zlib
+from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._blocks import SequenceState
+from ._penalties import Context
 from ._requests import Completion, FinishReason, PreparedRequest, RequestId, Update
-from ._sampling import Context
 from ._text import TextStream, completes_stop_string
 
 
 class Pick(NamedTuple):
-    """The model's token for one position."""
+    """The model's token for one position, and on the host the rows that its request keeps."""
 
     token: int
     logprob: float
-    logits: Tensor
-    scores: Tensor
+    logits: Tensor | None
+    scores: Tensor | None
 
 
 class Generation:
@@ -36,12 +39,29 @@ class Generation:
         self._scores: list[Tensor] = []
         self._prompt_logits: list[Tensor] = []
         self._drafted = self._accepted = 0
+        self._checksum = self._summed = 0
 
     @property
     def room_for_drafts(self) -> int:
         """A step yields one token more than the drafts that it accepts."""
         left = self.settings.max_new_tokens - len(self._logprobs) - 1
         return min(self.settings.num_draft_tokens, left)
+
+    def checksum(self) -> int:
+        """Sum up the request and its progress, but not its seed. Each token is read once."""
+        sequence = self.sequence
+        if not self._summed:
+            settings, images = self.settings, sequence.images and sequence.images.digest
+            facts = (
+                replace(settings, seed=None),
+                settings.seed is None,
+                self.prompt_length,
+                images,
+            )
+            self._checksum = zlib.crc32(repr(facts).encode())
+        self._checksum = zlib.crc32(array("q", sequence.tokens[self._summed :]), self._checksum)
+        self._summed = len(sequence.tokens)
+        return zlib.crc32(b"%d" % sequence.computed, self._checksum)
 
     def context(self, draft: Sequence[int] = ()) -> Context:
         """Return what decides the token that follows the known ones and `draft`."""
@@ -55,7 +75,7 @@ class Generation:
         return range(len(self._prompt_logits), min(stop, self.prompt_length))
 
     def keep_prompt_logits(self, logits: Tensor) -> None:
-        self._prompt_logits += logits.to("cpu", copy=True).unbind()
+        self._prompt_logits += logits.clone().unbind()
 
     def extend(self, picks: Sequence[Pick], draft: Sequence[int]) -> Update:
         """Take the model's tokens, for as long as they followed a draft that was right."""
@@ -93,10 +113,10 @@ class Generation:
         self.sequence.tokens.append(pick.token)
         self._logprobs.append(pick.logprob)
         # A view would keep the whole batch's logits alive.
-        if self.settings.output_logits:
-            self._logits.append(pick.logits.to("cpu", copy=True))
-        if self.settings.output_scores:
-            self._scores.append(pick.scores.to("cpu", copy=True))
+        if pick.logits is not None:
+            self._logits.append(pick.logits.clone())
+        if pick.scores is not None:
+            self._scores.append(pick.scores.clone())
 
     def _reason_to_end(self) -> FinishReason | None:
         tokens, settings = self.sequence.tokens, self.settings

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import zlib
+from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.agreement import require_same, share
@@ -17,24 +20,27 @@ T = TypeVar("T")
 
 class Ranks:
     def __init__(self, parallel: ParallelContext) -> None:
-        self._group = parallel.groups.replica_host
+        self._hosts, self._devices = parallel.groups.replica_host, parallel.groups.tp
 
     def gather(self, value: T) -> list[T]:
-        return share(self._group, lambda: value)
+        """Return every rank's value. This is a message between the hosts."""
+        return share(self._hosts, lambda: value)
 
-    def from_first(self, value: T) -> T:
-        """Return the first rank's value. Ranks may have drawn other seeds, or round otherwise."""
-        return self.gather(value if self._group.rank == 0 else None)[0]  # type: ignore[return-value]
+    def take_from_first(self, values: Tensor) -> None:
+        """Overwrite `values` with the first rank's, from device to device.
 
-    def require_same_requests(self, generations: Sequence[Generation]) -> None:
-        if self._group.size == 1:
-            return
-        checksum = 0
-        for generation in generations:
-            sequence, settings = generation.sequence, replace(generation.settings, seed=None)
-            images = sequence.images and sequence.images.digest
-            facts = (len(sequence.tokens), hash(tuple(sequence.tokens)), images, settings)
-            checksum = zlib.crc32(repr(facts).encode(), checksum)
-        mine = {"number of requests": len(generations), "checksum of the requests": checksum}
+        Ranks may have drawn other seeds, or round otherwise.
+        """
+        if self._devices.size > 1:
+            dist.broadcast(values, self._devices.ranks[0], self._devices.process_group)
+
+    def describe_requests(self, count: int, next_up: Sequence[Generation]) -> dict[str, int]:
+        """Return what must be equal on all ranks before they enter the model's collectives."""
+        if self._hosts.size == 1:
+            return {}
+        checksum = zlib.crc32(array("q", [generation.checksum() for generation in next_up]))
+        return {"number of requests": count, "checksum of the requests": checksum}
+
+    def require_same_requests(self, descriptions: Sequence[dict[str, int]]) -> None:
         remedy = "All ranks of a replica must add and cancel the same requests, in the same order."
-        require_same(self._group, self.gather(mine), remedy)
+        require_same(self._hosts, descriptions, remedy)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.llama import TextGenerator
@@ -33,11 +34,12 @@ class _StepCache(NamedTuple):
     """What the attention layers get as their `cache` during one step."""
 
     pages: dict[ParallelAttention, backends.PagedCache]
+    regrouped: set[ParallelAttention]  # whose kernel needs some KV heads repeated
     plan: backends.PagedPlan
 
     def attend(self, layer: ParallelAttention, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
         pages, window = self.pages[layer], layer.sliding_window
-        if layer.num_attention_heads_per_partition < layer.num_attention_heads:
+        if layer in self.regrouped:
             k, v = layer.local_heads.for_kernel(k), layer.local_heads.for_kernel(v)
         before = None if window is None else window - 1
         return backends.paged_attention(
@@ -83,6 +85,11 @@ class ModelRunner:
             )
             for layer in _attention_layers(model)
         }
+        self._regrouped = {
+            layer
+            for layer in self._pages
+            if _cached_heads(layer) > layer.local_heads.key_value.size
+        }
 
     def refresh(self) -> bool:
         """Catch up with the model's weights, and say whether they had changed."""
@@ -102,13 +109,20 @@ class ModelRunner:
             rows += [len(tokens) + position - feed.start for position in feed.wanted]
             tokens += feed.tokens
             positions += range(feed.start, feed.start + len(feed.tokens))
+        places = torch.tensor(positions, device="cpu")
+        images = self._images if any(feed.sequence.images for feed in feeds) else None
+        if images is not None:
+            places = images.positions(feeds, places)
+        indices = (torch.tensor(x, dtype=torch.long, device="cpu") for x in (tokens, rows))
+        ids, wanted, places = to_device([*indices, places], self.device)
         with evaluating(self.model), self._products.in_use():
-            embeds, places = self.model.embed_tokens(self._tensor(tokens)), self._tensor(positions)
-            if self._images is not None and any(feed.sequence.images for feed in feeds):
-                places = self._images.place(feeds, embeds, places)
-            hidden = self.model.decode(embeds, places, _StepCache(self._pages, self._plan(feeds)))
+            embeds = self.model.embed_tokens(ids)
+            if images is not None:
+                images.write_features(feeds, embeds)
+            cache = _StepCache(self._pages, self._regrouped, self._plan(feeds))
+            hidden = self.model.decode(embeds, places, cache)
             if rows != list(range(len(tokens))):
-                hidden = hidden[self._tensor(rows)]
+                hidden = hidden.index_select(0, wanted)
             logits = self.model.logits(hidden) if rows else hidden.new_empty(0, self.vocab_size)
             return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
@@ -121,9 +135,6 @@ class ModelRunner:
             device=self.device,
         )
 
-    def _tensor(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
-
 
 class _ImagePlacer:
     """Puts image features where their tokens are, and gives M-RoPE its three positions."""
@@ -133,26 +144,31 @@ class _ImagePlacer:
         self._features: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
         self._positions: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
 
-    def place(self, feeds: Sequence[Feed], embeds: Tensor, positions: Tensor) -> Tensor:
-        """Write into `embeds`, [t, d], and return the positions, [t] or [3, t]."""
-        sizes = [len(feed.tokens) for feed in feeds]
-        for feed, own in zip(feeds, embeds.split(sizes), strict=True):
-            self._write_features(feed, own)
+    def write_features(self, feeds: Sequence[Feed], embeds: Tensor) -> None:
+        """Write into `embeds`, [t, d]."""
+        start = 0
+        for feed in feeds:
+            self._write_features(feed, embeds, start)
+            start += len(feed.tokens)
+
+    def positions(self, feeds: Sequence[Feed], indices: Tensor) -> Tensor:
+        """Turn indices within sequences into positions, [t] or [3, t], on the host."""
         if not hasattr(self._model, "prompt_positions"):
-            return positions
-        pieces = zip(feeds, positions.split(sizes), strict=True)
+            return indices
+        pieces = zip(feeds, indices.split([len(feed.tokens) for feed in feeds]), strict=True)
         return torch.cat([self._by_axis(feed, own) for feed, own in pieces], 1)
 
-    def _write_features(self, feed: Feed, embeds: Tensor) -> None:
-        sequence = feed.sequence
+    def _write_features(self, feed: Feed, embeds: Tensor, first_row: int) -> None:
+        sequence, end = feed.sequence, feed.start + len(feed.tokens)
         places = sequence.images.places if sequence.images else ()
-        first, stop = bisect_left(places, feed.start), bisect_left(places, feed.start + len(embeds))
+        first, stop = bisect_left(places, feed.start), bisect_left(places, end)
         if first == stop:
             return
         if sequence not in self._features:
             self._features[sequence] = self._model.encode_images(**self._inputs(sequence, embeds))
-        rows = torch.tensor(places[first:stop], device=embeds.device) - feed.start
-        embeds[rows] = self._features[sequence][first:stop].to(embeds.dtype)
+        rows = torch.tensor(places[first:stop], device="cpu") + (first_row - feed.start)
+        features = self._features[sequence][first:stop].to(embeds.dtype)
+        embeds.index_copy_(0, to_device([rows], embeds.device)[0], features)
         if stop == len(places):
             del self._features[sequence]
 

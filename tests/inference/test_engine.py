@@ -107,15 +107,6 @@ def _serve_own(parallel, model):
     return tokens_of(complete(engine_for(model), PROMPTS[rank], max_new_tokens=3 + 5 * rank))
 
 
-def test_ranks_with_different_requests_raise(model):
-    run_ranks(_differ, model, tp=2)
-
-
-def _differ(parallel, model):
-    with pytest.raises(ValueError, match="must add and cancel the same requests"):
-        complete(engine_for(model), "ab"[parallel.tp_rank])
-
-
 def test_context_parallelism_is_refused(model):
     with pytest.raises(ValueError, match="neither context nor pipeline"):
         run_ranks(_complete_cramped, model, cp=2)

@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from mindspeed_mm.inference._sampling import Context, choose
+from mindspeed_mm.inference._penalties import Context
+from mindspeed_mm.inference._sampling import choose
 from mindspeed_mm.inference._settings import Settings
 from tests.inference.helpers import (
     PROMPTS,

@@ -1,0 +1,21 @@
+"""Move small tensors from the host to a device. Internal."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Move host tensors in one copy for each dtype, without waiting for the device."""
+    if all(tensor.device == device for tensor in tensors):
+        return list(tensors)
+    moved = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+        joined = torch.cat([tensor.flatten() for tensor in alike])
+        if device.type != "meta":
+            # A copy from pageable memory waits for the device's queue, even with `non_blocking`.
+            joined = joined.pin_memory()
+        moved[dtype] = iter(joined.to(device, non_blocking=True).split([x.numel() for x in alike]))
+    return [next(moved[tensor.dtype]).view(tensor.shape) for tensor in tensors]
