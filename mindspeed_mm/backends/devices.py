@@ -103,6 +103,11 @@ def supports_float64(device: Device) -> bool:
     return type_of(device) != "npu"
 
 
+def supports_async_assert(device: Device) -> bool:
+    """Say whether the device can check a value itself. For an NPU, torch_npu fetches it."""
+    return type_of(device) != "npu"
+
+
 def synchronize(device: Device) -> None:
     """Wait for the work that is queued on the device."""
     torch.get_device_module(_known_type(device)).synchronize(torch.device(device))

@@ -10,6 +10,7 @@ assert run_dry(step, tp=2)[0].collectives == ["HcclAllReduce"]
 """
 
 from ._counts import Call, Counts, counting, mark, open_communicators
+from ._integers import real_integers
 from ._ranks import dry_environment, run_dry
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "dry_environment",
     "mark",
     "open_communicators",
+    "real_integers",
     "run_dry",
 ]

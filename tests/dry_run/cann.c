@@ -230,6 +230,19 @@ static int launch(const char *kernel, void *stream) {
     return OK;
 }
 
+/* A result whose size depends on values has the largest size. This one must be right, because the
+ * derivative of masked_scatter reshapes it. */
+int aclnnMaskedSelectGetWorkspaceSize(Tensor *values, Tensor *mask, Tensor *out) {
+    write_result("aclnnMaskedSelect", values);
+    for (size_t index = 0; index < mask->count && mask->count <= SMALL; index++)
+        if (!*element(mask, index)) out->sizes[0] -= out->count / mask->count; /* it is broadcast */
+    return OK;
+}
+
+int aclnnMaskedSelect(void *workspace, uint64_t size, void *executor, void *stream) {
+    return launch(__func__, stream);
+}
+
 /* Operators that have no aclnn kernel are compiled at run time. */
 int aclopCompileAndExecute(const char *operator, int inputs, void *input_shapes, void *input_data,
                            int outputs, void *output_shapes, void *output_data, void *attributes,

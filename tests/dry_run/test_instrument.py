@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.dry_run import _install, counting, run_dry
+from tests.dry_run import _install, counting, real_integers, run_dry
 
 
 def test_kernels_waits_and_copies_are_counted_in_order():
@@ -37,6 +37,17 @@ def test_small_copies_keep_their_values_and_kernels_give_zeros():
     rows = [[1, 2, 3], [4, 5, 6]]
     copies = [[1, 4], [2, 5], [3, 6]], rows + rows
     assert run_dry(program, tp=2) == [(copies, [[0] * 3] * 2, rows)] * 2
+
+
+def test_integers_are_real_on_request_and_cost_no_further_wait():
+    def program(parallel):
+        x = torch.tensor([3, 0, 7]).to(parallel.device)
+        with real_integers():
+            with counting() as counts:
+                large = x * 2 > 5
+            return large.nonzero().tolist(), counts.device_waits
+
+    assert run_dry(program) == [([[0], [2]], [])]
 
 
 def test_ddp_passes_the_checks_for_which_it_reads_values():

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindspeed_mm.backends.devices import supports_async_assert
 from mindspeed_mm.models._inputs import has_values
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context, local_parameter
 from mindspeed_mm.parallel.collectives import all_gather, all_reduce, reduce_scatter
@@ -83,11 +84,13 @@ class VocabParallelEmbedding(ParallelLayer):
         `split_sequence`, and no rank builds the whole.
         """
         axes, group, dim = self.token_axes, self.parallel.groups.tp, self.sequence_dim
-        _check_ids(ids, self.num_embeddings, "token ids")
-        if partition is None:
-            return all_reduce(self._own_rows(ids), group)
-        term = self._own_rows(self.parallel.split_sequence(ids, dim, "cp", partition=partition))
-        if not self.sequence_parallel:
+        invalid = _check_ids(ids, self.num_embeddings, "token ids")
+        if invalid is not None:
+            ids = ids.masked_fill(invalid, 0)
+        if partition is not None:
+            ids = self.parallel.split_sequence(ids, dim, "cp", partition=partition)
+        term = _nan_if(invalid, self._own_rows(ids))
+        if partition is None or not self.sequence_parallel:
             return all_reduce(term, group)
         return reduce_scatter(term, dim, group, axes.place(partition, group.size).over_tp)
 
@@ -164,7 +167,7 @@ class VocabParallelHead(ColumnParallelLinear):
             labels: what each token should predict, whole on every rank. They are not shifted.
             num_items: what the sum is divided by, instead of the number of labels that count.
         """
-        _check_ids(labels, self.out_features, "labels", ignore_index)
+        invalid = _check_ids(labels, self.out_features, "labels", ignore_index)
         axes, dim = self.parallel.token_axes("all", self._input_is_split), self.sequence_dim
         if partition is None:
             partition = axes.balanced(labels.shape[dim]).partition
@@ -179,7 +182,7 @@ class VocabParallelHead(ColumnParallelLinear):
             )
         total = self._summed_loss(x.flatten(0, -2), targets.flatten(), ignore_index)
         count = (labels != ignore_index).sum().clamp(min=1) if num_items is None else num_items
-        return all_reduce(total, axes.cp) / count
+        return _nan_if(invalid, all_reduce(total, axes.cp) / count)
 
     def _summed_loss(self, x: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
         if has_values(labels):
@@ -216,17 +219,18 @@ def vocab_parallel_cross_entropy(
     group = parallel.groups.tp
     columns = Partition.balanced(vocab_size, group.size).span(group.rank)
 
-    def check() -> tuple[None, dict[str, Any]]:
+    def check() -> Tensor | None:
         if logits.shape != (*labels.shape, columns.size):
             raise ValueError(
                 f"The logits have the shape {list(logits.shape)}, but labels of "
                 f"{list(labels.shape)} and this rank's share of vocab_size={vocab_size} make "
                 f"{[*labels.shape, columns.size]}."
             )
-        _check_ids(labels, vocab_size, "labels", ignore_index)
-        return None, {}
+        return _check_ids(labels, vocab_size, "labels", ignore_index)
 
-    check() if torch.compiler.is_compiling() else parallel.survey(check)
+    if torch.compiler.is_compiling():
+        return _nan_if(check(), _cross_entropy(logits, labels, columns, group, ignore_index))
+    parallel.survey(lambda: (check(), {}))
     return _cross_entropy(logits, labels, columns, group, ignore_index)
 
 
@@ -273,14 +277,22 @@ def _local_index(ids: Tensor, held: Span) -> tuple[Tensor, Tensor]:
     return (ids - held.start).masked_fill(foreign, 0), foreign
 
 
-def _check_ids(ids: Tensor, vocab_size: int, what: str, ignored: int | None = None) -> None:
-    """Without this, an id that no rank holds would quietly read as zeros."""
+def _check_ids(
+    ids: Tensor, vocab_size: int, what: str, ignored: int | None = None
+) -> Tensor | None:
+    """Raise for an id that no rank holds, which would quietly read as zeros.
+
+    Compiled code on an NPU could raise only by waiting for the device. There this returns whether
+    there is such an id, for `_nan_if`.
+    """
     if ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"The {what} have the dtype {ids.dtype}, but must be int64 or int32.")
     outside = (ids < 0) | (ids >= vocab_size)
     if ignored is not None:
         outside &= ids != ignored
     if torch.compiler.is_compiling():
+        if not supports_async_assert(ids.device):
+            return outside.any()
         torch._assert_async(~outside.any(), f"The {what} lie outside the vocabulary.")
     elif has_values(ids) and outside.any():
         raise ValueError(
@@ -288,3 +300,9 @@ def _check_ids(ids: Tensor, vocab_size: int, what: str, ignored: int | None = No
             f"{vocab_size - 1}. Use the model's own tokenizer"
             + ("." if ignored is None else f", and {ignored} for a label that does not count.")
         )
+    return None
+
+
+def _nan_if(invalid: Tensor | None, x: Tensor) -> Tensor:
+    """Multiply, so that the gradients are NaN too."""
+    return x if invalid is None else x * x.new_ones(()).masked_fill(invalid, torch.nan)

@@ -1,0 +1,124 @@
+"""Each family trains on the real torch_npu, and no block makes the host wait for the device."""
+
+import pytest
+import torch
+
+from mindspeed_mm import backends
+from mindspeed_mm.models import from_config
+from mindspeed_mm.models._blocks import Blocks
+from mindspeed_mm.models._registry import ARCHITECTURES
+from tests.dry_run import counting, mark, real_integers, run_dry
+from tests.planning.workloads import CASES
+
+LAYOUTS = {"one_device": {}, "tp2_cp2": {"tp": 2, "cp": 2}}
+IMAGE = 100  # the token
+
+
+def floats(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def text(image_tokens=0):
+    """Two rows. The second is padded, and the first may hold an image."""
+    ids = torch.randint(1, IMAGE, (2, 24))
+    ids[0, 2 : 2 + image_tokens] = IMAGE
+    ids[1, 17:] = 0
+    labels = ids.masked_fill((ids == 0) | (ids == IMAGE), -100)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+
+def packed_text():
+    ids, positions = torch.randint(IMAGE, (1, 24)), torch.cat([torch.arange(9), torch.arange(15)])
+    return {"input_ids": ids, "position_ids": positions[None], "labels": ids}
+
+
+def image():
+    """Of another size than the positions were learned for."""
+    return {"pixel_values": floats(2, 3, 64, 48), "interpolate_pos_encoding": True}
+
+
+def caption():
+    return {name: x for name, x in text().items() if name != "labels"}
+
+
+def tiles():
+    pixels = floats(2, 1, 3, 64, 64)
+    pixels[1] = 0  # a tile that is only padding
+    return text(image_tokens=1) | {"pixel_values": pixels}
+
+
+BATCHES = {
+    "LlamaForCausalLM": text,
+    "Qwen2ForCausalLM": text,
+    "Qwen3ForCausalLM": packed_text,
+    "ViTForImageClassification": lambda: image() | {"labels": torch.tensor([1, 0])},
+    "ViTModel": image,
+    "SiglipModel": lambda: image() | caption() | {"return_loss": True},
+    "SiglipTextModel": caption,
+    "SiglipVisionModel": image,
+    "Qwen2_5_VLForConditionalGeneration": lambda: (
+        text(image_tokens=15)
+        | {"pixel_values": floats(60, 1176), "image_grid_thw": torch.tensor([[1, 6, 10]])}
+    ),
+    "Idefics3ForConditionalGeneration": tiles,
+    "SmolVLMForConditionalGeneration": tiles,
+    "FluxTransformer2DModel": lambda: {
+        "hidden_states": floats(2, 32, 64),
+        "encoder_hidden_states": floats(2, 8, 24),
+        "pooled_projections": floats(2, 768),
+        "timestep": torch.rand(2),
+        "img_ids": floats(32, 3),
+        "txt_ids": floats(8, 3),
+    },
+    "WanTransformer3DModel": lambda: {
+        "hidden_states": floats(2, 16, 2, 8, 8),
+        "timestep": torch.tensor([17, 930]),
+        "encoder_hidden_states": floats(2, 8, 24),
+    },
+}
+
+
+def mark_blocks(model):
+    for block in (b for stack in model.modules() if isinstance(stack, Blocks) for b in stack):
+        block.register_forward_pre_hook(lambda *_: mark("enter"))
+        block.register_forward_hook(lambda *_: mark("leave"))
+        block.register_full_backward_pre_hook(lambda *_: mark("enter"))
+        block.register_full_backward_hook(lambda *_: mark("leave"))
+
+
+def calls_in_blocks(counts):
+    depth = 0
+    for call in counts.calls:
+        if call.kind == "mark":
+            depth += 1 if call.name == "enter" else -1
+        elif depth:
+            yield call
+    assert depth == 0
+
+
+def train(parallel, architecture):
+    backends.forbid_fallback()
+    model = from_config(CASES[architecture][0], torch.bfloat16, architecture=architecture).train()
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = BATCHES[architecture]()
+    batch = {k: x.to(parallel.device) if torch.is_tensor(x) else x for k, x in batch.items()}
+    mark_blocks(model)
+    with counting() as counts:
+        with real_integers():
+            output = model(**batch)[0]
+        output.float().square().mean().backward()
+        parallel.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+    return counts
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS.keys())
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_step_stays_on_the_device(architecture, layout):
+    for counts in run_dry(train, architecture, **layout):
+        assert counts.fallbacks == []
+        in_blocks = list(calls_in_blocks(counts))
+        assert [call for call in in_blocks if call.kind == "device wait"] == []
+        names = [call.name for call in in_blocks]
+        assert any("FlashAttention" in name and "Grad" in name for name in names)
+        assert any(name.startswith("Hccl") for name in names) == bool(layout)
