@@ -20,6 +20,7 @@ from mindspeed_mm import backends
 
 from . import clipping, gradients, marks, norms, wrappers
 from .agreement import require_same, share
+from .communicators import form_communicator
 from .group import AXES, Group, GroupFactory
 from .guard import Guard
 from .materialize import materialize
@@ -83,6 +84,8 @@ class ParallelContext:
         if self.groups.stage.size > 1:
             self._guard = Guard(self.groups, self.settings.require_reduced_gradients)
         _open.append(self)
+        for group in (self.groups.tp, self.groups.ulysses, self.groups.ring):
+            form_communicator(group, self.groups.stage_host, self.device)
 
     def destroy(self) -> None:
         """Close this context's groups. A process group that was borrowed stays alive."""
@@ -276,7 +279,7 @@ class ParallelContext:
     def ddp(self, model: nn.Module, **options: Any) -> nn.Module:
         """Wrap `model` in torch's DDP over DP x CP. `options` are DDP's own."""
         self.watch(model)
-        return wrappers.ddp(model, self._background_groups.dp_cp, options)
+        return wrappers.ddp(model, self._background_groups, self.device, options)
 
     def fully_shard(self, model: M, blocks: Iterable[nn.Module] | None = None, **options: Any) -> M:
         """Spread `model`'s parameters over DP x CP with FSDP2, in place. `options` are FSDP2's.
@@ -287,7 +290,7 @@ class ParallelContext:
         """
         self.watch(model)
         with marks.replacing_parameters(model, "fully_shard"):
-            wrappers.fully_shard(model, blocks, self._background_groups.dp_cp, self.device, options)
+            wrappers.fully_shard(model, blocks, self._background_groups, self.device, options)
         return model
 
     def materialize(self, model: M) -> M:

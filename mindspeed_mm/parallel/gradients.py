@@ -41,7 +41,8 @@ def reduce_gradients(model: nn.Module, groups: Groups, device: torch.device) -> 
         return
     require_same_model(weights, groups.stage_host)
     warn_of_drift(weights, groups, device)
-    statuses = [_Status(*row) for row in host_maximum(list(map(_status, weights)), groups)]
+    rows = host_maximum(list(map(_status, weights)), groups.stage_host)
+    statuses = [_Status(*row) for row in rows]
     _drop_unused(weights, [status.present for status in statuses])
     present = [pair for pair in zip(weights, statuses, strict=True) if pair[1].present]
 
@@ -74,11 +75,11 @@ def require_same_model(weights: Sequence[Weight], hosts: Group) -> None:
         )
 
 
-def host_maximum(rows: Sequence[Sequence[int]], groups: Groups) -> list[list[int]]:
-    """Return the maximum over all ranks of small numbers, without waiting for the device."""
-    table = torch.tensor(rows, dtype=torch.uint8, device="cpu")
-    if table.numel():
-        dist.all_reduce(table, dist.ReduceOp.MAX, groups.stage_host.process_group)
+def host_maximum(rows: Sequence[Sequence[int]], hosts: Group) -> list[list[int]]:
+    """Return the maximum of each number over the ranks, without waiting for the device."""
+    table = torch.tensor(rows, dtype=torch.int32, device="cpu")
+    if table.numel() and hosts.size > 1:
+        dist.all_reduce(table, dist.ReduceOp.MAX, hosts.process_group)
     return table.tolist()
 
 

@@ -3,66 +3,32 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from . import marks
+from .arrivals import Arrival, arrivals_of, in_step
 from .buckets import Average, fill_buckets
+from .communicators import form_communicator
 from .gradients import host_maximum, require_same_model, spread_overflow
 from .group import Group
 from .topology import Groups
 from .weights import Weight, check_layout, is_fully_sharded, weights_of
 
 
-class _Queue:
-    """The buckets of one group. They leave in a fixed order, however the gradients arrive."""
-
-    def __init__(self, weights: list[Weight], group: Group, device: torch.device) -> None:
-        self._group, self._device = group, device
-        buckets = fill_buckets([weight.parameter for weight in weights])
-        self._waiting = deque([weights[index] for index in bucket] for bucket in buckets)
-        self._travelling: list[tuple[list[Weight], Average]] = []
-        self._arrived: set[Weight] = set()
-        self.outdated: set[Weight] = set()  # what was sent is not their final gradient
-
-    def arrive(self, weight: Weight, _: Tensor) -> None:
-        if weight in self._arrived:
-            self.outdated.add(weight)
-        self._arrived.add(weight)
-        while self._waiting and self._arrived.issuperset(self._waiting[0]):
-            self._send()
-
-    def flush(self) -> None:
-        while self._waiting:
-            self._send()
-
-    def means(self) -> Iterator[tuple[Weight, Tensor]]:
-        for bucket, average in self._travelling:
-            yield from zip(bucket, average.wait(), strict=True)
-
-    @torch.no_grad()
-    def _send(self) -> None:
-        bucket, terms = self._waiting.popleft(), []
-        for weight in bucket:
-            grad = weight.parameter.grad
-            if grad is not None and grad.is_sparse:
-                self.outdated.add(weight)
-                grad = None
-            terms.append(torch.zeros_like(weight.parameter) if grad is None else grad)
-        self._travelling.append((bucket, Average(terms, self._group, self._device)))
-
-
 @contextmanager
 def sending_early(model: nn.Module, groups: Groups, device: torch.device) -> Iterator[None]:
     """Average what can be averaged during the block. `reduce_gradients` must follow.
 
-    Nothing else may use `groups.dp_cp` and `groups.stage`: a rank that lacks a gradient sends
-    that bucket later than the others do.
+    That is each gradient which the block's first backward pass computes on every rank, in step
+    with the layers' collectives. Nothing else may use `groups.dp_cp` and `groups.stage`.
     """
     weights = weights_of(model)
     check_layout(weights, groups)
@@ -70,43 +36,133 @@ def sending_early(model: nn.Module, groups: Groups, device: torch.device) -> Ite
         yield  # they overlap their part themselves
         return
     require_same_model(weights, groups.stage_host)
-    trained = host_maximum([[weight.parameter.requires_grad] for weight in weights], groups)
-    # Gradients arrive roughly from the last parameter to the first.
-    weights = [weight for weight, (flag,) in zip(weights, trained, strict=True) if flag][::-1]
-    queues = []
-    with ExitStack() as hooks:
-        for group, sharded in ((groups.dp_cp, True), (groups.stage, False)):
-            members = [w for w in weights if bool(w.shard) == sharded and group.size > 1]
-            queues.append(_Queue(members, group, device))
-            for weight in members:
-                if weight.parameter.requires_grad:
-                    arrive = partial(queues[-1].arrive, weight)
-                    hooks.enter_context(weight.parameter.register_post_accumulate_grad_hook(arrive))
+    queue = _Queue(weights, groups, device)
+    with queue.hooks, _BeforeBackward(queue.plan):
         yield
-    _receive(weights, queues, groups, device)
+    queue.receive()
 
 
 def _under_fsdp(weights: list[Weight], groups: Groups) -> bool:
     here = any(is_fully_sharded(weight.parameter) for weight in weights)
-    return bool(host_maximum([[here]], groups)[0][0])
+    return bool(host_maximum([[here]], groups.stage_host)[0][0])
 
 
-@torch.no_grad()
-def _receive(
-    weights: list[Weight], queues: list[_Queue], groups: Groups, device: torch.device
-) -> None:
-    for queue in queues:
-        queue.flush()
-    outdated = set.union(*(queue.outdated for queue in queues))
-    flags = host_maximum([[w.parameter.grad is not None, w in outdated] for w in weights], groups)
-    means = {weight: mean for queue in queues for weight, mean in queue.means()}
-    done = [w for w, (present, late) in zip(weights, flags, strict=True) if present and not late]
-    for weight in done:
-        parameter = weight.parameter
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        if weight in means:
-            parameter.grad.copy_(means[weight])
-    spread_overflow(done, groups.stage, device)
-    for weight in done:
-        marks.mark_averaged(weight.parameter)
+class _BeforeBackward(TorchFunctionMode):
+    """Shows `callback` the tensors from which a backward pass is about to start."""
+
+    def __init__(self, callback: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            self._callback(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+class _Bucket(NamedTuple):
+    due: int  # it leaves when this many of the queue's first weights have arrived
+    weights: list[Weight]
+    group: Group
+
+
+class _Queue:
+    """The buckets of all groups. They leave in one order, however the gradients arrive."""
+
+    def __init__(self, weights: list[Weight], groups: Groups, device: torch.device) -> None:
+        self._weights, self._groups, self._device = weights, groups, device
+        self.hooks = ExitStack()
+        self._planned = False
+        self._waiting: deque[_Bucket] = deque()
+        self._in_flight: list[tuple[list[Weight], Average]] = []
+        self._arrived: set[Weight] = set()
+        self._complete = 0  # how many of the first weights have arrived
+        self._outdated: set[Weight] = set()  # what was sent is not their final gradient
+
+    def plan(self, outputs: Any) -> None:
+        """Agree on the buckets of the backward pass from `outputs`. Only the first call counts."""
+        if self._planned:
+            return
+        self._planned, groups = True, self._groups
+        self._arrivals = arrivals_of(outputs)  # kept, so that later graphs get the same nodes
+        self._weights = _common_order(self._weights, self._arrivals, groups)
+        buckets = [
+            *self._buckets(groups.dp_cp, sharded=True),
+            *self._buckets(groups.stage, sharded=False),
+        ]
+        self._waiting.extend(sorted(buckets, key=lambda bucket: bucket.due))
+        if self._weights:
+            form_communicator(groups.stage, groups.stage_host, self._device)
+        if any(weight.shard for weight in self._weights):
+            form_communicator(groups.dp_cp, groups.stage_host, self._device)
+        for weight in self._weights:
+            hook = self._arrivals[weight.parameter].node.register_hook(
+                partial(self._arrive, weight)
+            )
+            self.hooks.enter_context(hook)
+
+    @torch.no_grad()
+    def receive(self) -> None:
+        self.plan(())  # the others may have run a backward pass where this rank ran none
+        self._send_up_to(len(self._weights))
+        rows = [[w.parameter.grad is not None, w in self._outdated] for w in self._weights]
+        flags = zip(self._weights, host_maximum(rows, self._groups.stage_host), strict=True)
+        done = [weight for weight, (present, outdated) in flags if present and not outdated]
+        means: dict[Weight, Tensor] = {}
+        for weights, average in self._in_flight:
+            means.update(zip(weights, average.wait(), strict=True))
+        for weight in done:
+            parameter = weight.parameter
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if weight in means:
+                parameter.grad.copy_(means[weight])
+        spread_overflow(done, self._groups.stage, self._device)
+        for weight in done:
+            marks.mark_averaged(weight.parameter)
+
+    def _buckets(self, group: Group, sharded: bool) -> Iterator[_Bucket]:
+        # TP ranks may fill their buckets of shards differently. A bucket therefore waits for all
+        # earlier weights, not only its own, so that it never holds up another on some ranks only.
+        places = [i for i, w in enumerate(self._weights) if bool(w.shard) == sharded]
+        if group.size > 1:
+            for members in fill_buckets([self._weights[i].parameter for i in places]):
+                weights = [self._weights[places[member]] for member in members]
+                yield _Bucket(places[members[-1]] + 1, weights, group)
+
+    def _arrive(self, weight: Weight, *_: Any) -> None:
+        if weight in self._arrived:
+            self._outdated.add(weight)
+        self._arrived.add(weight)
+        while (
+            self._complete < len(self._weights) and self._weights[self._complete] in self._arrived
+        ):
+            self._complete += 1
+        self._send_up_to(self._complete)
+
+    @torch.no_grad()
+    def _send_up_to(self, count: int) -> None:
+        while self._waiting and self._waiting[0].due <= count:
+            _, weights, group = self._waiting.popleft()
+            terms = [self._term(weight) for weight in weights]
+            self._in_flight.append((weights, Average(terms, group, self._device)))
+
+    def _term(self, weight: Weight) -> Tensor:
+        grad = weight.parameter.grad
+        if grad is not None and grad.is_sparse:
+            self._outdated.add(weight)
+        return torch.zeros_like(weight.parameter) if grad is None or grad.is_sparse else grad
+
+
+def _common_order(
+    weights: list[Weight], found: dict[Tensor, Arrival], groups: Groups
+) -> list[Weight]:
+    """Return the weights whose gradients all ranks compute in step, the earliest first."""
+    arrivals = [found.get(weight.parameter) for weight in weights]
+    rows = [
+        [False, arrival.nodes_before] if arrival and steady else [True, 0]
+        for arrival, steady in zip(arrivals, in_step(arrivals, groups.replica_host), strict=True)
+    ]
+    agreed = zip(weights, host_maximum(rows, groups.stage_host), strict=True)
+    turns = {weight: turn for weight, (left_out, turn) in agreed if not left_out}
+    return sorted(turns, key=turns.__getitem__)

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from . import marks
-from .group import Group
+from .arrivals import keep_in_step
+from .communicators import form_communicator
+from .topology import Groups
 from .weights import Weight, is_fully_sharded, weights_of
 
 _ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or fully_shard alone."
@@ -35,7 +38,10 @@ class _Alone(nn.Module):
         return nullcontext()
 
 
-def ddp(model: nn.Module, group: Group, options: dict[str, Any]) -> nn.Module:
+def ddp(
+    model: nn.Module, groups: Groups, device: torch.device, options: dict[str, Any]
+) -> nn.Module:
+    group = groups.dp_cp
     _refuse(options, "process_group", "device_mesh")
     if any(map(is_fully_sharded, model.parameters())):
         raise ValueError(_ONE_WRAPPER)
@@ -47,17 +53,23 @@ def ddp(model: nn.Module, group: Group, options: dict[str, Any]) -> nn.Module:
         ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *buffers]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     options = {"find_unused_parameters": not options.get("static_graph")} | options
-    return DistributedDataParallel(model, process_group=group.process_group, **options)
+    form_communicator(group, groups.stage_host, device)
+    wrapper = DistributedDataParallel(model, process_group=group.process_group, **options)
+    if group.size > 1 and groups.replica_host.size > 1:
+        hook = partial(keep_in_step, groups.replica_host)
+        wrapper.register_forward_hook(torch.compiler.disable(hook))
+    return wrapper
 
 
 def fully_shard(
     model: nn.Module,
     blocks: Iterable[nn.Module] | None,
-    group: Group,
+    groups: Groups,
     device: torch.device,
     options: dict[str, Any],
 ) -> None:
     _refuse(options, "mesh")
+    group = groups.dp_cp
     if group.process_group is None:
         if changes := sorted(options.keys() & {"mp_policy", "offload_policy"}):
             raise ValueError(f"{changes} need FSDP, hence a process group. Start under torchrun.")
@@ -69,6 +81,7 @@ def fully_shard(
     _warn_of_rounded_inputs(options.get("mp_policy"))
     weights = weights_of(model)
     ignored = _unfit_for_fsdp(weights) | set(options.pop("ignored_params", None) or ())
+    form_communicator(group, groups.stage_host, device)
     mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=("dp_cp",))
     for unit in [*_units(model, blocks, weights), model]:
         inside = [weight for weight in weights_of(unit) if weight.parameter not in ignored]

@@ -53,7 +53,9 @@ def _tensors(
 ) -> Iterator[tuple[str, Tensor, Shard | None]]:
     weights = weights_of(model)
     require_same_model(weights, parallel.groups.stage_host)
-    present = host_maximum([[w.parameter.grad is not None] for w in weights], parallel.groups)
+    present = host_maximum(
+        [[w.parameter.grad is not None] for w in weights], parallel.groups.stage_host
+    )
     for weight, (has_gradient,) in zip(weights, present, strict=True):
         yield weight.name, weight.parameter, weight.shard
         if gradients and has_gradient:
