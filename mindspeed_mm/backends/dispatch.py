@@ -8,7 +8,7 @@ import torch
 
 from . import cpu, cuda, npu
 from .devices import Device, type_of
-from .kernel import Case, Kernel
+from .kernel import Case, Kernel, Scores
 from .mask import AttentionMask
 from .quadratic import QUADRATIC
 from .tracing import run_when_traced
@@ -16,13 +16,14 @@ from .tracing import run_when_traced
 # Each module has `choose_kernel`, `attend_to_pages` and `PAGE_SIZE`.
 BACKENDS: dict[str, ModuleType] = {"npu": npu, "cuda": cuda, "cpu": cpu, "meta": cpu}
 
+_TYPICAL_LENGTH = 1024
 _FORBID_VARIABLE = "MINDSPEED_MM_FORBID_FALLBACK"
 _forbidden: bool | None = None
 _reported: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """Attention runs on the quadratic path."""
+    """Attention runs on the quadratic path, or copies the KV cache in every step."""
 
 
 class FallbackError(RuntimeError):
@@ -53,9 +54,15 @@ def _report_fallback(reason: str) -> None:
             f"{problem} Avoid that case, or allow it: call forbid_fallback(False) or unset "
             f"{_FORBID_VARIABLE}."
         )
-    if reason not in _reported:
-        _reported.add(reason)
-        warnings.warn(f"{problem} The result is the same.", FallbackWarning, stacklevel=5)
+    warn_once(problem, stacklevel=5)
+
+
+def warn_once(problem: str, stacklevel: int) -> None:
+    """Issue a `FallbackWarning`, unless this process has had it."""
+    if problem not in _reported:
+        _reported.add(problem)
+        message = f"{problem} The result is the same."
+        warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
 
 
 def _fused_kernel(case: Case, trains_mask: bool) -> Kernel | str:
@@ -85,8 +92,20 @@ def kernel_for(
     *,
     num_heads: int = 1,
 ) -> str:
-    """Name the kernel that `attention` would take: "cuda_flash", say, or "quadratic (why)"."""
-    tensor = None if mask is None else mask.tensor
-    case = Case(device, dtype, num_heads, head_dim, tensor is not None, dropout > 0)
+    """Name the kernel that `attention` would take: "cuda_flash", say, or "quadratic (why)".
+
+    Where the mask does not give the lengths, the answer is for long self-attention.
+    """
+    mask = mask or AttentionMask()
+    tensor = mask.tensor
+    scores = Scores(mask, *_lengths(mask), batch=1)
+    case = Case(device, dtype, num_heads, head_dim, tensor is not None, dropout > 0, scores)
     choice = _fused_kernel(case, tensor is not None and tensor.requires_grad)
     return f"{QUADRATIC.name} ({choice})" if isinstance(choice, str) else choice.name
+
+
+def _lengths(mask: AttentionMask) -> tuple[int, int]:
+    if mask.tensor is None:
+        return _TYPICAL_LENGTH, _TYPICAL_LENGTH
+    rows, sk = mask.tensor.shape[2:]
+    return sk if rows == 1 else rows, sk

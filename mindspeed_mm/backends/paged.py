@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import cpu
+from . import cpu, cuda
 from .attend import attention
 from .devices import Device, type_of
-from .dispatch import BACKENDS, choose_kernel
+from .dispatch import BACKENDS, choose_kernel, warn_once
 from .kernel import Case, Kernel, Options, additive
 from .mask import AttentionMask
 from .pages import PagedCache, PagedPlan
@@ -59,6 +59,9 @@ def paged_attention(
         return torch.zeros_like(q)
     scale = q.shape[2] ** -0.5 if scale is None else scale
     backend = BACKENDS.get("cpu" if q.is_cpu else q.device.type, cpu)
+    decodes = plan.lengths != plan.new_tokens
+    if backend is cuda and decodes and (reason := cuda.why_gathered(cache)):
+        warn_once(f"Every step of generation copies the KV cache, because {reason}.", stacklevel=2)
     with profiler_range("paged_attention"):
         cache.write(plan.new_slots, k, v)
         out = backend.attend_to_pages(q, cache, plan, scale, before)
@@ -128,7 +131,7 @@ def _attend_batch(q: Tensor, cache: PagedCache, batch: _Batch, scale: float) -> 
     # The heads that share a key head become rows of it, so that the keys are read once.
     new = q.shape[0] // size
     rows = q.reshape(size, new, kv_heads, -1, head_dim).permute(1, 3, 0, 2, 4).flatten(0, 1)
-    out = batch.kernel.forward(rows, k, v, batch.mask, Options(scale)).out
+    out = batch.kernel.forward(rows, k, v, batch.mask, Options(scale, needs_lse=False)).out
     return out.view(new, -1, size, kv_heads, head_dim).permute(2, 0, 3, 1, 4).reshape(q.shape)
 
 

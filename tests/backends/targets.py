@@ -1,11 +1,12 @@
 """Where the kernel tests run: the CPU, the stand-ins, and the real devices where there are any."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mindspeed_mm.backends import cpu, cuda, device_count, npu, select_device
 from tests.stand_ins import stand_in
@@ -24,8 +25,9 @@ class Target:
     calls: list | None = None
 
     def __str__(self):
-        words = [self.kind, str(self.dtype).removeprefix("torch."), *self.variant.values()]
-        return "-".join(map(str, words if self.real else ["stand-in", *words]))
+        variant = (f"{name}={value}".replace(" ", "") for name, value in self.variant.items())
+        words = [self.kind, str(self.dtype).removeprefix("torch."), *variant]
+        return "-".join(words if self.real else ["stand-in", *words])
 
     @contextmanager
     def active(self):
@@ -36,7 +38,9 @@ class Target:
         if not device_count(self.kind):
             pytest.skip(f"needs a real {self.kind} device")
         self.device = select_device(self.kind)
-        yield self
+        others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with nullcontext() if self.variant.get("cudnn", True) else sdpa_kernel(others):
+            yield self
 
     def randn(self, *shape):
         return torch.randn(shape).to(self.device, self.dtype)
@@ -57,12 +61,18 @@ def both(kind, dtype):
     return [Target(kind, dtype, real=False), Target(kind, dtype)]
 
 
-# One for each kernel. On CUDA, float16 takes flash unless there is a mask tensor.
+HOPPER = Target("cuda", torch.bfloat16, real=False, variant={"capability": (9, 0)})
+# A real Hopper takes cuDNN where it can, so this keeps the other two kernels under test there.
+WITHOUT_CUDNN = Target("cuda", torch.float16, variant={"cudnn": False})
+
+# One for each kernel. Without cuDNN, float16 takes flash unless there is a mask tensor.
 KERNELS = [
     Target("cpu", torch.float64),
     *both("npu", torch.float32),
     *both("cuda", torch.float16),
     *both("cuda", torch.float32),
+    Target("cuda", torch.float16, real=False, variant=HOPPER.variant),
+    WITHOUT_CUDNN,
 ]
 TARGETS = [
     *KERNELS,
@@ -71,6 +81,7 @@ TARGETS = [
     *both("npu", torch.bfloat16),
     *both("cuda", torch.bfloat16),
     Target("cuda", torch.float16, real=False, variant={"flash": "FA3"}),
+    HOPPER,
 ]
 
 

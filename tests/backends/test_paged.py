@@ -1,22 +1,26 @@
 import random
+import warnings
 
 import pytest
 import torch
 
 from mindspeed_mm.backends import (
     AttentionMask,
+    FallbackWarning,
     PagedCache,
     PagedPlan,
     paged,
     paged_attention,
     preferred_block_size,
 )
-from tests.backends.targets import TARGETS, Target, both, on
+from tests.backends.targets import HOPPER, TARGETS, Target, both, on
 from tests.reference import attention_written_out
 
 CPU = Target("cpu", torch.float32)
 OLD_CUDA = Target("cuda", torch.float16, real=False, variant={"block_tables": False})
 FA4 = Target("cuda", torch.float16, real=False, variant={"flash": "FA4"})
+
+pytestmark = pytest.mark.filterwarnings("ignore:Every step of generation copies")
 
 
 def generate(target, lengths, block_size, before=None, head_dim=8, shuffled=True, chunk=40):
@@ -70,6 +74,49 @@ def test_devices_read_the_preferred_blocks_in_place(target, before):
     if not target.real:
         in_place = target not in (OLD_CUDA, FA4)
         assert {call.block_table is not None for call in target.calls} == {in_place}
+
+
+@on([*both("cuda", torch.float16), HOPPER, OLD_CUDA])
+@pytest.mark.parametrize("before", [None, 100, 1000])
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_a_batch_decodes_long_sequences(target, kv_heads, before):
+    """Few queries and many keys are where FlashAttention 2 splits the keys."""
+    lengths, tables = [300, 520, 7], [[4, 0], [1, 5, 3], [2]]
+    cache = PagedCache(6, 256, kv_heads, 64, dtype=target.dtype, device=target.device)
+    cache.keys.normal_(), cache.values.normal_()
+    plan = PagedPlan([1] * 3, lengths, tables, block_size=256, device=target.device)
+    q, k, v = (target.randn(3, heads, 64) for heads in (4, kv_heads, kv_heads))
+    out = paged_attention(q, k, v, cache, plan, before=before)
+    mask = AttentionMask(before=before, after=0)
+    for row, (length, table) in enumerate(zip(lengths, tables, strict=True)):
+        stored = (x[table].flatten(0, 1)[:length, None] for x in (cache.keys, cache.values))
+        target.assert_close(
+            out[row], attention_written_out(q[row][None, None], *stored, mask)[0, 0]
+        )
+    if not target.real:
+        (call,) = target.calls
+        assert call.op == "_flash_attention_forward"
+        if target is not OLD_CUDA:  # it stays free to split where that is right
+            assert (call.num_splits is None) == (kv_heads == 2 and before != 100)
+
+
+@pytest.mark.parametrize(
+    ("target", "block_size", "reason"),
+    [
+        (HOPPER, 256, None),
+        (HOPPER, 16, "blocks hold 16 tokens. Use a multiple of 256"),
+        (OLD_CUDA, 256, "came with torch 2.13"),
+        (FA4, 256, "FA4"),
+        (Target("cuda", torch.float32, real=False), 256, "torch.float32 heads of 8"),
+    ],
+    indirect=["target"],
+)
+def test_a_gpu_that_copies_the_cache_says_so_once(target, block_size, reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        generate(target, [5], block_size, chunk=1)
+    assert [reason in str(warning.message) for warning in caught] == ([True] if reason else [])
+    assert all(warning.filename == __file__ for warning in caught)
 
 
 def test_a_rank_without_heads_and_a_step_without_tokens():

@@ -23,7 +23,8 @@ def stand_in(device_type, **variant):
 
     Args:
         variant: for "npu", `version` ("2.9" or "2.13"); for "cuda", `flash` ("FA2", "FA3" or
-            "FA4"), `capability` and `block_tables`.
+            "FA4"), `capability`, `block_tables` and `cudnn` (a version, such as 91900). The
+            default is an A100, and `capability=(9, 0)` an H100 with a current cuDNN.
     """
     calls = []
     with ExitStack() as stack:

@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import torch
 
+HALF = (torch.float16, torch.bfloat16)
+
 
 class Call(SimpleNamespace):
     """One call: `op` is the operator's name, and every argument of its schema is an attribute."""
@@ -12,6 +14,19 @@ class Call(SimpleNamespace):
 def require(condition, message):
     if not condition:
         raise RuntimeError(f"The operator refuses this call: {message}.")
+
+
+def check_aligned(*tensors):
+    for x in tensors:
+        steps = [step for step, size in zip(x.stride()[:-1], x.shape, strict=False) if size > 1]
+        require(x.numel() > 0, "an axis is empty")
+        require(x.stride(-1) == 1 or x.shape[-1] == 1, "the last axis must be contiguous")
+        aligned = all(n * x.element_size() % 16 == 0 for n in (*steps, x.storage_offset()))
+        require(aligned, "rows must start on 16-byte boundaries")
+
+
+def scale_of(call):
+    return call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
 
 
 def open_library(stack, namespace, kind):

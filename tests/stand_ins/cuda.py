@@ -9,22 +9,26 @@ import torch.nn.functional as F
 
 from mindspeed_mm.backends import cuda
 
+from . import cuda_cudnn
 from .common import (
+    HALF,
     Block,
     band,
+    check_aligned,
     draw_seed,
     open_library,
     pack,
     paged_sequences,
     register,
     require,
+    scale_of,
     sequences,
 )
 
-HALF = (torch.float16, torch.bfloat16)
+MULTIPROCESSORS = 108  # of an A100
 
 
-def install(stack, calls, flash="FA2", capability=(8, 0), block_tables=True):
+def install(stack, calls, flash="FA2", capability=(8, 0), block_tables=True, cudnn=92801):
     library = open_library(stack, "aten", "IMPL")
     for name, function in {
         "_flash_attention_forward": partial(flash_forward, flash),
@@ -33,6 +37,7 @@ def install(stack, calls, flash="FA2", capability=(8, 0), block_tables=True):
         "_scaled_dot_product_efficient_attention_backward": efficient_backward,
     }.items():
         register(library, name, function, "CPU", calls)
+    cuda_cudnn.install(stack, library, calls, capability, cudnn)
     active = None if flash == "FA2" else flash
     for change in (
         patch("torch.nn.attention.current_flash_attention_impl", lambda: active, create=True),
@@ -41,19 +46,6 @@ def install(stack, calls, flash="FA2", capability=(8, 0), block_tables=True):
         stack.enter_context(change)
     if not block_tables:
         stack.enter_context(patch.object(cuda, "_has_block_tables", lambda: False))
-
-
-def check_aligned(*tensors):
-    for x in tensors:
-        steps = [step for step, size in zip(x.stride()[:-1], x.shape, strict=False) if size > 1]
-        require(x.numel() > 0, "an axis is empty")
-        require(x.stride(-1) == 1 or x.shape[-1] == 1, "the last axis must be contiguous")
-        aligned = all(n * x.element_size() % 16 == 0 for n in (*steps, x.storage_offset()))
-        require(aligned, "rows must start on 16-byte boundaries")
-
-
-def scale_of(call):
-    return call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
 
 
 def flash_hidden(version, call, sq, sk):
@@ -107,11 +99,29 @@ def flash_keys(version, call, x):
     require(version != "FA4", "FA4 reads pages only on some chips")
     require(version != "FA2" or x.shape[1] % 256 == 0, "pages hold a multiple of 256 tokens")
     require((call.cum_seq_k is None) == (version == "FA3"), "only FA2 takes key offsets with pages")
-    unsplit = version != "FA2" or call.max_q == 1 or call.num_splits == 1
-    require(unsplit, "FA2's split over keys assumes equally long queries")
     require(call.seqused_k.dtype == torch.int32, "seqused_k must be int32")
     require(call.seqused_k.max() <= call.max_k, "max_k is too small")
     return paged_sequences(x, call.block_table, call.seqused_k.tolist())
+
+
+def misplaces_rows(call):
+    """Say whether FlashAttention 2 splits the keys of packed sequences that it has not folded.
+
+    The kernel that combines the splits finds a sequence's rows by a batch stride, which is zero
+    for packed sequences. Only folding grouped heads into the queries makes the batch dense.
+    """
+    if getattr(call, "block_table", None) is None:
+        return False
+    (_, heads, head_dim), sides = call.query.shape, (call.window_size_left, call.window_size_right)
+    unbounded = all(side is None or side < 0 for side in sides)  # one query drops `is_causal`
+    if call.max_q == 1 and heads > call.key.shape[2] and unbounded:
+        return False
+    if call.num_splits:
+        return call.num_splits > 1
+    # Left to itself, it splits where there are several tiles of keys and the chip is not full.
+    key_tile = 256 if head_dim <= 64 else 128 if head_dim <= 128 else 64
+    query_tiles = len(call.block_table) * heads * -(-call.max_q // 64)
+    return call.max_k > key_tile and query_tiles < 0.8 * 2 * MULTIPROCESSORS
 
 
 def flash_forward(version, call):
@@ -121,6 +131,11 @@ def flash_forward(version, call):
     out, lse = join(outs), (join(maxima) + join(sums).log()).mT  # [B, N, S], or [N, T]
     blind = lse.isnan()
     out = torch.empty_like(call.query).copy_(out.masked_fill(blind.mT[..., None], 0))
+    if version == "FA2" and misplaces_rows(call):
+        parts = out.clone().tensor_split(call.cum_seq_q[1:-1].tolist())
+        out.fill_(torch.nan)
+        for part in parts:
+            out[: len(part)] = part
     lse = lse.masked_fill(blind, torch.inf if version == "FA2" else -torch.inf).contiguous()
     state = torch.tensor([seed, 0], dtype=torch.uint64)
     return out, lse, state, torch.zeros((), dtype=torch.uint64), out.new_empty(0)

@@ -1,0 +1,41 @@
+"""CUDA's attention kernels load 16 bytes at a time, from rows that start on such a boundary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernel import additive, clamp_finite
+from ..tracing import strides_are_hidden
+
+ALIGNMENT = 8  # elements
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Pad the last axis with zeros, or copy, until every row starts on a 16-byte boundary."""
+    if padding := -x.shape[-1] % ALIGNMENT:
+        return F.pad(x, (0, padding)).contiguous()
+    if strides_are_hidden():
+        return x.contiguous()
+    offset = 0 if torch.compiler.is_compiling() else x.storage_offset()
+    if x.stride(-1) == 1 and all(step % ALIGNMENT == 0 for step in (offset, *x.stride()[:-1])):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def unpadded(x: Tensor, head_dim: int) -> Tensor:
+    return x if x.shape[-1] == head_dim else x[..., :head_dim]
+
+
+def aligned_bias(tensor: Tensor | None, q: Tensor) -> Tensor | None:
+    """Return the mask as a [B, N, Sq, Sk] view with aligned rows; broadcast axes stay unstored."""
+    if tensor is None:
+        return None
+    if tensor.dtype != torch.bool:
+        # The kernel multiplies by log2(e), which would turn the customary finfo.min into -inf.
+        tensor = clamp_finite(tensor, torch.finfo(torch.float32).max / 2)
+    sq, batch, heads, _ = q.shape
+    sk = tensor.shape[3]
+    # Padding even an aligned length spares torch.compile a guard on it.
+    rows = (sk // ALIGNMENT + 1) * ALIGNMENT
+    padded = F.pad(additive(tensor, q.dtype), (0, rows - sk)).contiguous()
+    return padded[..., :sk].expand(batch, heads, sq, sk)
