@@ -1,4 +1,4 @@
-"""The CPU's forms for the few tokens of a decoding step, against float64."""
+"""Decoding against float64: the CPU's forms for a step's few tokens, and the engine on a GPU."""
 
 import pytest
 import torch
@@ -8,7 +8,10 @@ from torch.testing import assert_close
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends import cpu_pages, products
+from mindspeed_mm.models import from_transformers
+from tests.backends.targets import both, on
 from tests.backends.test_paged import CPU, generate
+from tests.inference.helpers import PROMPTS, byte_tokenizer, complete, engine_for, tiny_model
 
 x86 = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 CPU")
 
@@ -66,3 +69,19 @@ def test_the_norm_of_one_token():
 def test_attention_in_place(monkeypatch, lengths, shuffled, before):
     monkeypatch.setattr(cpu_pages, "_FEWEST_SPARSE_TOKENS", 0)
     generate(CPU, lengths, block_size=4, before=before, shuffled=shuffled, chunk=1)
+
+
+@on(both("cuda", torch.float16))
+@pytest.mark.filterwarnings("ignore:Every step of generation copies")
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_the_engine_decodes_a_batch_of_long_prompts(target, kv_heads):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": kv_heads, "head_dim": 16}
+    model = tiny_model(**heads, max_position_embeddings=512, initializer_range=0.1).half().double()
+    prompts = [PROMPTS[3] * 15, PROMPTS[0], PROMPTS[2] * 2]  # the first takes two blocks
+    ours = from_transformers(model, target.dtype, device=target.device)
+    engine = engine_for(ours, block_size=None, num_blocks=8)
+    results = complete(engine, prompts, max_new_tokens=4, output_logits=True)
+    for prompt, result in zip(prompts, results, strict=True):
+        ids = byte_tokenizer().encode(prompt) + result.token_ids[:-1]
+        expected = model(torch.tensor([ids])).logits[0, -len(result.token_ids) :]
+        target.assert_close(result.logits, expected)
