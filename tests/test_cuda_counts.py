@@ -74,5 +74,6 @@ def test_collectives_by_kind(sizes):
         )
         assert functional.all_gather_into_tensor(x, 2, group.name).shape == (8, 8)
     exchange = "all_to_all_v" if sizes else "all_to_all"
-    assert counts.collectives == dict(send=1, receive=1, all_reduce=1, all_gather=1) | {exchange: 2}
+    once = dict.fromkeys(("send", "receive", "all_reduce", "all_gather"), 1)
+    assert counts.collectives == once | {exchange: 2}
     assert counts.launches == 0
