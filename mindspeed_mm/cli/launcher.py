@@ -1,4 +1,4 @@
-"""Run a program on local ranks, or on those that torchrun has started."""
+"""Run a program on local ranks, or on those that torchrun or srun has started."""
 
 import contextlib
 import inspect
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from mindspeed_mm.parallel.slurm import adopt_slurm_task
 from mindspeed_mm.testing._failure import (
     Failure,
     RankError,
@@ -38,6 +39,7 @@ _EXIT_GRACE = 10.0
 
 def launched_world_size() -> int | None:
     """Return the size of the job that this process is a rank of, or None outside of any."""
+    adopt_slurm_task()
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
@@ -53,7 +55,7 @@ def launch(
     """Call `function(*args)` on `world_size` local ranks, and return the result of rank 0.
 
     The ranks find torchrun's variables, pointing at loopback, and no process group yet. With one
-    rank the call is made in this process. So it is under torchrun, whose size then holds.
+    rank the call is made in this process. So it is under torchrun or srun, whose size then holds.
 
     The first exception on any rank is raised here, a few seconds later and with no rank left.
     SIGTERM and SIGINT are passed on to every rank. A second signal kills them.
@@ -65,7 +67,7 @@ def launch(
     """
     if world_size < 1:
         raise ValueError(f"There must be at least one rank, got world_size={world_size}.")
-    if world_size == 1 or launched_world_size() is not None:
+    if launched_world_size() is not None or world_size == 1:
         return _call_here(function, args)
     store = host_store()  # as torchrun's agent does
     with _caught_signals() as signals:

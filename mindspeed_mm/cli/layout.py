@@ -48,7 +48,7 @@ def add_layout_arguments(parser: ArgumentParser, *, tp: int = 1, cp: int = 1) ->
     shared = "ranks that share each {} (default: %(default)s)"
     add("--tp", "--tensor-model-parallel-size", **size, default=tp, help=shared.format("weight"))
     add("--cp", "--context-parallel-size", **size, default=cp, help=shared.format("sequence"))
-    add("--dp", **size, help="replicas (default: 1; under torchrun, as many as fit)")
+    add("--dp", **size, help="replicas (default: 1; under torchrun or srun, as many as fit)")
     add(
         "--context-parallel-algo",
         choices=ALGORITHMS,

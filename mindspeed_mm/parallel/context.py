@@ -28,6 +28,7 @@ from .overlapped_gradients import sending_early
 from .partition import Partition
 from .rendezvous import start_process_group
 from .settings import DEFAULT_TIMEOUT, Schedule, Settings, as_timeout
+from .slurm import adopt_slurm_task
 from .tokens import TokenAxes, TokenLayout
 from .topology import ALONE, Groups, connect, grid_of
 
@@ -72,6 +73,7 @@ class ParallelContext:
         """
         grid = grid_of(mesh)
         pp, _, cp, tp = grid.shape
+        adopt_slurm_task()
         context = cls(Settings(tp, cp, pp, **settings), backends.select_device(mesh.device_type))
         context._connect(grid, None, as_timeout(timeout))
         return context
@@ -366,8 +368,8 @@ def initialize_model_parallel(
 ) -> ParallelContext:
     """Select this rank's device, make the groups of a layout, and make its context current.
 
-    It borrows a running process group, or starts one under torchrun. Ranks left over are data
-    parallel: rank = t + tp * (c + cp * (d + dp * p)).
+    It borrows a running process group, or starts one under torchrun or srun. Ranks left over are
+    data parallel: rank = t + tp * (c + cp * (d + dp * p)).
 
     Args:
         tensor_model_parallel_size: how many ranks share each weight.
@@ -398,6 +400,7 @@ def initialize_model_parallel(
         require_reduced_gradients=require_reduced_gradients,
         schedule=schedule or Schedule(),
     )
+    adopt_slurm_task()
     context = ParallelContext(settings, backends.select_device(device))
     timeout = as_timeout(timeout)
     if not dist.is_initialized():
