@@ -88,14 +88,16 @@ def test_collectives_and_their_overlap_on_eight_ranks():
             work.wait()
             x @ x
             dist.all_reduce(torch.ones(1), group=parallel.groups.replica_host.process_group)
-        return counts
+        with counting() as first_use:
+            dist.all_reduce(x, group=parallel.groups.stage.process_group)
+        return counts, first_use
 
-    for counts in run_dry(program, tp=2, cp=4):
+    for counts, first_use in run_dry(program, tp=2, cp=4):
         assert counts.collectives == ["HcclAlltoAll", "HcclAlltoAllV", "HcclAllReduce"]
         assert {call.bytes for call in counts.calls if call.kind == "collective"} == {64 * 64 * 4}
         assert counts.overlapped_collectives == ["HcclAlltoAllV"]
         assert counts.host_messages == ["allreduce"]
-        assert len(counts.communicators) == 2
+        assert [len(each.communicators) for each in (counts, first_use)] == [0, 1]
 
 
 def test_device_memory_is_counted_and_costs_no_real_memory():

@@ -1,4 +1,4 @@
-"""The variables are those that SLURM's manuals list for srun and sbatch. SLURM itself never runs."""
+"""These tests set the variables of srun and sbatch themselves. SLURM never runs."""
 
 import os
 import socket

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.parallel import buckets, get_parallel_context, initialize_model_parallel
 from mindspeed_mm.testing import run_ranks
+from tests.dry_run import counting, open_communicators, run_dry
 from tests.training.helpers import WIDTH, Block, alone, assert_same, build, loss_of, wrap
 
 F64 = {"params_dtype": torch.float64}
@@ -185,3 +186,18 @@ def test_only_communicators_that_will_be_used_are_formed_and_none_in_backward(
         assert len(formed) == count
 
     run_ranks(check, world_size=4)
+
+
+def test_on_hccl_a_training_step_forms_no_communicator_in_backward():
+    def step(parallel):
+        model, formed = build(parallel, depth=1).to(parallel.device), [open_communicators()]
+        x = torch.ones(8, 1, 5, device=parallel.device)
+        loss = model(x).sum()
+        loss.register_hook(lambda _: formed.append(open_communicators()))
+        with counting() as counts, parallel.reducing_gradients(model):
+            loss.backward()
+            formed.append(open_communicators())
+        return formed, counts.fallbacks
+
+    # The world's, TP's and CP's; then two for the gradients.
+    assert run_dry(step, tp=2, cp=2) == [([3, 5, 5], [])] * 4
