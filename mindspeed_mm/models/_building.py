@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from mindspeed_mm.checkpoint._weights import load_weights
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.random._deferred import DeferredDraws, deferring
 
 from ._keys import file_keys, matches
 
@@ -37,14 +38,16 @@ def build_fresh(
     device: Device,
     parallel: ParallelContext,
 ) -> PretrainedModel:
-    """Build a model with initial weights."""
+    """Build a model with initial weights. The host holds its matrices one piece at a time."""
     target = parallel.device if device is None else torch.device(device)
     dtype = _checked(dtype or parallel.params_dtype)
     # Values are drawn on the CPU, so that a seed means the same weights on every kind of device.
     holds_nothing = target.type == "meta" or active_fake_mode()
-    with parallel.as_current(), torch.device(target if holds_nothing else "cpu"):
+    draws = DeferredDraws()
+    with parallel.as_current(), torch.device(target if holds_nothing else "cpu"), deferring(draws):
         model = cls(config, parallel=parallel)
-    _place(model, dtype, target, lambda old, dtype: old.detach().to(target, dtype))
+    _place(model, dtype, target, lambda old, dtype: draws.moved(old, target, dtype))
+    draws.draw_the_rest()  # of layers that the model uses without registering them
     return model
 
 
