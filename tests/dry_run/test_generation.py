@@ -1,0 +1,75 @@
+"""What a decoding step asks of an NPU and of the other hosts."""
+
+import torch
+
+from mindspeed_mm.inference import InferenceConfig, InferenceEngine
+from mindspeed_mm.models import from_config
+from tests.dry_run import counting, run_dry
+
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 64,
+    "vocab_size": 100,
+    "eos_token_id": 5,
+}
+
+
+class Letters:
+    """A tokenizer that spares the ranks the import of transformers."""
+
+    eos_token_id = None
+
+    def decode(self, tokens, **options):
+        return "a" * len(tokens)
+
+    def get_vocab(self):
+        return {"a": 0}
+
+
+def count_step(configs):
+    model = from_config(LLAMA, torch.bfloat16).eval()
+    engine = InferenceEngine(model, Letters(), InferenceConfig(num_blocks=64))
+    prompts = [[1, 2, 3 + i] for i in range(len(configs))]
+    engine.add_request(prompts_token_ids=prompts, generation_config=configs)
+    engine.advance()
+    with counting() as counts:
+        assert len(engine.advance()) == len(configs)
+    return counts
+
+
+def every_setting(i):
+    return {
+        "do_sample": True,
+        "seed": i,
+        "temperature": 0.5 + i / 100,
+        "top_k": i,
+        "top_p": 1 - i / 100,
+        "min_p": i / 1000,
+        "repetition_penalty": 1 + i / 100,
+        "presence_penalty": i / 100,
+        "no_repeat_ngram_size": i % 3,
+        "sequence_bias": [[[i], 1.0]],
+        "output_logits": i % 2 == 0,
+        "output_scores": i % 3 == 0,
+    }
+
+
+def test_sampling_adds_a_kernel_a_request_and_no_wait():
+    def program(parallel):
+        batches = [{}], [{"do_sample": True}] * 2, [every_setting(i) for i in range(48)]
+        return [count_step(configs) for configs in batches]
+
+    [(greedy, two, many)] = run_dry(program)
+    assert len(many.kernels) <= len(two.kernels) + 48
+    assert len(many.device_waits) == len(two.device_waits) == len(greedy.device_waits) <= 4
+    assert many.fallbacks == []
+
+
+def test_tensor_parallel_hosts_exchange_one_message_a_step():
+    for counts in run_dry(lambda parallel: count_step([every_setting(1)]), tp=2):
+        assert len(counts.host_messages) == 1
+        assert counts.collectives.count("HcclBroadcast") == 1
