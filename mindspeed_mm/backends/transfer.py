@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 
 def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -14,7 +15,7 @@ def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]
         joined = torch.cat([tensor.flatten() for tensor in alike])
-        if device.type != "meta":
+        if device.type != "meta" and not is_fake(joined):
             # A copy from pageable memory waits for the device's queue, even with `non_blocking`.
             joined = joined.pin_memory()
         moved[dtype] = iter(joined.to(device, non_blocking=True).split([x.numel() for x in alike]))

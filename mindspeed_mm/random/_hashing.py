@@ -2,7 +2,8 @@
 
 Each token and each feature gets two well-mixed words. An element's bits then cost two products
 and an exclusive or, so time and memory follow this rank's share of the tensor. Only integer
-sums, products, shifts and bitwise operations are used, which give the same bits on any device.
+sums, products and bitwise operations are used, which give the same bits on any device. Shifts are
+not, because an NPU runs them on its slow AI CPU.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.context import describe_tokens
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
@@ -24,6 +26,8 @@ _A, _B, _C, _D = (
     n - 2**64
     for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xFF51AFD7ED558CCD)
 )
+# The host hashes this many tokens and features in milliseconds, and saves the device 35 launches.
+_MOST_HOST_WORDS = 2**19
 
 
 class Cut(NamedTuple):
@@ -41,12 +45,13 @@ def random_bits(x: Tensor, cut: Cut, partition: Partition | None) -> Tensor:
     tokens = _locate(x, cut, partition)
     sequence_dim, batch_dim = _dims(x, cut)
     parallel = cut.parallel
+    home = _home_of_words(x, {sequence_dim, batch_dim})
     # A tensor, so that the draw is part of a compiled graph. Recomputation replays it.
     seed = torch.randint(2**62, (), device="cpu") + parallel.pp_rank * 2**40
 
     def indices(dim: int, start: int) -> Tensor:
         shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
-        return torch.arange(start, start + x.shape[dim], device=x.device).view(shape)
+        return torch.arange(start, start + x.shape[dim], device=home).view(shape)
 
     if batch_dim == sequence_dim:
         rows = indices(sequence_dim, parallel.dp_rank * tokens.length + tokens.span.start) + seed
@@ -54,7 +59,7 @@ def random_bits(x: Tensor, cut: Cut, partition: Partition | None) -> Tensor:
         samples = indices(batch_dim, parallel.dp_rank * x.shape[batch_dim]) + seed
         rows = samples * _A + indices(sequence_dim, tokens.span.start)
 
-    columns = torch.zeros([1] * x.dim(), dtype=torch.int64, device=x.device)
+    columns = torch.zeros([1] * x.dim(), dtype=torch.int64, device=home)
     for dim in range(x.dim()):
         if dim not in (sequence_dim, batch_dim):
             start, size = _feature_range(x, dim, cut)
@@ -62,15 +67,31 @@ def random_bits(x: Tensor, cut: Cut, partition: Partition | None) -> Tensor:
 
     row_factor, row_mask = _words(rows)
     first, second = _words(columns + ~seed)
-    return ((row_factor | 1) * (first | 1)).bitwise_xor_(row_mask).mul_(second | 1)
+    words = [row_factor | 1, first | 1, row_mask, second | 1]
+    row_factor, first, row_mask, second = to_device(words, x.device)
+    return (row_factor * first).bitwise_xor_(row_mask).mul_(second)
+
+
+def _home_of_words(x: Tensor, token_dims: set[int]) -> torch.device:
+    """Return where to hash tokens and features. A compiler fuses that work on the device."""
+    if torch.compiler.is_compiling():
+        return x.device
+    tokens = math.prod(x.shape[dim] for dim in token_dims)
+    features = math.prod(size for dim, size in enumerate(x.shape) if dim not in token_dims)
+    return torch.device("cpu") if tokens + features <= _MOST_HOST_WORDS else x.device
 
 
 def _words(counter: Tensor) -> tuple[Tensor, Tensor]:
     """Hash int64 to two int32. Products wrap round."""
     mixed = counter * _B
-    mixed = (mixed ^ (mixed >> 32)) * _C
-    mixed = mixed ^ (mixed >> 29)
-    return ((mixed * _D) >> 32).to(torch.int32), ((mixed * _A) >> 32).to(torch.int32)
+    mixed = (mixed ^ high_half(mixed)) * _C
+    mixed = mixed ^ (high_half(mixed).long() * 8 | high_half(mixed * 8) & 7)  # mixed >> 29
+    return high_half(mixed * _D), high_half(mixed * _A)
+
+
+def high_half(x: Tensor) -> Tensor:
+    """Return `x >> 32` of a contiguous int64 tensor, as a view in int32."""
+    return x.view(-1, 1).view(torch.int32).select(1, 1).view(x.shape)
 
 
 def _dims(x: Tensor, cut: Cut) -> tuple[int, int]:
@@ -126,7 +147,7 @@ def _locate(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayout:
 def to_uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:
     """Map int32 to the open interval from -1 to 1, in 2**24 steps that float32 holds exactly."""
     wide = torch.float64 if dtype == torch.float64 else torch.float32
-    return (bits >> 8).to(wide).add_(0.5).mul_(2.0**-23)
+    return (bits & -256).to(wide).add_(128).mul_(2.0**-31)
 
 
 def to_normal(bits: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ from mindspeed_mm.parallel.context import Over
 from mindspeed_mm.parallel.tokens import TokenAxes
 from mindspeed_mm.parallel.topology import ALONE
 
-from ._hashing import Cut, random_bits, to_normal
+from ._hashing import Cut, high_half, random_bits, to_normal
 
 _WHOLE = TokenAxes(ALONE, ALONE)
 
@@ -51,7 +51,7 @@ def rand_per_sample(
     """Return a uniform number from [0, 1) for each of this replica's `batch_size` samples."""
     if not dtype.is_floating_point:
         raise ValueError(f"dtype={dtype} must be a floating type. See randint_per_sample.")
-    values = (_sample_bits(batch_size, parallel) >> 8).float().mul_(2.0**-24)
+    values = (_sample_bits(batch_size, parallel) & -256).float().add_(2.0**31).mul_(2.0**-32)
     return values.to(dtype).clamp_(max=1 - torch.finfo(dtype).eps / 2)
 
 
@@ -61,12 +61,12 @@ def randint_per_sample(
     """Return an integer from 0 to `high` - 1 for each of this replica's `batch_size` samples."""
     if not 1 <= high <= 2**24:
         raise ValueError(f"high={high} must be from 1 to 2**24.")
-    return (_sample_bits(batch_size, parallel) * high) >> 32
+    return high_half((_sample_bits(batch_size, parallel).long() + 2**31) * high).long()
 
 
 def _sample_bits(batch_size: int, parallel: ParallelContext | None) -> Tensor:
-    """Return integers from 0 to 2**32 - 1 on the context's device, without communication."""
+    """Return uniform int32 on the context's device, without communication."""
     parallel = get_parallel_context() if parallel is None else parallel
     parallel.check_usable()
     samples = torch.empty(batch_size, device=parallel.device)
-    return random_bits(samples, Cut(parallel, _WHOLE, 0), Partition((batch_size,))).long() + 2**31
+    return random_bits(samples, Cut(parallel, _WHOLE, 0), Partition((batch_size,)))
