@@ -4,6 +4,7 @@ A tensor on an NPU means that torch_npu is loaded, so the operators are reached 
 `torch.ops.npu`, which torch.compile can trace.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ PAGE_SIZE = 128
 _DTYPES = (*HALF_DTYPES, torch.float32)
 _MAX_HEADS = 256
 _MAX_HEAD_DIM = 768
+_MAX_PAGED_SEQUENCES = 4096
+_MAX_DECODED_KEYS = 262_144
 _STATISTIC_LANES = 8
 _UNBOUNDED = 2**31 - 1
 _FULL_MASK, _CAUSAL, _BAND = 1, 3, 4  # values of sparse_mode; the last two align bottom-right
@@ -239,20 +242,54 @@ def attend_to_pages(
         or heads > min(64 * kv_heads, _MAX_HEADS)
     ):
         return None
-    return torch.ops.npu.npu_fused_infer_attention_score(
-        q.contiguous(),
-        cache.keys.flatten(2),
-        cache.values.flatten(2),
-        input_layout="TND",
-        actual_seq_lengths=plan.query_bounds[1:],  # cumulative, unlike those of paged keys
-        actual_seq_lengths_kv=plan.lengths,
-        block_table=plan.block_table,
-        block_size=cache.block_size,
-        num_heads=heads,
-        num_key_value_heads=kv_heads,
-        scale=scale,
-        **_band_arguments(q, before, 0, "tokens"),
-    )[0]
+    key = "npu calls", cache.num_blocks
+    if key not in plan.prepared:
+        plan.prepared[key] = _paged_calls(plan, cache.num_blocks)
+    if (calls := plan.prepared[key]) is None:
+        return None
+    outs = [
+        torch.ops.npu.npu_fused_infer_attention_score(
+            q[tokens].contiguous(),
+            cache.keys.flatten(2),
+            cache.values.flatten(2),
+            input_layout="TND",
+            block_size=cache.block_size,
+            num_heads=heads,
+            num_key_value_heads=kv_heads,
+            scale=scale,
+            **sequences,
+            **_band_arguments(q, before, 0, "tokens"),
+        )[0]
+        for tokens, sequences in calls
+    ]
+    return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+
+def _paged_calls(plan: PagedPlan, num_blocks: int) -> list[tuple[slice, dict[str, Any]]] | None:
+    """Return the tokens of each call and the keywords for its sequences, if all fit into calls.
+
+    The operator counts a block once for each sequence that reads it, and wants a cache of at
+    least that many. Sequences that share a prefix can exceed it.
+    """
+    starts, blocks = [0], 0
+    for index, (new, length) in enumerate(zip(plan.new_tokens, plan.lengths, strict=True)):
+        needed = -(-length // plan.block_size)
+        if needed > num_blocks or (new == 1 and length > _MAX_DECODED_KEYS):
+            return None
+        if blocks + needed > num_blocks or index - starts[-1] == _MAX_PAGED_SEQUENCES:
+            starts.append(index)
+            blocks = 0
+        blocks += needed
+    calls = []
+    for start, stop in pairwise([*starts, len(plan.lengths)]):
+        first, *ends = plan.query_bounds[start : stop + 1]
+        sequences = {
+            "actual_seq_lengths": [end - first for end in ends],  # cumulative, unlike the next
+            "actual_seq_lengths_kv": plan.lengths[start:stop],
+            "block_table": plan.block_table[start:stop],
+        }
+        calls.append((slice(first, ends[-1]), sequences))
+    return calls
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:

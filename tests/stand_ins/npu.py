@@ -10,6 +10,7 @@ from .npu_others import DTYPES, check_compressed
 from .npu_schemas import SCHEMAS
 
 LANES = 8
+MOST_TOKENS = 2**20
 
 
 def install(stack, calls, version="2.9"):
@@ -45,6 +46,9 @@ def from_bnsd(x, call):
 
 def bounds_of(ends, tokens):
     require(ends is not None, "TND needs the sequences' lengths")
+    if isinstance(ends, torch.Tensor):
+        require(ends.dim() == 1 and ends.dtype == torch.int64, "lengths are an int64 vector")
+    require(tokens <= MOST_TOKENS, "at most 1M packed tokens")
     bounds = [0, *(ends.tolist() if isinstance(ends, torch.Tensor) else ends)]
     require(len(bounds) <= 1025, "at most 1024 sequences")
     require(bounds[-1] == tokens, "lengths are cumulative and cover all tokens")
@@ -54,6 +58,8 @@ def bounds_of(ends, tokens):
 
 def cut(x, call, ends):
     if call.input_layout == "TND":
+        require(x.dim() == 3, "TND has 3 axes")
+        require(call.softmax_layout in ("", "TND"), "softmax_layout is empty or TND")
         return sequences(x, bounds_of(ends, len(x)))
     require(ends is None and not call.softmax_layout, "only TND takes lengths or softmax_layout")
     return [to_bnsd(x, call)]
@@ -65,6 +71,7 @@ def join(parts, call):
 
 def hidden_of(call, batch, sq, sk):
     mask, mode = call.atten_mask, call.sparse_mode
+    require(0 <= mode <= (8 if call.input_layout == "TND" else 6), f"sparse_mode is {mode}")
     if mask is None:  # whatever the mode says
         return None
     require(mask.dtype in (torch.bool, torch.uint8), "atten_mask is bool or uint8")
@@ -72,6 +79,9 @@ def hidden_of(call, batch, sq, sk):
         require(call.input_layout != "TND", "TND takes no mask for each sample")
         shapes = [(), (1, 1), (batch, 1), (batch, call.head_num)]
         require(mask.shape in [(*s, sq, sk) for s in shapes], f"atten_mask is {list(mask.shape)}")
+        if mode == 0:  # it skips what is outside a band from the top left, whatever the mask says
+            outside = band(sq, sk, call.pre_tockens + sk - sq, call.next_tockens + sq - sk)
+            require((mask.bool() | ~outside).all(), "the mask shows keys outside the band")
         return mask.bool()
     require(mode in (2, 3, 4), f"sparse_mode {mode} is not modelled")
     check_compressed(mask)
@@ -87,18 +97,27 @@ def blocks_of(call, scale, seed):
     require(q.numel() and k.numel(), "an axis is empty")
     require(0 < call.keep_prob <= 1, "keep_prob is in (0, 1]")
     require(call.padding_mask is None, "padding_mask is not supported")
+    require(call.prefix is None and call.sink is None, "prefix and sink are not modelled")
+    require(call.inner_precise in (0, 1, 2), "inner_precise is 0, 1 or 2")
     blocks = []
     keys, values = (cut(x, call, call.actual_seq_kvlen) for x in (k, v))
-    for query, key, value in zip(cut(q, call, call.actual_seq_qlen), keys, values, strict=True):
+    queries = cut(q, call, call.actual_seq_qlen)
+    require(len(queries) == len(keys), "the two lists of lengths are equally long")
+    for query, key, value in zip(queries, keys, values, strict=True):
         (batch, heads, sq, head_dim), sk = query.shape, key.shape[2]
         require(heads == call.head_num <= 256, f"head_num={call.head_num} for {heads} heads")
         require(head_dim == key.shape[3] <= 768, "heads are equally wide, up to 768")
+        require(batch == len(key) <= 2 * MOST_TOKENS, "batch sizes are equal, up to 2M")
+        require(max(sq, sk) <= MOST_TOKENS, "a sequence has at most 1M tokens")
+        hidden = hidden_of(call, batch, sq, sk)
+        if call.input_layout == "TND" and hidden is not None:
+            require(not hidden.all(-1).any(), "in TND every row must see a key")
         if pse is not None:
             shapes = (batch, heads, sq, sk), (1, heads, sq, sk), (batch, heads, 1, sk)
             require(pse.shape in shapes and call.input_layout != "TND", f"pse is {list(pse.shape)}")
             require(pse.dtype == q.dtype and pse.isfinite().all(), "pse is finite, in q's dtype")
         options = {
-            "hidden": hidden_of(call, batch, sq, sk),
+            "hidden": hidden,
             "bias": None if pse is None else pse.double() * scale,
             "dropout": 1 - call.keep_prob,
             "seed": seed + len(blocks),
@@ -151,6 +170,7 @@ def forward(call):
 
 def backward(call):
     require(call.dy.dtype == call.attention_in.dtype == call.query.dtype, "dtypes differ")
+    require(call.dy.shape == call.attention_in.shape == call.query.shape, "shapes differ")
     require(call.keep_prob == 1 or getattr(call, "numels", 1), "dropout needs forward's numels")
     blocks = blocks_of(call, call.scale_value, int(call.seed) if call.keep_prob < 1 else 0)
     grads, outs = (cut(x, call, call.actual_seq_qlen) for x in (call.dy, call.attention_in))

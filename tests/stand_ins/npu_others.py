@@ -1,5 +1,7 @@
 """torch_npu's paged inference attention, RMS norm, rotation and SwiGLU on the CPU."""
 
+from itertools import pairwise
+
 import torch
 
 from .common import Block, band, pack, paged_sequences, register, require, sequences
@@ -15,8 +17,24 @@ def install(library, calls):
 
 def check_compressed(mask):
     require(mask.shape == (2048, 2048), "the compressed mask is 2048 x 2048")
-    corner = torch.ones(8, 8, dtype=torch.bool).triu(1)
-    require(torch.equal(mask[-8:, -8:].bool(), corner), "it is True above the diagonal")
+    require(mask.dtype in (torch.bool, torch.uint8), "atten_mask is bool or uint8")
+    some = torch.tensor([0, 1, 2, 1023, 1024, 2046, 2047])  # all of it would slow every test
+    above = some > some[:, None]
+    require(torch.equal(mask[some[:, None], some].bool(), above), "it is True above the diagonal")
+
+
+def check_paged_lengths(call):
+    ends, lengths = call.actual_seq_lengths, call.actual_seq_lengths_kv
+    require(ends and lengths and len(ends) == len(lengths), "TND needs both lists of lengths")
+    require(len(ends) <= 4096, "at most 4096 sequences")
+    new = [b - a for a, b in pairwise([0, *ends])]
+    require(min(new) >= 0 and ends[-1] == len(call.query), "query lengths are cumulative")
+    require(max(new) > 1 or max(lengths) <= 262_144, "decoding takes at most 262144 keys")
+    blocks = sum(-(-length // call.block_size) for length in lengths)
+    require(blocks <= len(call.key), f"the sequences have {blocks} blocks, more than the cache")
+    table = call.block_table
+    require(table.dim() == 2 and table.is_contiguous(), "block_table is a contiguous matrix")
+    require(0 <= table.min() <= table.max() < len(call.key), "a block id is outside the cache")
 
 
 def infer_attention(call):
@@ -31,7 +49,13 @@ def infer_attention(call):
     require(q.shape[1] == heads <= 64 * kv_heads, "num_heads is wrong, or the ratio above 64")
     require(call.block_size in (128, 256, 384, 512), "block_size is a multiple of 128, up to 512")
     require(call.key.shape[1:] == (call.block_size, kv_heads * q.shape[2]), "wrong cache shape")
-    require(call.actual_seq_lengths[-1] == len(q), "query lengths are cumulative")
+    require(call.key.shape == call.value.shape, "key and value differ in shape")
+    require(call.key.shape[2] <= 65535, "a token's keys have at most 65535 elements")
+    # The operator's page lists 128 and 192. Inference engines on newer CANNs also pass 64.
+    require(q.shape[2] in (64, 128, 192) and heads <= 256, "up to 256 heads of 64, 128 or 192")
+    require(all(x.is_contiguous() for x in (call.key, call.value)), "the cache is contiguous")
+    require(call.atten_mask is not None or call.sparse_mode == 0, "this sparse_mode needs a mask")
+    check_paged_lengths(call)
     keys, values = (
         paged_sequences(
             x.unflatten(2, (kv_heads, -1)), call.block_table, call.actual_seq_lengths_kv
@@ -48,7 +72,7 @@ def infer_attention(call):
             window = (sk, 0) if call.sparse_mode == 3 else (call.pre_tokens, call.next_tokens)
             hidden = band(sq, sk, *window)
         outs.append(Block(query, key, value, call.scale, hidden=hidden).forward()[0])
-    return pack(outs), torch.empty(0)
+    return pack(outs), torch.zeros(1)
 
 
 def rms_norm(call):
