@@ -12,6 +12,7 @@ from .devices import forked_generator
 from .dispatch import choose_kernel
 from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result, Scores
 from .mask import AttentionMask, check_fits
+from .padding import plan_padded
 from .tiling import Strip, only_tile, plan_strips, tiled_backward, tiled_forward
 from .tracing import profiler_range
 
@@ -133,12 +134,14 @@ def _prepare(
     # An empty rank chooses too, so that a forbidden fall raises on every rank.
     scores = Scores(mask, sq, sk, batch)
     case = Case(q.device, q.dtype, heads, head_dim, mask.tensor is not None, dropout > 0, scores)
-    kernel = choose_kernel(case, trains_mask)
-    empty = sq == 0 or sk == 0 or batch == 0 or heads == 0
-    strips = [] if empty else plan_strips(kernel, mask, sq, sk, batch)
     if scale is None:
         scale = int(head_dim) ** -0.5  # kernels take no symbolic scale
-    return kernel, strips, Options(scale, dropout, layout)
+    options = Options(scale, dropout, layout)
+    empty = sq == 0 or sk == 0 or batch == 0 or heads == 0
+    if not empty and (plan := plan_padded(case, scale)) is not None:
+        return *plan, options
+    kernel = choose_kernel(case, trains_mask)
+    return kernel, [] if empty else plan_strips(kernel, mask, sq, sk, batch), options
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -182,7 +185,7 @@ def _run(
     mask: AttentionMask,
 ) -> Tensor:
     tile = only_tile(strips, q.shape[0], k.shape[0])
-    if tile is None:
+    if tile is None or not kernel.has_derivative:
         return _TiledAttention.apply(q, k, v, mask.tensor, kernel, strips, options)
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     options = Options(options.scale, options.dropout, options.layout, needs_lse=trains)

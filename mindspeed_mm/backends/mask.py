@@ -1,6 +1,6 @@
 """Attention masks that stay symbolic until a kernel needs a tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +23,17 @@ class Box(NamedTuple):
         return self.bottom - self.top, self.right - self.left
 
 
+class Padding(NamedTuple):
+    """Says that a mask's tensor is key padding which should not reach the kernel.
+
+    Attributes:
+        spans: the start and the stop of the real keys in each of the tensor's samples, if the
+            host knows them and they have no holes.
+    """
+
+    spans: tuple[tuple[int, int], ...] | None = None
+
+
 @dataclass(frozen=True)
 class AttentionMask:
     """Which keys each query sees. A key is visible only if every part lets it be.
@@ -33,12 +44,14 @@ class AttentionMask:
             d = Sk - Sq. Either may be negative, and None is unbounded. Causal is `after=0`.
         segments: cumulative query bounds and key bounds, each with a leading zero, shared by the
             batch. A query sees only its own segment's keys. The band stays in global positions.
+        padding: what the package has found out about `tensor`. Leave it out.
     """
 
     tensor: Tensor | None = None
     before: int | None = None
     after: int | None = None
     segments: Segments | None = None
+    padding: Padding | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.tensor is not None:
@@ -112,6 +125,25 @@ def has_band(mask: AttentionMask) -> bool:
     return mask.before is not None or mask.after is not None
 
 
+def without_tensor(mask: AttentionMask) -> AttentionMask:
+    return AttentionMask(None, mask.before, mask.after, mask.segments)
+
+
+def padding_of(mask: AttentionMask, sq: int) -> Padding | None:
+    """Say whether the tensor is key padding under a band or segments, or a block of such a mask.
+
+    A single query is decoding, where one row of a tensor is the cheapest mask.
+    """
+    tensor = mask.tensor
+    if tensor is None or tensor.dtype != torch.bool:
+        return None
+    if mask.padding is not None:
+        return mask.padding
+    symbolic = has_band(mask) or mask.segments is not None
+    by_key_only = tensor.shape[1] == 1 and tensor.shape[2] == 1
+    return Padding() if symbolic and by_key_only and sq > 1 else None
+
+
 def is_top_left_causal(mask: AttentionMask, sq: int, sk: int) -> bool:
     """Say whether the band is j <= i, which is what `is_causal` means to most kernels."""
     return mask.before is None and mask.after is not None and sk + mask.after == sq
@@ -165,7 +197,11 @@ def crop(mask: AttentionMask, box: Box, sq: int, sk: int) -> AttentionMask | Non
         if tensor.shape[2] != 1:
             tensor = tensor[:, :, top:bottom]
     segments = None if mask.segments is None else _crop_segments(mask.segments, box)
-    cropped = AttentionMask(tensor, before, after, segments)
+    padding = padding_of(mask, sq)
+    if padding is not None and padding.spans is not None:
+        spans = [[min(max(end, left), right) - left for end in span] for span in padding.spans]
+        padding = Padding(tuple((a, b) if a < b else (0, 0) for a, b in spans))
+    cropped = AttentionMask(tensor, before, after, segments, padding=padding)
     return cropped if visible_boxes(cropped, height, width) else None
 
 

@@ -34,6 +34,7 @@ class Tile(NamedTuple):
 
     box: Box
     mask: AttentionMask
+    samples: range | None = None  # all by default; otherwise the mask has no tensor
     # The mask is written out only while the tile is computed, so that those never add up.
     write_out: bool = False
 
@@ -47,16 +48,28 @@ class Tile(NamedTuple):
         if mask is None:
             return None
         top, left = self.box.top, self.box.left
-        return Tile(Box(top + box.top, top + box.bottom, left + box.left, left + box.right), mask)
+        moved = Box(top + box.top, top + box.bottom, left + box.left, left + box.right)
+        return Tile(moved, mask, self.samples)
+
+    def rows(self, x: Tensor) -> Tensor:
+        """Return the tile's view of a tensor that has an entry for each query and sample."""
+        return self._of_samples(x[self.box.top : self.box.bottom])
+
+    def keys(self, x: Tensor) -> Tensor:
+        """Return the tile's view of a tensor that has an entry for each key and sample."""
+        return self._of_samples(x[self.box.left : self.box.right])
+
+    def _of_samples(self, x: Tensor) -> Tensor:
+        return x if self.samples is None else x[:, self.samples.start : self.samples.stop]
 
     def masked(self, mask: AttentionMask) -> "Tile":
-        return Tile(self.box, mask)
+        return Tile(self.box, mask, self.samples)
 
     def kernel_mask(self, device: torch.device) -> AttentionMask:
         return AttentionMask(fold(self.mask, *self.size, device)) if self.write_out else self.mask
 
 
-# Tiles of the same rows. No two strips share a row.
+# Tiles of the same rows. No two strips share a row of a sample.
 Strip = list[Tile]
 
 
@@ -65,10 +78,11 @@ def plan_strips(kernel: Kernel, mask: AttentionMask, sq: int, sk: int, batch: in
     whole = Tile(Box(0, sq, 0, sk), mask)
     if kernel.takes(mask, sq, sk, batch):
         return [[whole]]
-    return _split(kernel, whole.part(whole.box), batch)
+    return plan_tile(kernel, whole.part(whole.box), batch)
 
 
-def _split(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
+def plan_tile(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
+    """Cut a tile of `batch` samples into tiles that the kernel takes."""
     if tile is None:
         return []
     mask, (sq, sk) = tile.mask, tile.size
@@ -86,10 +100,10 @@ def _split(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
     elif strip := _rectangle_and_triangle(kernel, tile, batch):
         return [strip]
     elif sq <= kernel.strip_rows:
-        return [[Tile(tile.box, mask, write_out=True)]]
+        return [[Tile(tile.box, mask, tile.samples, write_out=True)]]
     else:
         boxes = [Box(0, sq // 2, 0, sk), Box(sq // 2, sq, 0, sk)]
-    return [strip for box in boxes for strip in _split(kernel, tile.part(box), batch)]
+    return [strip for box in boxes for strip in plan_tile(kernel, tile.part(box), batch)]
 
 
 def _split_segments(kernel: Kernel, tile: Tile, boxes: list[Box], batch: int) -> list[Strip]:
@@ -102,7 +116,7 @@ def _split_segments(kernel: Kernel, tile: Tile, boxes: list[Box], batch: int) ->
         if len(pack) > 1 and kernel.takes(packed.mask, *packed.size, batch):
             strips.append([packed])
         else:
-            strips += [s for box in pack for s in _split(kernel, unsegmented.part(box), batch)]
+            strips += [s for box in pack for s in plan_tile(kernel, unsegmented.part(box), batch)]
     return strips
 
 
@@ -155,7 +169,9 @@ def _covers(box: Box, sq: int, sk: int) -> bool:
 
 def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
     """Return the tile of a plan that is one call on the whole tensors."""
-    return strips[0][0] if len(strips) == 1 and _covers(strips[0][0].box, sq, sk) else None
+    if len(strips) != 1 or strips[0][0].samples is not None:
+        return None
+    return strips[0][0] if _covers(strips[0][0].box, sq, sk) else None
 
 
 def merge_blocks(
@@ -179,11 +195,10 @@ def merge_blocks(
 def _forward_tile(
     kernel: Kernel, tile: Tile, q: Tensor, k: Tensor, v: Tensor, options: Options
 ) -> Result:
-    top, bottom, left, right = tile.box
     mask = tile.kernel_mask(q.device)
     with profiler_range(kernel.name):
-        out, lse, state = kernel.forward(q[top:bottom], k[left:right], v[left:right], mask, options)
-    if tile.mask.tensor is not None:  # no kernel reports such rows reliably
+        out, lse, state = kernel.forward(tile.rows(q), tile.keys(k), tile.keys(v), mask, options)
+    if tile.mask.tensor is not None and not kernel.marks_blind_rows:
         lse = lse.masked_fill(blind_rows(mask, *tile.size), -torch.inf)
     return Result(out, lse, state if options.dropout else None)
 
@@ -204,8 +219,8 @@ def tiled_forward(
         for tile, result in zip(strip[1:], results[1:], strict=True):
             blind = may_have_blind_rows(tile.mask, *tile.size)
             merged = merge_blocks(*merged, result.out, result.lse, b_may_be_blind=blind)
-        top, bottom, _, _ = strip[0].box
-        out[top:bottom], lse[top:bottom] = merged
+        for whole, part in zip((out, lse), merged, strict=True):
+            strip[0].rows(whole).copy_(part)
         states += [result.state for result in results]
     return Result(out, lse, states)
 
@@ -228,9 +243,8 @@ def tiled_backward(
     states: list[Any] = result.state or [None] * len(tiles)
 
     def of_tile(tile: Tile, state: Any) -> Gradients:
-        top, bottom, left, right = tile.box
-        tensors = grad[top:bottom], q[top:bottom], k[left:right], v[left:right]
-        final = Result(out[top:bottom], lse[top:bottom], state)
+        tensors = tile.rows(grad), tile.rows(q), tile.keys(k), tile.keys(v)
+        final = Result(tile.rows(out), tile.rows(lse), state)
         with profiler_range(f"{kernel.name}_backward"):
             return kernel.backward(*tensors, tile.kernel_mask(q.device), options, final)
 
@@ -238,12 +252,13 @@ def tiled_backward(
         return of_tile(tiles[0], states[0])
     # Only a sum of several shares needs the wide dtype.
     shares_rows = len(tiles) > len(strips)
-    shares_keys = any(b.box.left < a.box.right for a, b in pairwise(tiles))
+    shares_keys = any(
+        a.samples == b.samples and b.box.left < a.box.right for a, b in pairwise(tiles)
+    )
     dq = q.new_zeros(q.shape, dtype=wide if shares_rows else q.dtype)
     dk, dv = (x.new_zeros(x.shape, dtype=wide if shares_keys else x.dtype) for x in (k, v))
     for tile, state in zip(tiles, states, strict=True):
-        top, bottom, left, right = tile.box
-        totals = dq[top:bottom], dk[left:right], dv[left:right]
+        totals = tile.rows(dq), tile.keys(dk), tile.keys(dv)
         for total, share in zip(totals, of_tile(tile, state), strict=True):
             total.add_(share)
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from mindspeed_mm.backends.host import keep_host_values
 from mindspeed_mm.parallel import ParallelContext
 
 Inputs = Mapping[str, tuple[Tensor | None, str]]
@@ -78,7 +79,11 @@ def hidden_keys(attention_mask: Tensor | None) -> Tensor | None:
     if not has_values(hidden):
         return hidden
     # One wait for the device here lets every layer use its kernel for no mask.
-    hides, strange = torch.stack([hidden.any(), (attention_mask != ~hidden).any()]).tolist()
+    if attention_mask.dim() == 2:  # causal layers also want to know where the padding is
+        attention_mask = attention_mask.cpu()
+        keep_host_values(hidden, attention_mask == 0)
+    zeros, ones = attention_mask == 0, attention_mask == 1
+    hides, strange = torch.stack([zeros.any(), (zeros == ones).any()]).tolist()
     if strange:
         raise ValueError(
             "attention_mask holds values other than 0 and 1. Pass 1 for a token and 0 for "

@@ -57,6 +57,15 @@ def assert_matches(target, inputs, mask, attend=attention, **options):
         target.assert_close(ours, theirs)
 
 
+def assert_no_mask_tensor(calls):
+    """Check that a stand-in's attention calls are all of the kinds that skip hidden blocks."""
+    for call in calls:
+        if call.op.startswith("npu_fusion_attention"):
+            assert call.atten_mask is None or call.sparse_mode in (3, 4)
+        elif "attention" in call.op:
+            assert "efficient" not in call.op and getattr(call, "attn_bias", None) is None
+
+
 class Operators(TorchDispatchMode):
     """Notes the operators that are not views, and the largest storage that any returns."""
 

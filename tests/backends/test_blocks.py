@@ -20,9 +20,9 @@ from tests.backends.targets import KERNELS, TARGETS, Target, on, short_strips
 from tests.reference import scores_written_out
 
 
-def assert_ring_matches(target, rng):
+def assert_ring_matches(target, rng, problem=random_problem):
     """Attend to three blocks of keys in turn, some of them empty, as one rank of a ring does."""
-    (q, k, v), mask = random_problem(rng, target)
+    (q, k, v), mask = problem(rng, target)
     options = {"scale": 0.5, "layout": rng.choice(KERNEL_LAYOUTS)}
     sq, sk, blocks = len(q), len(k), []
     for a, b in pairwise(random_bounds(rng, sk, 3)):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.host import host_values
+from mindspeed_mm.backends.padding import read_padding
 
 CumulativeLengths = Sequence[int] | Tensor
 
@@ -44,9 +46,11 @@ def _check_kind(mask: Any) -> None:
 
 
 def host_lengths(cu_seqlens: CumulativeLengths | None) -> tuple[int, ...] | None:
-    if cu_seqlens is None:
-        return None
-    return tuple(cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else cu_seqlens)
+    """Return the borders as numbers. All layers that are given one tensor share one wait."""
+    if not isinstance(cu_seqlens, Tensor):
+        return None if cu_seqlens is None else tuple(cu_seqlens)
+    values = None if cu_seqlens.is_floating_point() else host_values(cu_seqlens)
+    return tuple((cu_seqlens if values is None else values).tolist())
 
 
 def build_mask(
@@ -60,12 +64,13 @@ def build_mask(
     """Combine everything that hides keys, and check it against the shape of the scores."""
     _check_kind(mask)
     reach = None if window is None else window - 1
-    return AttentionMask(
+    combined = AttentionMask(
         tensor=None if mask is None else _four_dimensional(mask, scores),
         before=reach,
         after=0 if causal else reach,
         segments=_segments(host_lengths(cu_seqlens), scores),
     )
+    return read_padding(combined, scores.queries)
 
 
 def _four_dimensional(mask: Tensor, scores: Scores) -> Tensor:
