@@ -4,6 +4,7 @@ A tensor on an NPU means that torch_npu is loaded, so the operators are reached 
 `torch.ops.npu`, which torch.compile can trace.
 """
 
+import functools
 from itertools import pairwise
 from typing import Any
 
@@ -118,15 +119,17 @@ def _in_graph_mode() -> bool:
     return torch.compiler.is_compiling() and _has_graph_operator()
 
 
+@functools.cache
 def _ones(count: int, device: torch.device) -> Tensor:
-    return torch.ones(count, dtype=torch.float32, device=device)
+    with torch.inference_mode(False):
+        return torch.ones(count, dtype=torch.float32, device=device)
 
 
 def _ones_like(x: Tensor) -> Tensor:
     """Return ones for reading only, from a few buffers that all shapes share."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return torch.ones_like(x)
-    return constant(_ones, x, 1 << (x.numel() - 1).bit_length())[: x.numel()].view(x.shape)
+    return _ones(1 << (x.numel() - 1).bit_length(), x.device)[: x.numel()].view(x.shape)
 
 
 def _to_layout(x: Tensor, layout: str) -> Tensor:

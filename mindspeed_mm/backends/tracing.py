@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .transfer import to_device
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -43,4 +45,5 @@ def constant(build: Callable[..., Tensor], like: Tensor, *arguments: Hashable) -
 @functools.lru_cache(maxsize=64)
 def _kept_constant(build: Callable[..., Tensor], device: torch.device, *arguments: Any) -> Tensor:
     with torch.inference_mode(False):  # training may reuse what generation built
-        return build(*arguments, device=device)
+        # Numbers that go straight to a device would make the host wait for it.
+        return to_device([build(*arguments, device=torch.device("cpu"))], device)[0]

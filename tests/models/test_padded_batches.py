@@ -8,6 +8,7 @@ import transformers as hf
 from torch.utils.checkpoint import checkpoint
 
 from mindspeed_mm.backends import AttentionMask, host
+from mindspeed_mm.backends.tracing import constant
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models.common.attention import FlashAttention
 from mindspeed_mm.models.common.transformer import TransformerLayer
@@ -176,3 +177,13 @@ def test_the_hosts_copy_follows_its_tensor():
             assert host.host_values(torch.tensor([1]).to(parallel.device)) is None
 
     run_dry(check)
+
+
+def test_a_constant_such_as_flashs_offsets_reaches_the_device_without_a_wait():
+    def count(parallel):
+        like = torch.empty(1, device=parallel.device)
+        with counting() as counts:
+            offsets = constant(lambda n, device: torch.tensor([0, n], device=device), like, 5)
+        return counts.device_waits, offsets.device.type, offsets.tolist()
+
+    assert run_dry(count) == [([], "npu", [0, 5])]
