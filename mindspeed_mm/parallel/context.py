@@ -21,6 +21,7 @@ from mindspeed_mm import backends
 from . import clipping, gradients, marks, norms, wrappers
 from .agreement import require_same, share
 from .communicators import form_communicator
+from .fsdp_internals import forget_meshes
 from .group import AXES, Group, GroupFactory
 from .guard import Guard
 from .materialize import materialize
@@ -107,6 +108,7 @@ class ParallelContext:
         if self._factory is not None:
             self._destroyed = True
             self._factory.close()
+            forget_meshes()
         if self._owns_world and dist.is_initialized():
             self._owns_world = False
             dist.destroy_process_group()

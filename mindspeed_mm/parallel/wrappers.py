@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from . import marks
 from .arrivals import keep_in_step
 from .communicators import form_communicator
+from .fsdp_internals import reduce_unused_parameters
 from .topology import Groups
 from .weights import Weight, is_fully_sharded, weights_of
 
@@ -89,9 +90,8 @@ def fully_shard(
         wrapped = fsdp.fully_shard(unit, mesh=mesh, ignored_params=ignored, **options)
         if group.backend != "nccl":  # the others do not all have an averaging reduction
             wrapped.set_force_sum_reduction_for_comms(True)
-        if hasattr(wrapped, "set_reduce_scatter_unused_params"):  # not in older torch
-            wrapped.set_reduce_scatter_unused_params(True, recurse=False)
-            marks.follow_fsdp(unit, owners)
+        reduce_unused_parameters(wrapped)
+        marks.follow_fsdp(unit, owners)
 
 
 def _refuse(options: dict[str, Any], *names: str) -> None:

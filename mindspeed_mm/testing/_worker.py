@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel.context import destroy_all
+from mindspeed_mm.parallel.fsdp_internals import forget_meshes
 from mindspeed_mm.random import set_random_seed
 
 from ._failure import Failure
@@ -146,10 +147,7 @@ def leave_groups() -> None:
     with ThreadPoolExecutor(max(len(references), 1)) as threads:
         threads.map(list.clear, references)
     # Both caches refer to groups by name, and the next task uses the same names for others.
-    if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor import debug
-
-        getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
+    forget_meshes()
     if "torch._dynamo" in sys.modules and any(torch._dynamo.utils.counters.values()):
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()

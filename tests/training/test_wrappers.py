@@ -6,7 +6,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.common.lora import add_lora
-from mindspeed_mm.parallel import ParallelContext, Schedule
+from mindspeed_mm.parallel import ParallelContext, Schedule, initialize_model_parallel
 from mindspeed_mm.random import set_random_seed
 from mindspeed_mm.testing import run_ranks
 from tests.training.helpers import Model, alone, assert_same, build, loss_of, whole, wrap
@@ -79,6 +79,37 @@ def test_fsdp_keeps_a_share_of_each_shard_and_passes_options_on():
             parallel.fully_shard(parallel.ddp(Odd()))
 
     run_ranks(check, tp=2, cp=2)
+
+
+def test_fsdp_accumulates_in_float32_a_parameter_that_one_rank_used_once():
+    class Rare(nn.Linear):
+        def forward(self, x, biased):
+            return nn.functional.linear(x, self.weight, self.bias if biased else None).sum()
+
+    def check(parallel):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        model = parallel.fully_shard(Rare(3, 2), mp_policy=policy)
+        for last in (False, True):
+            model.set_requires_gradient_sync(last)
+            model(torch.ones(3, dtype=torch.bfloat16), parallel.dp_rank and not last).backward()
+        parallel.reduce_gradients(model)
+        return {name: grad.unique().tolist() for name, grad in whole(model, True).items()}
+
+    assert run_ranks(check, dp=2) == [{"weight": [2.0], "bias": [0.5]}] * 2
+
+
+def test_fsdp_in_a_context_that_follows_a_destroyed_one():
+    def check():
+        gradients = []
+        for _ in range(2):
+            parallel = initialize_model_parallel(device="cpu")
+            model = parallel.fully_shard(seeded(Odd))
+            loss_of(parallel, model).backward()
+            gradients.append((2 * model.blocks[2].weight.grad).full_tensor())
+            parallel.destroy()
+        assert torch.equal(*gradients)
+
+    run_ranks(check, world_size=2)
 
 
 def test_ddp_leaves_each_ranks_buffers_alone():
