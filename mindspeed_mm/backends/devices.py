@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import platform
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,14 +18,23 @@ Device = str | torch.device
 _DEVICE_VARIABLE = "MINDSPEED_MM_DEVICE"
 _COLLECTIVE_LIBRARIES = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}  # in order of preference
 _REMEDIES = {
-    "npu": "Install the `npu` extra, source CANN's set_env.sh and check ASCEND_RT_VISIBLE_DEVICES",
+    "npu": (
+        "Install the `npu` extra beside a CPU build of torch, source CANN's set_env.sh and check "
+        "ASCEND_RT_VISIBLE_DEVICES"
+    ),
     "cuda": "Install a CUDA build of torch and check the driver and CUDA_VISIBLE_DEVICES",
 }
 
 
 def type_of(device: Device) -> str:
     """Return "npu" for "npu:3", also where torch does not know that device."""
-    return device.type if isinstance(device, torch.device) else device.partition(":")[0]
+    kind = device.type if isinstance(device, torch.device) else device.partition(":")[0]
+    return "npu" if kind == "cuda" and _cuda_means_npu() else kind
+
+
+def _cuda_means_npu() -> bool:
+    """Importing this module sends all of torch's CUDA calls to the NPU."""
+    return "torch_npu.contrib.transfer_to_npu" in sys.modules
 
 
 def _known_type(device: Device, source: str = "device") -> str:
@@ -34,6 +44,10 @@ def _known_type(device: Device, source: str = "device") -> str:
             f"{source}={str(device)!r} is not supported. Use one of {list(_COLLECTIVE_LIBRARIES)}."
         )
     return kind
+
+
+def _resolved(device: Device) -> torch.device:
+    return torch.device(_known_type(device), torch.device(device).index)
 
 
 @functools.cache
@@ -51,6 +65,8 @@ def _load_torch_npu() -> bool:
 def device_count(type: str) -> int:
     """Return how many devices of this type the process sees. The CPU counts as one."""
     kind = _known_type(type)
+    if type == "cuda" and _cuda_means_npu():
+        return 0
     if kind == "npu" and not _load_torch_npu():
         return 0
     module = torch.get_device_module(kind)
@@ -110,7 +126,7 @@ def supports_async_assert(device: Device) -> bool:
 
 def synchronize(device: Device) -> None:
     """Wait for the work that is queued on the device."""
-    torch.get_device_module(_known_type(device)).synchronize(torch.device(device))
+    torch.get_device_module(_known_type(device)).synchronize(_resolved(device))
 
 
 def cache_budget(device: Device) -> int:
@@ -121,7 +137,7 @@ def cache_budget(device: Device) -> int:
     kind = _known_type(device)
     if kind == "cpu":
         return 2 * 2**30
-    free, _ = torch.get_device_module(kind).mem_get_info(torch.device(device))
+    free, _ = torch.get_device_module(kind).mem_get_info(_resolved(device))
     return free // 2
 
 
@@ -131,7 +147,7 @@ def describe_device(device: Device) -> str:
     if kind == "cpu":
         vectors = torch.backends.cpu.get_cpu_capability()
         return f"{platform.machine()} CPU, {vectors}, {torch.get_num_threads()} thread(s)"
-    properties = torch.get_device_module(kind).get_device_properties(torch.device(device))
+    properties = torch.get_device_module(kind).get_device_properties(_resolved(device))
     return f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
 
 
