@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from .collectives import all_reduce, all_reduce_max
 from .group import Group
 from .topology import Groups
 from .weights import Weight, is_fully_sharded, local_piece, local_spans
+
+# On an NPU, `_foreach_norm` casts its whole list before it starts. This many take 128 MiB then.
+_ELEMENTS_AT_ONCE = 2**25
 
 
 def statistics_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -22,13 +25,44 @@ def statistics_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
 def piece_norms(
     pieces: Sequence[Tensor], order: float, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Return a vector of the norms of the pieces that are not empty, or of one zero."""
-    filled = [piece.abs() if piece.is_complex() else piece for piece in pieces if piece.numel()]
-    if not filled:
-        return torch.zeros(1, dtype=dtype, device=device)
-    return torch.stack(
-        [norm.to(device) for norm in torch._foreach_norm(filled, order, dtype=dtype)]
-    )
+    """Return a vector whose norm is that of all pieces together."""
+    norms = []
+    for batch in _batches(pieces, dtype):
+        real = [part.abs() if part.is_complex() else part for part in batch]
+        norms += [norm.to(device) for norm in torch._foreach_norm(real, order, dtype=dtype)]
+    return torch.stack(norms) if norms else torch.zeros(1, dtype=dtype, device=device)
+
+
+def _batches(pieces: Sequence[Tensor], dtype: torch.dtype) -> Iterator[list[Tensor]]:
+    """Yield lists of views that cover the pieces. Those that may be copied come in small lists."""
+    ready: list[Tensor] = []
+    copied: list[Tensor] = []
+    for piece in pieces:
+        if piece.numel():
+            (ready if piece.dtype == dtype and piece.is_contiguous() else copied).append(piece)
+    if ready:
+        yield ready
+    batch: list[Tensor] = []
+    size = 0
+    for part in (part for piece in copied for part in _parts(piece)):
+        if size + part.numel() > _ELEMENTS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+        batch.append(part)
+        size += part.numel()
+    if batch:
+        yield batch
+
+
+def _parts(piece: Tensor) -> Iterator[Tensor]:
+    """Split a large tensor into views of whole rows, or each row in turn if one is too large."""
+    if piece.numel() <= _ELEMENTS_AT_ONCE:
+        yield piece
+    elif rows := _ELEMENTS_AT_ONCE // piece[0].numel():
+        yield from piece.split(rows)
+    else:
+        for row in piece:
+            yield from _parts(row)
 
 
 def gradient_norm(

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
-from mindspeed_mm.parallel import get_parallel_context, shard_parameter
+from mindspeed_mm.parallel import get_parallel_context, norms, shard_parameter
 from mindspeed_mm.testing import assert_replicas_equal, run_ranks
 from tests.training.helpers import WRAPPERS, alone, assert_same, build, loss_of, whole, wrap
 
@@ -39,6 +39,21 @@ def test_clipping_is_torchs_own_also_with_shared_heads(wrapper):
         assert_same(model, reference, gradients=True)
 
     run_ranks(check, tp=2, dp=2, params_dtype=torch.float64)
+
+
+@pytest.mark.parametrize("order", [1, 2, math.inf])
+def test_gradients_that_are_cast_in_batches_all_count_once(order, monkeypatch):
+    monkeypatch.setattr(norms, "_ELEMENTS_AT_ONCE", 10)
+    torch.manual_seed(0)
+    grads = [
+        torch.randn(shape).bfloat16() for shape in [(), (0, 3), (4,), (23,), (7, 3), (2, 3, 9)]
+    ]
+    grads += [torch.randn(5, 7), torch.randn(5, 7).T, torch.randn(13, dtype=torch.complex64)]
+    model = nn.ParameterList(map(torch.empty_like, grads))
+    for parameter, grad in zip(model, grads, strict=True):
+        parameter.grad = grad
+    expected = torch.cat([grad.abs().double().flatten() for grad in grads]).norm(order)
+    assert_close(get_parallel_context().clip_grad_norm_(model, 1.0, order), expected.float())
 
 
 def test_clipping_refuses_what_it_cannot_do():
