@@ -50,6 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("memory_bandwidth", "GB/S", "to its own memory"),
         ("node_link", "GB/S", "sent to devices of its node"),
         ("network_link", "GB/S", "sent to other nodes"),
+        ("communicator_memory", "MIB", "of the collective library, for each group"),
     ):
         flag, usual = f"--{name.replace('_', '-')}", getattr(Cluster, name)
         add(flag, type=float, default=usual, metavar=unit, help=f"{meaning} (default: {usual:g})")

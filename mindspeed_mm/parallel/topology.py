@@ -63,8 +63,13 @@ def _agree(settings: Settings, world: Group) -> None:
 
 
 def _groups(factory: GroupFactory, grid: Tensor, ring: int) -> Groups:
-    def along(axes: str, host: bool = False) -> Group:
-        return factory.along(grid, axes, ring=ring, host=host)
+    def along(axes: str, host: bool = False, lane: str = "") -> Group:
+        return factory.along(grid, axes, ring=ring, host=host, lane=lane)
+
+    # A communicator takes device memory once it is used. Only gradients travel over DP x CP, so
+    # unless it can share that of CP or of the stage, it shares the one that DDP and FSDP use.
+    _, dp, _, tp = grid.shape
+    gradient_lane = "background" if dp > 1 and tp > 1 else ""
 
     return Groups(
         tp=along("tp"),
@@ -73,7 +78,7 @@ def _groups(factory: GroupFactory, grid: Tensor, ring: int) -> Groups:
         pp=along("pp"),
         ulysses=along("ulysses"),
         ring=along("ring"),
-        dp_cp=along("dp ring ulysses"),
+        dp_cp=along("dp ring ulysses", lane=gradient_lane),
         stage=along("dp ring ulysses tp"),
         replica_host=along("ring ulysses tp", host=True),
         stage_host=along("dp ring ulysses tp", host=True),

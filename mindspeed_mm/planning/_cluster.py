@@ -13,7 +13,7 @@ GIB = 2**30
 _MOST_DEVICES = 2**16
 _LAUNCH_SECONDS = 5e-6
 _HOP_SECONDS = 1e-5
-_USABLE_MEMORY = 0.9  # the rest is for fragmentation and the libraries' own buffers
+_USABLE_MEMORY = 0.9  # the rest is for fragmentation and the runtime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,8 @@ class Cluster:
         memory_bandwidth: GB/s between a device and its memory.
         node_link: GB/s that one device can send to others in its node.
         network_link: GB/s that one device can send to other nodes, while all do.
+        communicator_memory: MiB that the collective library takes for each group in use. HCCL
+            takes twice HCCL_BUFFSIZE. On CPUs it is not counted.
         accelerator: False for CPUs over gloo, which overlap earlier and use other collectives.
     """
 
@@ -36,6 +38,7 @@ class Cluster:
     devices_per_node: int = 8
     node_link: float = 100.0
     network_link: float = 20.0
+    communicator_memory: float = 400.0
     accelerator: bool = True
 
     def __post_init__(self) -> None:
@@ -45,10 +48,19 @@ class Cluster:
         for name in ("memory", "tflops", "memory_bandwidth", "node_link", "network_link"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name}={value} must be a positive, finite number.")
+        if not 0 <= self.communicator_memory < math.inf:
+            raise ValueError(
+                f"communicator_memory={self.communicator_memory} must be a finite number of MiB, "
+                "0 or more."
+            )
 
     @property
     def usable_bytes(self) -> int:
         return int(_USABLE_MEMORY * self.memory * GIB)
+
+    @property
+    def communicator_bytes(self) -> int:
+        return round(self.communicator_memory * 2**20) if self.accelerator else 0
 
     def compute_seconds(self, flops: float, touched_bytes: float) -> float:
         """An operator takes as long as the slowest of its arithmetic, its memory and its launch."""

@@ -98,7 +98,18 @@ class Layout:
 
 
 def ranks_along(layout: Layout, axis: str) -> range:
-    """Return the group of rank 0 along "tp", "ulysses", "ring" or "dp_cp"."""
+    """Return the group of rank 0 along "tp", "ulysses", "ring", "cp" or "dp_cp"."""
     stride = {"tp": 1, "ring": layout.tp * layout.ulysses}.get(axis, layout.tp)
     size = layout.dp * layout.cp if axis == "dp_cp" else getattr(layout, axis)
     return range(0, stride * size, stride)
+
+
+def count_communicators(layout: Layout) -> int:
+    """Return how many communicators a rank uses in a step. Groups of equal ranks share one."""
+    tp, cp, dp = layout.tp, layout.cp, layout.dp
+    groups = {ranks_along(layout, axis) for axis in ("tp", "ulysses", "ring", "cp")}
+    groups.add(range(tp * cp * dp))
+    # FSDP communicates beside the layers, so it shares with none of them.
+    weights = ranks_along(layout, "dp_cp")
+    separate = len(weights) > 1 and (layout.fsdp or weights not in groups)
+    return sum(len(ranks) > 1 for ranks in groups) + separate

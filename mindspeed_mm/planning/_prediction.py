@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ._cluster import Cluster
-from ._layout import Layout, ranks_along
+from ._layout import Layout, count_communicators, ranks_along
 from ._trace import Parameters, Trace, trace
 from ._workload import Workload
 
@@ -29,7 +29,8 @@ class Prediction:
         waiting_seconds: the part of the step in which communication is not hidden.
         activation_bytes: the peak of all tensors other than weights and what belongs to them.
         state_bytes: weights, gradients, optimizer state and FSDP's gathered copies.
-        fits: whether the two leave a tenth of the device's memory free.
+        communicator_bytes: the collective library's buffers, which torch does not report.
+        fits: whether the three leave a tenth of the device's memory free.
         sent_bytes: in a step, by group; "weights" is FSDP and the reduction of gradients.
     """
 
@@ -39,6 +40,7 @@ class Prediction:
     waiting_seconds: float
     activation_bytes: int
     state_bytes: int
+    communicator_bytes: int = 0
     fits: bool
     sent_bytes: dict[str, int]
 
@@ -48,7 +50,7 @@ class Prediction:
 
     @property
     def memory_bytes(self) -> int:
-        return self.activation_bytes + self.state_bytes
+        return self.activation_bytes + self.state_bytes + self.communicator_bytes
 
 
 def predict(workload: Workload, cluster: Cluster, layout: Layout, *, rank: int = 0) -> Prediction:
@@ -85,6 +87,7 @@ def step_of(traced: Trace, workload: Workload, cluster: Cluster, layout: Layout)
         weights = _replicated(parameters, cluster, layout)
         copies = parameters.total * width if width < _FLOAT32 else 0  # autocast's
     state = round(owned * _STATE_BYTES + copies)
+    buffers = count_communicators(layout) * cluster.communicator_bytes
     waiting = layout.accumulate * traced.waiting_seconds + weights.waiting
     optimizer = cluster.compute_seconds(0, owned * _OPTIMIZER_BYTES)
     sent = Counter({axis: layout.accumulate * n for axis, n in traced.sent_bytes.items()})
@@ -96,7 +99,8 @@ def step_of(traced: Trace, workload: Workload, cluster: Cluster, layout: Layout)
         waiting_seconds=waiting,
         activation_bytes=traced.activation_bytes,
         state_bytes=state,
-        fits=traced.activation_bytes + state <= cluster.usable_bytes,
+        communicator_bytes=buffers,
+        fits=traced.activation_bytes + state + buffers <= cluster.usable_bytes,
         sent_bytes=dict(+sent),
     )
 

@@ -47,6 +47,17 @@ def test_flags_say_the_whole_layout_whatever_a_scripts_defaults(layout):
     Settings(**layout.settings()).check(layout.tp * layout.cp * layout.dp)
 
 
+def test_communicators_take_memory_on_accelerators():
+    workload, layout = Workload(VIT), Layout(cp=2, fsdp=True)
+    free = predict(workload, Cluster(devices=2, memory=0.8, communicator_memory=0), layout)
+    hccl = predict(workload, Cluster(devices=2, memory=0.8), layout)
+    assert hccl.memory_bytes - free.memory_bytes == hccl.communicator_bytes == 2 * 400 * 2**20
+    assert (free.fits, hccl.fits) == (True, False)
+    assert Cluster(devices=2, memory=1, accelerator=False).communicator_bytes == 0
+    with pytest.raises(ValueError, match="communicator_memory=-1"):
+        Cluster(devices=2, memory=1, communicator_memory=-1)
+
+
 def test_tight_memory_buys_recomputation_and_fsdp():
     workload, cluster = Workload(LLAMA_7B, tokens=16384), Cluster(devices=2, memory=80)
     best = plan(workload, cluster, global_batch=8, traces=1)[0]
