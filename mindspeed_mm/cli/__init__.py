@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from mindspeed_mm import __version__
 
+from ._broken_install import import_torch
 from .errors import one_line_errors
 
 __all__ = ["main", "one_line_errors"]
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser = subparsers.add_parser(name, help=summary, description=summary)
             # Only the chosen command is imported: that takes seconds, and may need an extra.
             if name in argv[:1]:
+                import_torch()
                 command = importlib.import_module(f".{name.replace('-', '_')}", __name__)
                 command.add_arguments(subparser)
         arguments = parser.parse_args(argv)

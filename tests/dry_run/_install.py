@@ -22,7 +22,7 @@ _LIBRARIES = (
     *("acl_op_compiler", "acl_tdt_channel", "ascendcl", "ge_runner", "graph"),
     *("hccl", "hcomm", "msprofiler", "nnopbase", "opapi"),
 )
-# Where these are missing, torch_npu takes an older function that cann.c has.
+# Where these are missing, torch_npu takes the path for an older CANN, which cann.c serves.
 _LEFT_OUT = {
     "HcclCommInitClusterInfoConfig",
     "HcclCreateSubCommConfig",
