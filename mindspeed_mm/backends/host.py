@@ -1,7 +1,8 @@
 """The host's copy of a small device tensor, so that a stack of layers waits for it only once.
 
 A copy belongs to the tensor's memory, so views of the same elements share it, and it is dropped
-when the tensor is changed in place or freed.
+when the tensor is changed in place or freed. A write by a collective or through `.data` goes
+unnoticed, because torch does not count it.
 """
 
 from typing import Any
