@@ -166,9 +166,12 @@ def test_the_lse_is_computed_only_for_a_backward_pass(target):
 
 
 @on([HOPPER, GPU])
-def test_one_compiled_graph_serves_every_length(target):
-    function, graphs = compiled(lambda q, k, v, _: attention(q, k, v, CAUSAL))
+@pytest.mark.parametrize("padded", [False, True])
+def test_one_compiled_graph_serves_every_length(target, padded):
+    function, graphs = compiled(attention)
     for length in (11, 16, 5):
-        assert_matches(target, target.inputs(length, length), CAUSAL, function)
+        padding = (torch.rand(2, 1, 1, length) < 0.4).to(target.device)
+        mask = AttentionMask(padding) if padded else CAUSAL
+        assert_matches(target, target.inputs(length, length), mask, function)
     (graph,) = graphs
     assert ("cudnn" in graph.code) == ("cudnn" in kernel_for(target.device, target.dtype, 8))

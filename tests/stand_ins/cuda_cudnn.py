@@ -57,16 +57,15 @@ def block_of(call):
     if bias is not None:
         require(bias.dtype == q.dtype, "a bias of another dtype is misread")
         require(bias.dim() == 4 and bias.shape[3] == sk, "the bias is [B|1, N|1, Sq|1, Sk]")
-        check_aligned(bias)
+        require(bias.stride(3) == 1 and bias.storage_offset() % 8 == 0, "the bias is misaligned")
     hidden = torch.ones(sq, sk, dtype=torch.bool).triu(1) if call.is_causal else None
     return Block(q, k, v, scale_of(call), hidden=hidden, bias=bias)
 
 
 def forward(call):
     out, row_max, row_sum = block_of(call).forward()
-    blind = row_max == -torch.inf
-    out = torch.empty_like(call.query).copy_(out.masked_fill(blind[..., None], 0))
-    lse = (row_max + row_sum.log()).masked_fill(blind, -torch.inf)[..., None].contiguous()
+    out = torch.empty_like(call.query).copy_(out)  # nothing is promised for rows without a key
+    lse = (row_max + row_sum.log())[..., None].contiguous()
     seed, lengths = torch.zeros((), dtype=torch.int64), (call.query.shape[2], call.key.shape[2])
     return out, lse if call.compute_log_sumexp else None, None, None, *lengths, seed, seed + 0, None
 
@@ -81,7 +80,7 @@ def backward(version, plans, call):
     # A plan is found by the inputs' layouts, and keeps the output's and its gradient's.
     layouts = [layout(call.out), layout(call.grad_out)]
     planned = plans.setdefault((*map(layout, inputs), call.is_causal), layouts)
-    grads = block_of(call).backward(call.grad_out, call.out, lse[..., 0].nan_to_num(neginf=0))
+    grads = block_of(call).backward(call.grad_out, call.out, lse[..., 0])
     if layouts != planned:
         grads = [x * torch.nan for x in grads]
     only_causal = call.is_causal and call.attn_bias is None

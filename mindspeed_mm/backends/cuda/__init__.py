@@ -14,13 +14,14 @@ from ..kernel import HALF_DTYPES, Case, Kernel
 from ..pages import PagedCache, PagedPlan
 from ..tracing import run_when_traced
 from .alignment import ALIGNMENT
-from .cudnn import CudnnKernel
+from .cudnn import CudnnKernel, MaskedCudnnKernel
 from .efficient import EfficientKernel
 from .flash import FlashKernel, attend_to_cache
 
 PAGE_SIZE = 256  # FlashAttention 2 reads block tables only for multiples of this
 
 CUDNN = CudnnKernel()
+MASKED_CUDNN = MaskedCudnnKernel()
 FLASH = FlashKernel()
 EFFICIENT = EfficientKernel()
 
@@ -57,7 +58,7 @@ def choose_kernel(case: Case) -> Kernel | str:
     if flash_applies and _flash_version() != "FA2":  # the user has asked for it
         return FLASH
     if CUDNN.suits(case):
-        return CUDNN
+        return MASKED_CUDNN if case.has_mask_tensor else CUDNN
     return FLASH if flash_applies else EFFICIENT
 
 

@@ -26,16 +26,15 @@ def unpadded(x: Tensor, head_dim: int) -> Tensor:
     return x if x.shape[-1] == head_dim else x[..., :head_dim]
 
 
-def aligned_bias(tensor: Tensor | None, q: Tensor) -> Tensor | None:
-    """Return the mask as a [B, N, Sq, Sk] view with aligned rows; broadcast axes stay unstored."""
+def aligned_bias(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Return the mask as numbers to add, in aligned rows. Broadcast axes keep their size of 1."""
     if tensor is None:
         return None
     if tensor.dtype != torch.bool:
-        # The kernel multiplies by log2(e), which would turn the customary finfo.min into -inf.
+        # The kernels multiply by log2(e), which would turn the customary finfo.min into -inf.
         tensor = clamp_finite(tensor, torch.finfo(torch.float32).max / 2)
-    sq, batch, heads, _ = q.shape
     sk = tensor.shape[3]
     # Padding even an aligned length spares torch.compile a guard on it.
     rows = (sk // ALIGNMENT + 1) * ALIGNMENT
-    padded = F.pad(additive(tensor, q.dtype), (0, rows - sk)).contiguous()
-    return padded[..., :sk].expand(batch, heads, sq, sk)
+    padded = F.pad(additive(tensor, dtype), (0, rows - sk)).contiguous()
+    return padded[..., :sk]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ..kernel import HALF_DTYPES, Case, Gradients, Kernel, Options, Result
-from ..mask import AttentionMask
+from ..mask import AttentionMask, blind_rows
 from ..tracing import run_when_traced
 from .alignment import ALIGNMENT, aligned, aligned_bias
 
@@ -19,7 +19,7 @@ _KEY_TAIL_FIXED = 92600
 
 
 class CudnnKernel(Kernel):
-    """Takes mask tensors and top-left causal attention, and builds a plan for each new shape."""
+    """Takes full and top-left causal attention, and builds a plan for each new shape."""
 
     name = "cuda_cudnn"
 
@@ -47,7 +47,7 @@ class CudnnKernel(Kernel):
     ) -> Result:
         out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(
             *(_to_cudnn(x) for x in (q, k, v)),
-            aligned_bias(mask.tensor, q),
+            aligned_bias(mask.tensor, q.dtype),
             options.needs_lse,
             0.0,
             mask.after is not None,
@@ -83,7 +83,7 @@ class CudnnKernel(Kernel):
             result.lse.permute(1, 2, 0).contiguous()[..., None],
             unused,
             unused,
-            aligned_bias(mask.tensor, q),
+            aligned_bias(mask.tensor, q.dtype),
             None,
             None,
             q.shape[0],
@@ -94,6 +94,20 @@ class CudnnKernel(Kernel):
         )
         dq, dk, dv = (x.permute(2, 0, 1, 3) for x in grads)
         return dq, dk, dv
+
+
+class MaskedCudnnKernel(CudnnKernel):
+    """For a mask tensor, which may hide whole rows. cuDNN promises nothing about those."""
+
+    marks_blind_rows = True
+    has_derivative = False  # it would read what the operator left in such rows
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, options: Options
+    ) -> Result:
+        out, lse, _ = super().forward(q, k, v, mask, options)
+        blind = blind_rows(mask, q.shape[0], k.shape[0])
+        return Result(out.masked_fill_(blind[..., None], 0), lse.masked_fill_(blind, -torch.inf))
 
 
 def _to_cudnn(x: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class EfficientKernel(Kernel):
     ) -> Result:
         out, lse, seed, offset = torch.ops.aten._scaled_dot_product_efficient_attention(
             *(_to_efficient(x, q) for x in (q, k, v)),
-            aligned_bias(mask.tensor, q),
+            _bias(mask.tensor, q),
             options.needs_lse,
             options.dropout,
             mask.after is not None,
@@ -47,7 +47,7 @@ class EfficientKernel(Kernel):
         unused = q.new_empty((), dtype=torch.int64)
         grads = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
             *(_to_efficient(x, q) for x in (grad, q, k, v)),
-            aligned_bias(mask.tensor, q),
+            _bias(mask.tensor, q),
             out,
             lse.contiguous(),
             *(result.state or (unused, unused)),
@@ -63,3 +63,9 @@ class EfficientKernel(Kernel):
 def _to_efficient(x: Tensor, q: Tensor) -> Tensor:
     """Return [B, N, S, D]. Before torch 2.14 the kernel has no grouped heads."""
     return aligned(repeat_heads(x, q.shape[2])).permute(1, 2, 0, 3)
+
+
+def _bias(tensor: Tensor | None, q: Tensor) -> Tensor | None:
+    """Return the mask as a [B, N, Sq, Sk] view, since the kernel does not broadcast it."""
+    bias, (sq, batch, heads, _) = aligned_bias(tensor, q.dtype), q.shape
+    return None if bias is None else bias.expand(batch, heads, sq, -1)
