@@ -10,6 +10,7 @@ from . import cpu, cuda, npu
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Scores
 from .mask import AttentionMask
+from .padding import plan_padded
 from .quadratic import QUADRATIC
 from .tracing import run_when_traced
 
@@ -65,7 +66,8 @@ def warn_once(problem: str, stacklevel: int) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
 
 
-def _fused_kernel(case: Case, trains_mask: bool) -> Kernel | str:
+def fused_kernel(case: Case, trains_mask: bool = False) -> Kernel | str:
+    """Return the device's kernel for the case, or the reason why there is none."""
     kind = type_of(case.device)
     if kind not in BACKENDS:
         return f"there is no fused kernel for {kind} devices"
@@ -76,7 +78,7 @@ def _fused_kernel(case: Case, trains_mask: bool) -> Kernel | str:
 
 def choose_kernel(case: Case, trains_mask: bool = False) -> Kernel:
     """Return the kernel to run, after a warning or an error if it is the quadratic one."""
-    choice = _fused_kernel(case, trains_mask)
+    choice = fused_kernel(case, trains_mask)
     if isinstance(choice, str):
         _report_fallback(choice)
         return QUADRATIC
@@ -100,7 +102,9 @@ def kernel_for(
     tensor = mask.tensor
     scores = Scores(mask, *_lengths(mask), batch=1)
     case = Case(device, dtype, num_heads, head_dim, tensor is not None, dropout > 0, scores)
-    choice = _fused_kernel(case, tensor is not None and tensor.requires_grad)
+    if (plan := plan_padded(case, head_dim**-0.5, fused_kernel)) is not None:
+        return plan[0].name
+    choice = fused_kernel(case, tensor is not None and tensor.requires_grad)
     return f"{QUADRATIC.name} ({choice})" if isinstance(choice, str) else choice.name
 
 

@@ -42,6 +42,7 @@ PACKED = AttentionMask(after=0, segments=((0, 3, 4, 9),) * 2)
         (("cuda", torch.float16, 64), {"capability": (7, 5)}, "cuda_efficient"),
         (("cuda", torch.bfloat16, 64), {"capability": (7, 5)}, "quadratic"),
         (("cuda", torch.bfloat16, 64, PADDING), {}, "cuda_efficient"),
+        (("cuda", torch.bfloat16, 64, AttentionMask(PADDING.tensor, after=0)), {}, "cuda_flash"),
         (("cuda", torch.float32, 64), {}, "cuda_efficient"),
         (("cuda", torch.bfloat16, 64), {"flash": "FA4"}, "cuda_flash"),
         (("cuda", torch.bfloat16, 64, None, 0.1), {"flash": "FA3"}, "cuda_efficient"),
