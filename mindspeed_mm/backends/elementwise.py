@@ -1,4 +1,7 @@
-"""Norms, rotary positions and SwiGLU: fused on an NPU, plain operators elsewhere."""
+"""Norms, rotary positions and gates: fused on an NPU, in few passes elsewhere."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,21 +63,107 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
             f"Rotation needs an even head width and tables of that full width, but x is "
             f"{list(x.shape)}, cos is {list(cos.shape)} and sin is {list(sin.shape)}."
         )
-    wide = x if x.dtype == cos.dtype else x.to(torch.promote_types(x.dtype, cos.dtype))
-    if _on_npu(x) and (fused := npu.rotate(wide, cos, sin, interleaved)) is not None:
-        return fused.to(x.dtype)
-    if interleaved:
-        first, second = wide.unflatten(-1, (width // 2, 2)).unbind(-1)
-        quarter_turn = torch.stack((-second, first), -1).flatten(-2)
-    else:
-        first, second = wide.split_with_sizes((width // 2, width // 2), -1)
-        quarter_turn = torch.cat((-second, first), -1)
-    turned = torch.addcmul(wide * cos, quarter_turn, sin)
+    if _on_npu(x) and (fused := npu.rotate(x, cos, sin, interleaved)) is not None:
+        return fused
+    trains_table = cos.requires_grad or sin.requires_grad
+    if x.requires_grad and not trains_table and _takes_own_derivative(x):
+        return _Rotation.apply(x, cos, sin, interleaved, 1)
+    turned = torch.addcmul(x * cos, _quarter_turn(x, interleaved), sin)
     return turned if turned.dtype == x.dtype else turned.to(x.dtype)
+
+
+def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
+    half = x.shape[-1] // 2
+    if interleaved:
+        first, second = x.unflatten(-1, (half, 2)).unbind(-1)
+        return torch.stack((-second, first), -1).flatten(-2)
+    first, second = x.split_with_sizes((half, half), -1)
+    return torch.cat((-second, first), -1)
+
+
+def _takes_own_derivative(x: Tensor) -> bool:
+    """Whether a hand-written backward pays. A compiler fuses the passes by itself."""
+    return torch.is_grad_enabled() and not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    )
+
+
+def _rounded(
+    dtype: torch.dtype, operator: Callable[..., Tensor], x: Tensor, *others: Tensor, **options: Any
+) -> Tensor:
+    """Compute in the widest dtype and store in `dtype`, in one pass where the device can."""
+    if torch.is_grad_enabled() or _on_npu(x):  # a second derivative cannot follow `out=`
+        return operator(x, *others, **options).to(dtype)
+    return operator(x, *others, **options, out=torch.empty_like(x, dtype=dtype))
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradient is turned back by the same angles, and only one pass is in the wide dtype."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: int
+    ) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.back = interleaved, -direction
+        turned = _quarter_turn(x, interleaved)
+        return _rounded(x.dtype, torch.addcmul, x * cos, turned, sin, value=direction)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rotation.apply(grad, *ctx.saved_tensors, *ctx.back), None, None, None, None
+
+
+def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    """Return x + gate update, computed in the widest dtype and returned in that of `x`."""
+    if x.shape == update.shape and _takes_own_derivative(update):
+        return _GatedSum.apply(x, update, gate)
+    return torch.addcmul(x, update, gate).to(x.dtype)
+
+
+class _GatedSum(torch.autograd.Function):
+    """Autograd's own backward makes eight passes over the tokens, most of them in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+        ctx.save_for_backward(update if gate.requires_grad else None, gate)
+        ctx.update_dtype = update.dtype
+        return _rounded(x.dtype, torch.addcmul, x, update, gate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        update, gate = ctx.saved_tensors
+        grad_update = _rounded(ctx.update_dtype, torch.mul, grad, gate)
+        if update is None:
+            return grad, grad_update, None
+        # bfloat16 has the range of float32, where the products of float16 may overflow.
+        terms = (grad.float() if grad.dtype == torch.float16 else grad) * update
+        shared = [dim for dim, size in enumerate(gate.shape) if size != grad.shape[dim]]
+        wide = torch.promote_types(terms.dtype, gate.dtype)
+        return grad, grad_update, terms.sum(shared, keepdim=True, dtype=wide) if shared else terms
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return silu(gate) * up."""
-    if _on_npu(gate) and (fused := npu.swiglu(gate, up)) is not None:
-        return fused
+    if (
+        _on_npu(gate)
+        and gate.shape == up.shape
+        and gate.dtype == up.dtype
+        and npu.takes_swiglu(gate)
+    ):
+        return npu.swiglu(torch.cat((gate, up), -1).contiguous(), -1)
     return F.silu(gate) * up
+
+
+def fuses_swiglu(x: Tensor) -> bool:
+    """Say whether `stacked_swiglu` pays for products of tokens like these."""
+    return _on_npu(x) and npu.takes_swiglu(x) and not torch.compiler.is_compiling()
+
+
+def stacked_swiglu(gate_and_up: Tensor) -> Tensor:
+    """`swiglu` of a contiguous [2, ...], which the fused operator reads without a copy."""
+    if not fuses_swiglu(gate_and_up):
+        return swiglu(*gate_and_up)
+    return npu.swiglu(gate_and_up.flatten(0, -2), 0).view(gate_and_up.shape[1:])

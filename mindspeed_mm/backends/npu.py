@@ -307,7 +307,8 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | None:
     """Rotate with the fused operator, or return None outside its limits."""
-    if x.dtype not in _DTYPES or x.dim() != 4 or x.numel() == 0 or cos.shape != sin.shape:
+    wide = torch.promote_types(x.dtype, cos.dtype)
+    if wide not in _DTYPES or x.dim() != 4 or x.numel() == 0 or cos.shape != sin.shape:
         return None
     length, batch, heads, head_dim = x.shape
     shared = cos.shape == (length, 1, 1, head_dim)
@@ -318,12 +319,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | N
     if not fits or head_dim >= 896:
         return None
     mode = "interleave" if interleaved else "half"
-    return torch.ops.npu.npu_rotary_mul(x, cos.to(x.dtype), sin.to(x.dtype), mode)
+    return torch.ops.npu.npu_rotary_mul(x.to(wide), cos.to(wide), sin.to(wide), mode).to(x.dtype)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor | None:
-    """Gate with the fused operator, or return None outside its limits."""
-    alike = gate.shape == up.shape and gate.dtype == up.dtype
-    if not alike or gate.dtype not in _DTYPES or gate.numel() == 0:
-        return None
-    return torch.ops.npu.npu_swiglu(torch.cat((gate, up), -1).contiguous(), -1)
+def takes_swiglu(x: Tensor) -> bool:
+    return x.dtype in _DTYPES and x.numel() > 0
+
+
+def swiglu(x: Tensor, dim: int) -> Tensor:
+    """Return silu(first half) * second half of a contiguous tensor."""
+    return torch.ops.npu.npu_swiglu(x, dim)

@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindspeed_mm import backends
+from mindspeed_mm.backends.elementwise import add_gated
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.layer import ParallelLayer
 
+from ._hooks import is_plain
 from .linear import ColumnParallelLinear
-from .normalize import FP32LayerNorm, at_least_float32, normalize
+from .normalize import FP32LayerNorm, LayerNorm, at_least_float32, normalize
 
 __all__ = ["AdaptiveLayerNorm", "Modulation", "ModulationTable", "gated_residual", "spread"]
 
@@ -47,14 +50,31 @@ class AdaptiveLayerNorm(ParallelLayer):
     def forward(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
         """Modulate `x` by values that broadcast against it."""
         _check_fits(scale, x)
-        normed = self.norm(x.to(torch.promote_types(x.dtype, scale.dtype)))
-        return torch.addcmul(shift, normed, 1 + scale).to(x.dtype)
+        wide = x.to(torch.promote_types(x.dtype, scale.dtype))
+        if self._is_affine_map(shift, scale):
+            weight, bias = (v.flatten().to(wide.dtype) for v in (1 + scale, shift))
+            return backends.layer_norm(wide, weight, bias, self.norm.eps).to(x.dtype)  # type: ignore[arg-type]
+        return torch.addcmul(shift, self.norm(wide), 1 + scale).to(x.dtype)
+
+    def _is_affine_map(self, shift: Tensor, scale: Tensor) -> bool:
+        """Whether all tokens share the values, so that the norm's kernel can apply them."""
+        norm = self.norm
+        if (
+            torch.compiler.is_compiling()
+            or not is_plain(norm, LayerNorm)
+            or norm.weight is not None
+        ):
+            return False
+        return (
+            shift.shape == scale.shape
+            and scale.shape[-1:] == (scale.numel(),) == norm.normalized_shape
+        )
 
 
 def gated_residual(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     """Return x + gate update, computed in the widest dtype and returned in that of `x`."""
     _check_fits(gate, x)
-    return torch.addcmul(x, update, gate).to(x.dtype)
+    return add_gated(x, update, gate)
 
 
 def _check_fits(values: Tensor, x: Tensor) -> None:
