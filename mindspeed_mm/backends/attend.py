@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from .autocast import autocast_inputs
 from .devices import forked_generator
-from .dispatch import choose_kernel
+from .dispatch import choose_kernel, fused_kernel
 from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result, Scores
 from .mask import AttentionMask, check_fits
 from .padding import plan_padded
@@ -138,7 +138,7 @@ def _prepare(
         scale = int(head_dim) ** -0.5  # kernels take no symbolic scale
     options = Options(scale, dropout, layout)
     empty = sq == 0 or sk == 0 or batch == 0 or heads == 0
-    if not empty and (plan := plan_padded(case, scale)) is not None:
+    if not empty and (plan := plan_padded(case, scale, fused_kernel)) is not None:
         return *plan, options
     kernel = choose_kernel(case, trains_mask)
     return kernel, [] if empty else plan_strips(kernel, mask, sq, sk, batch), options

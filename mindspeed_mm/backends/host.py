@@ -1,10 +1,12 @@
 """The host's copy of a small device tensor, so that a stack of layers waits for it only once.
 
 A copy belongs to the tensor's memory, so views of the same elements share it, and it is dropped
-when the tensor is changed in place or freed. A write by a collective or through `.data` goes
-unnoticed, because torch does not count it.
+when the tensor is changed in place or freed. torch does not count a write by a collective or
+through `.data`, so a copy of a user's tensor also lasts for one forward pass only.
 """
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,8 +15,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _Layout = tuple[Any, ...]
-_copies: WeakKeyDictionary[Any, dict[_Layout, tuple[int | None, NDArray[Any]]]]
-_copies = WeakKeyDictionary()
+
+
+@dataclass
+class _Copies:
+    """What the host knows of one storage."""
+
+    by_layout: dict[_Layout, tuple[int | None, NDArray[Any]]] = field(default_factory=dict)
+    readers: set[Hashable] = field(default_factory=set)
+    is_ours: bool = False
+
+
+_copies: WeakKeyDictionary[Any, _Copies] = WeakKeyDictionary()
+
+
+def note_reader(reader: Hashable, *tensors: object) -> None:
+    """Say that a layer is given these. If it was before, a new pass has begun, and reads anew."""
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor) or tensor.is_cpu or not _is_readable(tensor):
+            continue
+        copies = _copies_of(tensor)
+        recomputing = torch._C._current_graph_task_id() != -1
+        if reader in copies.readers and not (copies.is_ours or recomputing):
+            copies.by_layout.clear()
+            copies.readers.clear()
+        copies.readers.add(reader)
 
 
 def host_values(tensor: Tensor) -> NDArray[Any] | None:
@@ -27,21 +52,25 @@ def host_values(tensor: Tensor) -> NDArray[Any] | None:
         return None
     if tensor.is_cpu:
         return tensor.numpy()
-    kept = _copies.get(tensor.untyped_storage(), {}).get(_layout(tensor))
+    kept = _copies_of(tensor).by_layout.get(_layout(tensor))
     if kept is not None and kept[0] == _version(tensor):
         return kept[1].reshape(tensor.shape)
     if tensor.is_inference():
         return None
-    copy = tensor.cpu()
-    keep_host_values(tensor, copy)
-    return copy.numpy()
+    values = tensor.cpu().numpy()
+    _copies_of(tensor).by_layout[_layout(tensor)] = _version(tensor), values
+    return values
 
 
 def keep_host_values(tensor: Tensor, copy: Tensor) -> None:
     """Spare `host_values` its wait, for a tensor that the caller has made and will not change."""
     if _is_readable(tensor) and not tensor.is_cpu:
-        copies = _copies.setdefault(tensor.untyped_storage(), {})
-        copies[_layout(tensor)] = _version(tensor), copy.numpy()
+        copies = _copies_of(tensor)
+        copies.by_layout[_layout(tensor)], copies.is_ours = (_version(tensor), copy.numpy()), True
+
+
+def _copies_of(tensor: Tensor) -> _Copies:
+    return _copies.setdefault(tensor.untyped_storage(), _Copies())
 
 
 def _is_readable(tensor: Tensor) -> bool:

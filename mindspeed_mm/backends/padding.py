@@ -8,19 +8,21 @@
 Both give padded queries what the mask tensor would: attention to the real keys in their reach.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .devices import type_of
-from .dispatch import BACKENDS, choose_kernel
 from .host import host_values
 from .kernel import Case, Gradients, Kernel, Options, Result, Scores
 from .mask import AttentionMask, Box, Padding, padding_of, without_tensor
 from .tiling import Strip, Tile, plan_strips, plan_tile
+
+Choice = Callable[[Case], Kernel | str]  # the fused kernel for a case, or why there is none
 
 # Each run costs some twenty small kernels. Long sequences, where that is cheap, come in few runs.
 _MOST_RUNS = 4
@@ -47,39 +49,39 @@ def read_padding(mask: AttentionMask, sq: int) -> AttentionMask:
     return mask if has_holes else replace(mask, padding=Padding(spans))
 
 
-def plan_padded(case: Case, scale: float) -> tuple[Kernel, list[Strip]] | None:
+def plan_padded(case: Case, scale: float, choose: Choice) -> tuple[Kernel, list[Strip]] | None:
     """Plan a call that has scores so that no kernel gets its padding. None if nothing is gained."""
     assert case.scores is not None
     mask, sq, sk, batch = case.scores
     padding = padding_of(mask, sq)
-    if padding is None or not _is_faster_unmasked(case):
+    if padding is None or (general := _unmasked_kernel(case, choose)) is None:
         return None
     symbolic = without_tensor(mask)
     unmasked = case._replace(has_mask_tensor=False, scores=Scores(symbolic, sq, sk, batch))
     runs = [(span, len(list(alike))) for span, alike in groupby(padding.spans or ())]
     if len(runs) == 1 and runs[0][0] == (0, sk):
-        kernel = choose_kernel(unmasked)
+        kernel = cast(Kernel, choose(unmasked))
         return kernel, plan_strips(kernel, symbolic, sq, sk, batch)
     if 0 < len(runs) <= _MOST_RUNS and mask.segments is None:
-        # The lengths change with each batch, so this must be a kernel that suits any.
-        kernel = choose_kernel(unmasked._replace(scores=None))
-        return kernel, _plan_runs(kernel, Scores(symbolic, sq, sk, batch), runs)
+        return general, _plan_runs(general, Scores(symbolic, sq, sk, batch), runs)
     unmasked = unmasked._replace(head_dim=_widened(case.head_dim))
-    if not (_is_faster_unmasked(unmasked) and _SCALES[0] <= scale <= _SCALES[1]):
+    if _unmasked_kernel(unmasked, choose) is None or not _SCALES[0] <= scale <= _SCALES[1]:
         return None
-    kernel = WidenedKernel(choose_kernel(unmasked))
+    kernel = WidenedKernel(cast(Kernel, choose(unmasked)))
     return kernel, plan_strips(kernel, mask, sq, sk, batch)
 
 
-def _is_faster_unmasked(case: Case) -> bool:
-    """Say whether a mask tensor takes a call off its fused kernel, or has to be written out."""
-    if (backend := BACKENDS.get(type_of(case.device))) is None:
-        return False
+def _unmasked_kernel(case: Case, choose: Choice) -> Kernel | None:
+    """Return the kernel that suits any lengths without a mask tensor, if a tensor would be slower.
+
+    It would if it takes the call to another kernel, or has to be written out.
+    """
     unmasked, masked = (
-        backend.choose_kernel(case._replace(has_mask_tensor=flag, scores=None))
-        for flag in (False, True)
+        choose(case._replace(has_mask_tensor=flag, scores=None)) for flag in (False, True)
     )
-    return isinstance(unmasked, Kernel) and not (unmasked is masked and masked.broadcasts_masks)
+    if isinstance(unmasked, str) or (unmasked is masked and unmasked.broadcasts_masks):
+        return None
+    return unmasked
 
 
 def _plan_runs(

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mindspeed_mm.backends import profiler_range
-
+from . import transport
+from .asynchronous import Collective
 from .exchange import Exchange, Pieces
 from .group import Group
 from .partition import Partition, Span
+from .transport import Pending
 
 
 def gathering(dim: int, group: Group, partition: Partition) -> Exchange:
@@ -20,27 +22,32 @@ def gathering(dim: int, group: Group, partition: Partition) -> Exchange:
     return Exchange("gather", group, mine, Pieces.tiles(dim, partition))
 
 
-def scattering(dim: int, group: Group, partition: Partition) -> Exchange:
-    gather = gathering(dim, group, partition)
-    return Exchange("reduce_scatter", group, gather.join, gather.cut)
-
-
 def moving(dim: int, group: Group, held: Sequence[Span], wanted: Sequence[Span]) -> Exchange:
     """Return the exchange after which rank i has `wanted[i]` of an axis, where it had `held[i]`."""
     had, gets = held[group.rank], wanted[group.rank]
     cut = Pieces(dim, had.size, tuple(span.within(had) for span in wanted))
     join = Pieces(dim, gets.size, tuple(span.within(gets) for span in held))
-    return Exchange("move", group, cut, join)
+    return Exchange("move", group, cut, join, pairwise=True)
 
 
-def shifting(dim: int, group: Group, step: int, sent: int, received: int, name: str) -> Exchange:
-    """Return the exchange in which each rank sends its tensor to the rank `step` further on."""
+@dataclass(frozen=True)
+class AllReduce(Collective):
+    """The sum over the ranks, which is its own adjoint."""
 
-    def only(peer: int, size: int) -> Pieces:
-        sizes = tuple(size if rank == peer % group.size else 0 for rank in range(group.size))
-        return Pieces.tiles(dim, Partition(sizes))
+    group: Group
+    name: str = "all_reduce"
 
-    return Exchange(name, group, only(group.rank + step, sent), only(group.rank - step, received))
+    def adjoint(self) -> AllReduce:
+        return self
+
+    def start(self, x: Tensor) -> Pending:
+        if self.group.size > 1 and torch.compiler.is_compiling():
+            total = _CompiledAllReduce.apply(x, self.group)
+            return lambda: total
+        return super().start(x)
+
+    def _launch(self, x: Tensor) -> Pending:
+        return transport.all_reduce(x, "sum", self.group)
 
 
 def all_gather(x: Tensor, dim: int, group: Group, partition: Partition) -> Tensor:
@@ -50,7 +57,7 @@ def all_gather(x: Tensor, dim: int, group: Group, partition: Partition) -> Tenso
 
 def reduce_scatter(x: Tensor, dim: int, group: Group, partition: Partition) -> Tensor:
     """Sum over the ranks, and keep this rank's piece along `dim`."""
-    return scattering(dim, group, partition)(x)
+    return gathering(dim, group, partition).adjoint()(x)
 
 
 def repartition(x: Tensor, dim: int, group: Group, old: Partition, new: Partition) -> Tensor:
@@ -60,12 +67,12 @@ def repartition(x: Tensor, dim: int, group: Group, old: Partition, new: Partitio
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
     """Sum over the ranks."""
-    return x if group.size == 1 else _AllReduce.apply(x, group)
+    return x if group.size == 1 else AllReduce(group)(x)
 
 
 def all_reduce_max(x: Tensor, group: Group) -> Tensor:
     """Take the maximum over the ranks. The result has no gradient."""
-    return x.detach() if group.size == 1 else _reduced(x.detach(), "max", group)
+    return x.detach() if group.size == 1 else transport.all_reduce(x.detach(), "max", group)()
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
@@ -73,22 +80,17 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else _ScaleGradient.apply(x, factor)
 
 
-def _reduced(x: Tensor, operation: str, group: Group) -> Tensor:
-    collectives = torch.ops._c10d_functional
-    with profiler_range("mindspeed_mm::all_reduce"):
-        reduced = collectives.all_reduce(x.contiguous(), operation, group.name)
-        return collectives.wait_tensor(reduced)
+class _CompiledAllReduce(torch.autograd.Function):
+    """Older torch has no derivative for the operator."""
 
-
-class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return _reduced(x, "sum", group)
+        return transport.all_reduce(x, "sum", group)()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_reduce(grad, ctx.group), None
+        return transport.all_reduce(grad, "sum", ctx.group)(), None
 
 
 class _ScaleGradient(torch.autograd.Function):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import index
 
 import torch
 from torch import Tensor
@@ -16,6 +17,15 @@ class Heads:
 
     query: Span
     ratio: int = 1
+
+    def static(self) -> Heads:
+        """Return these heads as constants of a compiled graph.
+
+        Under FSDP, torch.compile takes a module's integers for symbols, and Inductor fails on them.
+        """
+        if not torch.compiler.is_compiling():
+            return self
+        return Heads(Span(index(self.query.start), index(self.query.stop)), index(self.ratio))
 
     @property
     def key_value(self) -> Span:

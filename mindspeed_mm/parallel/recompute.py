@@ -14,14 +14,14 @@ from torch.utils.checkpoint import checkpoint
 T = TypeVar("T")
 
 Kept = list[Tensor]  # a kernel's output and log-sum-exp; empty until it has run
-Shelf = dict[Hashable, Kept]  # those of one attention call, by heads and rows
+KeptResults = dict[Hashable, Kept]  # those of one attention call, by heads and rows
 
 
 class _Keeper:
-    """Gives the n-th attention call of a function the same shelf on every pass through it."""
+    """Gives the n-th attention call of a function the same results on every pass through it."""
 
     def __init__(self) -> None:
-        self._shelves: dict[int, Shelf] = defaultdict(lambda: defaultdict(list))
+        self._results: dict[int, KeptResults] = defaultdict(lambda: defaultdict(list))
 
     def __enter__(self) -> None:
         self._calls, self._outer = 0, _keeper.set(self)
@@ -30,11 +30,11 @@ class _Keeper:
     def __exit__(self, *_: object) -> None:
         _keeper.reset(self._outer)
 
-    def next_shelf(self) -> Shelf | None:
+    def kept_results(self) -> KeptResults | None:
         if _current_saver() is not self._saver:
             return None  # an inner checkpoint, whose second pass will run without this keeper
         self._calls += 1
-        return self._shelves[self._calls]
+        return self._results[self._calls]
 
 
 def _current_saver() -> object:
@@ -46,10 +46,10 @@ def _current_saver() -> object:
 _keeper: ContextVar[_Keeper | None] = ContextVar("keeper", default=None)
 
 
-def next_shelf() -> Shelf | None:
+def kept_results() -> KeptResults | None:
     """Return where the attention call that starts now keeps its results, if it is to keep them."""
     keeper = None if torch.compiler.is_compiling() else _keeper.get()
-    return None if keeper is None else keeper.next_shelf()
+    return None if keeper is None else keeper.kept_results()
 
 
 def recompute(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,89 +12,130 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.mask import may_have_blind_rows
 
-from .collectives import moving, shifting
-from .exchange import Exchange, Pending
+from . import transport
+from .asynchronous import Collective
+from .collectives import moving
+from .exchange import Exchange
 from .group import Group
 from .partition import Partition, Span
 from .recompute import Kept
+from .steps import concatenated
+from .transport import Pending
 
 Hands = Sequence[Sequence[Span]]  # for each rank, the spans of the sequence that it works on
 
 _WORTH_DEALING = 0.92  # dealing costs exchanges, so it must spare the busiest rank this much
 
 
-@dataclass(frozen=True)
 class Ring:
     """The blocks of one attention call. A group of one rank is a ring of one step."""
 
-    group: Group
-    queries: Hands
-    keys: Hands
-    mask: AttentionMask
-    scale: float | None
-    layout: str
+    def __init__(
+        self,
+        group: Group,
+        queries: Hands,
+        keys: Hands,
+        mask: AttentionMask,
+        scale: float | None,
+        layout: str,
+    ) -> None:
+        self.group, self.queries, self.keys, self.mask = group, queries, keys, mask
+        self._options: dict[str, Any] = {"scale": scale, "layout": layout}
+        self._held = _sizes(keys).sizes
+        self._lengths = _sizes(queries).total, sum(self._held)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, kept: Kept | None = None) -> Tensor:
         return _RingAttention.apply(q, k, v, self, kept)
 
-    def blocks(self, step: int) -> Iterator[tuple[Span, Span, AttentionMask]]:
-        """Yield the local rows and columns of each block that this rank computes at a step."""
-        sq, sk = _sizes(self.queries).total, _sizes(self.keys).total
-        for rows, local_rows in _with_local(self.queries[self.group.rank]):
-            for columns, local_columns in _with_local(self.keys[self.group.rank - step]):
-                mask = self.mask.block(range(*rows), range(*columns), sq, sk)
-                if mask is not None:
-                    yield local_rows, local_columns, mask
-
-    def passing(self, step: int) -> Exchange:
-        """Return the exchange that hands on what belongs to the keys of a step."""
-        sizes = _sizes(self.keys).sizes
-        held = [sizes[rank - step] for rank in range(self.group.size)]
-        return shifting(0, self.group, 1, held[self.group.rank], held[self.group.rank - 1], "ring")
-
-    def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Yield each step's keys and values, while those of the next step travel."""
-        for step in range(self.group.size - 1):
-            arriving = [self.passing(step).launch(x) for x in (k, v)]
-            yield step, k, v
-            k, v = (wait() for wait in arriving)
-        yield self.group.size - 1, k, v
-
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out = _wide_zeros(q)
-        lse = out.new_full(q.shape[:3], -torch.inf)
-        for step, keys, values in self.circulate(k, v):
-            for rows, columns, mask in self.blocks(step):
+        merged: dict[Span, tuple[Tensor, Tensor]] = {}
+        for step, keys, values in self._circulate(k, v):
+            for rows, columns, mask in self._blocks(step):
                 block = rows.of(q, 0), columns.of(keys, 0), columns.of(values, 0)
-                result = backends.block_forward(*block, mask, scale=self.scale, layout=self.layout)
-                so_far = rows.of(out, 0), rows.of(lse, 0)
-                for old, new in zip(so_far, backends.merge_blocks(*so_far, *result), strict=True):
-                    old.copy_(new)
-        return out.to(q.dtype), lse
+                result = backends.block_forward(*block, mask, **self._options)
+                if rows in merged:
+                    blind = may_have_blind_rows(mask, rows.size, columns.size)
+                    result = backends.merge_blocks(*merged[rows], *result, b_may_be_blind=blind)
+                merged[rows] = result
+        outs, lses = [], []
+        for _, rows in _with_local(self.queries[self.group.rank]):
+            out, lse = merged.get(rows) or _unseeing(rows.of(q, 0))
+            outs.append(out.to(q.dtype))
+            lses.append(lse)
+        return concatenated(outs, 0), concatenated(lses, 0)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of a block follow it round the ring, one step behind, and end at home."""
-        dq = _wide_zeros(q)
-        arriving: list[Pending] = []
-        for step, keys, values in self.circulate(k, v):
-            dk, dv = _wide_zeros(keys), _wide_zeros(values)
-            for rows, columns, mask in self.blocks(step):
+        dq: Tensor | None = None
+        arriving: Sequence[Pending] = ()
+        for step, keys, values in self._circulate(k, v):
+            key_terms, value_terms = [], []
+            for rows, columns, mask in self._blocks(step):
                 tensors = (grad, q, keys, values, out, lse)
                 spans = (rows, rows, columns, columns, rows, rows)
                 block: list[Any] = [span.of(x, 0) for span, x in zip(spans, tensors, strict=True)]
-                block.append(mask)
-                terms = backends.block_backward(*block, scale=self.scale, layout=self.layout)
-                totals = rows.of(dq, 0), columns.of(dk, 0), columns.of(dv, 0)
-                for total, term in zip(totals, terms, strict=True):
-                    total.add_(term)
-            for total, wait in zip((dk, dv), arriving, strict=False):
-                total.add_(wait())
-            arriving = [self.passing(step).launch(total) for total in (dk, dv)]
-        dk, dv = (wait().to(k.dtype) for wait in arriving)
-        return dq.to(q.dtype), dk, dv
+                query_term, key_term, value_term = backends.block_backward(
+                    *block, mask=mask, **self._options
+                )
+                dq = _accumulated(dq, q, [(rows, query_term)])
+                key_terms.append((columns, key_term))
+                value_terms.append((columns, value_term))
+            dk, dv = [wait() for wait in arriving] or (None, None)
+            totals = _accumulated(dk, keys, key_terms), _accumulated(dv, values, value_terms)
+            # Sums travel in float32, until the last step brings them home.
+            last = step == self.group.size - 1
+            arriving = [self._pass_on(step, x.to(k.dtype) if last else _wide(x)) for x in totals]
+        dq = _accumulated(dq, q, []).to(q.dtype)
+        return dq, arriving[0](), arriving[1]()
+
+    def _blocks(self, step: int) -> Iterator[tuple[Span, Span, AttentionMask]]:
+        """Yield the local rows and columns of each block that this rank computes at a step."""
+        for rows, local_rows in _with_local(self.queries[self.group.rank]):
+            for columns, local_columns in _with_local(self.keys[self.group.rank - step]):
+                mask = self.mask.block(range(*rows), range(*columns), *self._lengths)
+                if mask is not None:
+                    yield local_rows, local_columns, mask
+
+    def _pass_on(self, step: int, x: Tensor) -> Pending:
+        """Hand on what belongs to the keys of a step, and take the same of the next step."""
+        rank = self.group.rank
+        return Shift(self.group, self._held[(rank - step - 1) % self.group.size]).start(x)
+
+    def _circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yield each step's keys and values, while those of the next step travel."""
+        for step in range(self.group.size - 1):
+            arriving = [self._pass_on(step, x) for x in (k, v)]
+            yield step, k, v
+            k, v = (wait() for wait in arriving)
+        yield self.group.size - 1, k, v
+
+
+@dataclass(frozen=True)
+class Shift(Collective):
+    """Send a tensor to the next rank, and receive `length` tokens from the one before.
+
+    Unlike an `Exchange`, it costs the host the same on a ring of any size.
+    """
+
+    group: Group
+    length: int
+    name: str = "ring"
+
+    def _launch(self, x: Tensor) -> Pending:
+        group, shape = self.group, (self.length, *x.shape[1:])
+        after, before = ((group.rank + step) % group.size for step in (1, -1))
+        x = x.contiguous()
+        if transport.has_point_to_point(group, x):
+            received = x.new_empty(shape)
+            return transport.send_and_receive({after: x}, {before: received}, received, group)
+        outgoing, incoming = [0] * group.size, [0] * group.size
+        outgoing[after], incoming[before] = x.numel(), math.prod(shape)
+        wait = transport.all_to_all(x.view(-1), outgoing, incoming, group)
+        return lambda: wait().view(shape)
 
 
 class _RingAttention(torch.autograd.Function):
@@ -179,5 +221,23 @@ def _with_local(hand: Sequence[Span]) -> Iterator[tuple[Span, Span]]:
     return zip(hand, Partition(tuple(span.size for span in hand)).spans, strict=True)
 
 
-def _wide_zeros(like: Tensor) -> Tensor:
-    return like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _unseeing(q: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the result and the log-sum-exp of queries that see no key."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return torch.zeros_like(q), q.new_full(q.shape[:3], -torch.inf, dtype=wide)
+
+
+def _accumulated(total: Tensor | None, like: Tensor, terms: list[tuple[Span, Tensor]]) -> Tensor:
+    """Add terms to rows of a sum, in at least float32. A lone term is its own sum."""
+    if total is None and terms and terms[0][0].size == len(like):
+        (_, total), *terms = terms
+    elif total is None:
+        total = like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+    for rows, term in terms:
+        total = _wide(total)
+        rows.of(total, 0).add_(term)
+    return total

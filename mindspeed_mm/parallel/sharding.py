@@ -6,10 +6,11 @@ owning module, not on the tensor, so it survives `deepcopy`, `to_empty` and FSDP
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,9 @@ from .group import Group
 from .partition import Partition, Span
 
 Part = Partition | Sequence[Span]  # a span per rank; the spans of neighbours may overlap
+T = TypeVar("T")
+
+_uses: ContextVar[dict[int, Tensor] | None] = ContextVar("uses", default=None)  # see FixedUses
 
 
 class Run(NamedTuple):
@@ -107,6 +111,9 @@ class Shard:
         """
         if self.group.size == 1 or not (parameter.requires_grad and torch.is_grad_enabled()):
             return parameter
+        uses = _uses.get() if self.shared and not torch.compiler.is_compiling() else None
+        if uses is not None and id(parameter) in uses:
+            return uses[id(parameter)]
         return _UseShard.apply(parameter, self)
 
     def _sum_shared_runs(self, grad: Tensor) -> Tensor:
@@ -180,6 +187,31 @@ def local_parameter(module: nn.Module, name: str) -> Tensor:
     parameter = module._parameters[name] if name in module._parameters else getattr(module, name)
     assert parameter is not None
     return module._shards[name].used(parameter)  # type: ignore[index,union-attr]
+
+
+class FixedUses:
+    """Fixes here the place of the all-reduces in the backward of some modules' parameters.
+
+    Rows that several ranks hold are summed where `local_parameter` was called. That must be the
+    same place among the collectives on every rank, also on one where a hook delays the matmul.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._uses = {
+            id(module._parameters[name]): local_parameter(module, name)
+            for outer in modules
+            for module in outer.modules()
+            for name, shard in shards_of(module).items()
+            if shard.shared and name in module._parameters
+        }
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function in which `local_parameter` gives the tensors that it gave then."""
+        token = _uses.set(self._uses)
+        try:
+            return function(*args)
+        finally:
+            _uses.reset(token)
 
 
 def _guard_against_stock_dcp(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

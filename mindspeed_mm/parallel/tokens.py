@@ -85,6 +85,11 @@ class TokenLayout:
         return self.partition.section(self.axes.cp.rank, self.axes.tp.size)
 
     @property
+    def chunk(self) -> Span:
+        """This rank's CP chunk in the whole sequence."""
+        return self.over_cp.span(self.axes.cp.rank)
+
+    @property
     def span(self) -> Span:
         """This rank's tokens in the whole sequence."""
         return self.partition.span(self.axes.cp.rank * self.axes.tp.size + self.axes.tp.rank)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
@@ -16,7 +17,7 @@ from mindspeed_mm.parallel.group import Group
 from ._cluster import Cluster, Pattern
 from ._storages import Block, Storages
 
-_aten, _collectives = torch.ops.aten, torch.ops._c10d_functional
+_aten, _collectives, _in_place = torch.ops.aten, torch.ops._c10d_functional, torch.ops.c10d
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
 _ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward
 _FREE = {_aten.empty, _aten.empty_like, _aten.new_empty, _aten._unsafe_view}
@@ -33,7 +34,7 @@ class Attention(NamedTuple):
 
 class _Transfer(NamedTuple):
     arrival: float
-    sent: Tensor  # the library holds it until the wait
+    sent: Tensor | None  # the library holds it until the wait
 
 
 class Meter(TorchDispatchMode):
@@ -64,12 +65,18 @@ class Meter(TorchDispatchMode):
             return func(*args, **kwargs)
         self.operators += 1
         if operator is _collectives.wait_tensor:
-            return self._wait(args[0])
+            self._wait(args[:1])
+            return args[0]  # as the real operator does; the fake one makes a copy
         if operator is _aten._local_scalar_dense:
             return 0  # without values, the layers read nothing but seeds
         result = func(*args, **kwargs)
         if func.is_view:
             return result
+        if func.namespace == "c10d":
+            self._send_in_place(operator, args)
+            return result
+        if operator not in _FREE:
+            self._wait(_tensors(args))
         outputs = _tensors([result])
         for output in outputs:
             self.storages.add(output, self.block)
@@ -104,31 +111,48 @@ class Meter(TorchDispatchMode):
         self._spend(kind, self._cluster.compute_seconds(flops, touched))
 
     def _send(self, operator: Any, args: Sequence[Any], result: Tensor) -> None:
-        x, (axis, group) = args[0], self._groups[args[-1]]
-        others, pattern = group.size - 1, _pattern(operator, args)
+        """Note one of the functional collectives."""
+        x, name = args[0], args[-1]
+        group = self._groups[name][1]
+        pattern: Pattern = "ring"
         if operator is _collectives.all_to_all_single:
-            sent = x.nbytes - args[2][group.rank] * x.element_size()
+            sent, pattern = x.nbytes - args[2][group.rank] * x.element_size(), "all_to_all"
         elif operator is _collectives.all_gather_into_tensor:
-            sent = x.nbytes * others
+            sent = x.nbytes * (group.size - 1)
         else:
             passes = {_collectives.reduce_scatter_tensor: 1, _collectives.all_reduce: 2}[operator]
-            sent = passes * x.nbytes * others // group.size
+            sent = passes * x.nbytes * (group.size - 1) // group.size
+        self._expect(result, self._occupy(name, sent, pattern), x)
+
+    def _send_in_place(self, operator: Any, args: Sequence[Any]) -> None:
+        """Note an even all-to-all, a send or a receive. Each receive follows its batch's sends."""
+        boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+        name = dist.ProcessGroup.unbox(boxed).group_name
+        axis, group = self._groups[name]
+        if operator is _in_place.send:
+            self._occupy(name, args[0][0].nbytes, "shift")
+        elif operator is _in_place.recv_:
+            self._expect(args[0][0], self._link_is_free[axis])
+        else:
+            sent = args[1].nbytes * (group.size - 1) // group.size
+            self._expect(args[0], self._occupy(name, sent, "all_to_all"))
+
+    def _occupy(self, name: str, sent: int, pattern: Pattern) -> float:
+        """Queue bytes on a group's link, and return when they will have arrived."""
+        axis, group = self._groups[name]
         self.sent[axis] += self._repeats * sent
         start = max(self._clock, self._link_is_free[axis])
-        arrival = start + self._cluster.send_seconds(sent, group.ranks, pattern)
-        self._link_is_free[axis] = arrival
-        self._transfers[result.untyped_storage()._cdata] = _Transfer(arrival, x)
+        self._link_is_free[axis] = start + self._cluster.send_seconds(sent, group.ranks, pattern)
+        return self._link_is_free[axis]
 
-    def _wait(self, received: Tensor) -> Tensor:
-        transfer = self._transfers.pop(received.untyped_storage()._cdata)
-        self._spend("waiting", max(transfer.arrival - self._clock, 0.0))
-        return received  # as the real operator does; the fake one makes a copy
+    def _expect(self, received: Tensor, arrival: float, sent: Tensor | None = None) -> None:
+        self._transfers[received.untyped_storage()._cdata] = _Transfer(arrival, sent)
 
-
-def _pattern(operator: Any, args: Sequence[Any]) -> Pattern:
-    if operator is not _collectives.all_to_all_single:
-        return "ring"
-    return "shift" if sum(map(bool, args[2])) == 1 else "all_to_all"
+    def _wait(self, tensors: Iterable[Tensor]) -> None:
+        """Not every wait is an operator, so a tensor counts as awaited when it is first read."""
+        for x in tensors:
+            if transfer := self._transfers.pop(x.untyped_storage()._cdata, None):
+                self._spend("waiting", max(transfer.arrival - self._clock, 0.0))
 
 
 def _attention_flops(q: Tensor, k: Tensor, is_causal: bool) -> float:

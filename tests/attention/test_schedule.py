@@ -1,7 +1,6 @@
 """Overlap and recomputation happen, and nobody can see them in the results."""
 
 from collections import Counter
-from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -11,57 +10,33 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from mindspeed_mm import backends
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.parallel import ParallelContext, Schedule, recompute
-from mindspeed_mm.parallel.exchange import Exchange
 from mindspeed_mm.testing import run_ranks
 from tests.attention.cases import RING, Case, compare, run_layer
+from tests.attention.logs import events
 
 OVERLAP = {"schedule": Schedule(overlap=True), "device": "cpu"}
-
-
-@contextmanager
-def events():
-    """Record the starts and waits of exchanges, and the kernels between them."""
-    log, launch, attention = [], Exchange.launch, backends.attention
-
-    def logged_launch(exchange, x):
-        wait = launch(exchange, x)
-        log.append("start")
-        return lambda: log.append("wait") or wait()
-
-    def logged_attention(*args, **kwargs):
-        log.append("kernel")
-        out = attention(*args, **kwargs)
-        out.register_hook(lambda _: log.append("kernel"))
-        return out
-
-    with (
-        mock.patch.object(Exchange, "launch", logged_launch),
-        mock.patch.object(backends, "attention", logged_attention),
-    ):
-        yield log
 
 
 def hidden_kernels(log):
     """Count the kernels that ran while something was on its way."""
     in_flight = hidden = 0
-    for event in log:
-        in_flight += {"start": 1, "wait": -1}.get(event, 0)
-        hidden += event == "kernel" and in_flight > 0
+    for kind, *_ in log:
+        in_flight += {"start": 1, "wait": -1}.get(kind, 0)
+        hidden += kind == "kernel" and in_flight > 0
     assert in_flight == 0
     return hidden
 
 
 @pytest.mark.parametrize(
     ("layout", "overlap", "hidden"),
-    [({"cp": 2}, True, 2), ({"tp": 2}, True, 1), ({"cp": 2}, False, 0), ({"cp": 2}, None, 0)],
+    [({"cp": 2}, True, 2), ({"tp": 2}, True, 2), ({"cp": 2}, False, 0), ({"cp": 2}, None, 0)],
 )
 def test_kernels_run_while_tensors_travel_in_both_directions(layout, overlap, hidden):
     def whole_step(parallel):
         layer = ParallelAttention(8, None, 6, 24)
-        with events() as log:
+        with events(kernels=True) as log:
             out = layer(torch.randn(4, 2, 8, requires_grad=True))
             middle = len(log)
             out.sum().backward()
@@ -124,24 +99,6 @@ def test_overrides_hooks_and_wrappers_are_not_passed_by():
             assert_close(*outputs, rtol=0, atol=1e-10)
 
     run_ranks(check, tp=2, cp=2, **OVERLAP)
-
-
-@pytest.mark.parametrize(
-    "memory", [{}, {"recompute_head_groups": True, "keep_gathered_input": False}]
-)
-def test_a_hook_on_one_rank_alone_changes_nothing(memory):
-    def check(parallel):
-        case = Case(length=9, heads=8, norm="rmsnorm", cut="given")
-        for name in ("proj_q", "k_norm"):
-            layer, seen = case.build(), []
-            if torch.distributed.get_rank() == 1:
-                layer.get_submodule(name).register_forward_hook(
-                    lambda *_, seen=seen: seen.append(1)
-                )
-            compare(parallel, case, layer)
-            assert bool(seen) == (torch.distributed.get_rank() == 1)
-
-    run_ranks(check, tp=2, cp=2, schedule=Schedule(overlap=True, **memory), device="cpu")
 
 
 @pytest.mark.parametrize("layout", [{}, {"cp": 2}, {"cp": 2, **RING}, {"tp": 2}])

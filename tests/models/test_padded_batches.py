@@ -144,23 +144,37 @@ def test_no_block_of_a_model_waits_for_the_device(layout):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("argument", ["mask", "cu_seqlens"])
-def test_a_users_stack_reads_a_tensor_once(argument, reentrant):
+def test_a_users_stack_reads_a_tensor_once_in_each_pass(argument, reentrant):
+    def call(layer, x, given):
+        return layer(x, **{argument: given[:]})
+
     def count(parallel):
-        layer = TransformerLayer(16, 2, 8, causal=True).to(parallel.device)
+        layers = [TransformerLayer(16, 2, 8, causal=True).to(parallel.device) for _ in range(3)]
         given = paddings(12)[0] if argument == "mask" else torch.tensor([0, 5, 12])
         given, waits = given.to(parallel.device), []
         x = torch.zeros(12, 3, 16, device=parallel.device, requires_grad=True)
         for _step in range(2):
             with counting() as counts:
                 y = x
-                for _layer in range(3):
-                    block = lambda y, given: layer(y, **{argument: given[:]})  # noqa: E731
-                    y = checkpoint(block, y, given, use_reentrant=reentrant)
+                for layer in layers:
+                    y = checkpoint(call, layer, y, given, use_reentrant=reentrant)
                 y.sum().backward()
             waits.append(len(counts.device_waits))
         return waits
 
-    assert run_dry(count) == [[1, 0]]
+    assert run_dry(count) == [[1, 1]]
+
+
+def test_a_buffer_that_is_refilled_behind_autograds_back_is_read_again():
+    def check(parallel):
+        layer = TransformerLayer(16, 2, 8, causal=True).to(parallel.device)
+        x, borders = torch.zeros(12, 1, 16), torch.tensor([0, 5, 12]).to(parallel.device)
+        layer(x.to(parallel.device), cu_seqlens=borders)
+        borders.data.copy_(torch.tensor([0, 5, 11]))  # as a broadcast does
+        with pytest.raises(ValueError, match=r"cu_seqlens=\[0, 5, 11\]"):
+            layer(x.to(parallel.device), cu_seqlens=borders)
+
+    run_dry(check)
 
 
 def test_the_hosts_copy_follows_its_tensor():

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from mindspeed_mm.models.common import communications
-from mindspeed_mm.parallel import Partition, collectives, exchange
+from mindspeed_mm.parallel import Partition, collectives, transport
 from mindspeed_mm.parallel.agreement import share
 from mindspeed_mm.testing import run_ranks
 
@@ -56,7 +56,7 @@ def test_each_backward_is_the_adjoint(dim):
 
 def test_even_pieces_take_the_gather_and_reduce_scatter_of_nccl_and_hccl():
     def check(parallel):
-        native = mock.patch.object(exchange, "has_native_collectives", return_value=True)
+        native = mock.patch.object(transport, "has_native_collectives", return_value=True)
         with native, torch.profiler.profile() as profile:
             for sizes, dim in (((2, 2), 0), ((2, 2), 1), ((3, 1), 0)):
                 check_collectives(parallel, Partition(sizes), dim)

@@ -14,7 +14,8 @@ from .activations import get_activation_layer
 from .attention import AttnType, JointAttention, ParallelAttention
 from .attention._added_key import AddedKeyAttention
 from .attention._options import layout_name, projection_options
-from .attention._parallel import Rope
+from .attention._projections import Rope, Side
+from .attention._single_stream import SingleStreamAttention
 from .ffn import FeedForward
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .modulation import AdaptiveLayerNorm, Modulation, ModulationTable, gated_residual, spread
@@ -236,11 +237,15 @@ class SingleStreamBlock(ParallelLayer):
         self.layout = layout_name(sequence_dim)
         self.modulation = Modulation(condition_dim or dim, dim, 3, **self.layer_options)
         self.norm = AdaptiveLayerNorm(dim, norm_eps, parallel=self.parallel)
-        on_chunk: dict[str, Any] = {"parallel": self.parallel, "sequence_parallel": False}
-        options = projection_options(bias, qk_norm, norm_eps) | on_chunk
-        self.attn = ParallelAttention(dim, None, num_heads, dim, rope=rope, **options)
-        del self.attn.proj_out
-        self.proj_mlp = ColumnParallelLinear(dim, inner_dim, bias, **on_chunk)
+        options: dict[str, Any] = projection_options(bias, qk_norm, norm_eps) | {
+            "parallel": self.parallel,
+            "sequence_parallel": self.sequence_parallel,
+        }
+        self.attn = SingleStreamAttention(dim, None, num_heads, dim, rope=rope, **options)
+        # It reads the tokens that attention has gathered.
+        self.proj_mlp = ColumnParallelLinear(
+            dim, inner_dim, bias, parallel=self.parallel, sequence_parallel=False
+        )
         self.activation = get_activation_layer(activation_fn)()
         heads = self.attn.head_partition.scaled(self.attn.head_dim)
         parts = [heads, Partition.balanced(inner_dim, self.parallel.tp_size)]
@@ -258,18 +263,13 @@ class SingleStreamBlock(ParallelLayer):
         partition: Partition | None = None,
     ) -> Tensor:
         """Update this rank's tokens. `condition` is [b, c], or per token and cut like `x`."""
-        tokens, dim = self.token_layout(x, partition), self.sequence_dim
-        cut, chunks = tokens.partition, tokens.over_cp
-        shift, scale, gate = spread(self.modulation(condition, partition=cut), dim)
-        chunk = tokens.gather_chunk(self.norm(x, shift, scale), dim)
-        heads = self.attn.function_before_core_attention(
-            chunk, None, self.layout, rotary_pos_emb, partition=chunks
+        cut = self.token_layout(x, partition).partition
+        shift, scale, gate = spread(self.modulation(condition, partition=cut), self.sequence_dim)
+        normed, mlp = self.norm(x, shift, scale), Side(self.proj_mlp, self.activation)
+        update = self.attn.attend_beside(
+            mlp, self.proj_out, normed, mask, self.layout, rotary_pos_emb, cut
         )
-        attended = self.attn.core_attention_flash(
-            *heads, mask, partition=chunks, key_partition=chunks
-        )
-        both = torch.cat([attended.movedim(0, dim), self.activation(self.proj_mlp(chunk))], dim=-1)
-        return _finite(gated_residual(x, self.proj_out(both, partition=cut), gate))
+        return _finite(gated_residual(x, update, gate))
 
 
 def _feed_forward(

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.elementwise import fuses_swiglu, stacked_swiglu
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.layer import ParallelLayer
 
+from ._hooks import is_plain
+from ._matmul import Matmul
 from .activations import ACTIVATIONS, get_activation_layer
 from .dropout import Dropout
 from .linear import ColumnParallelLinear, RowParallelLinear
@@ -136,7 +139,11 @@ class _Widen(nn.Module):
         self.proj = ColumnParallelLinear(dim, width, bias, parts=parts, **options)
 
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
-        inner = self.proj(x, partition=partition)
+        proj = self.proj
+        fused = self.activation_fn == "swiglu" and x.dim() > 1 and fuses_swiglu(x)
+        if fused and is_plain(proj, ColumnParallelLinear) and proj._is_token_wise:
+            return proj._map_tokens(x, partition, _swiglu_of_product)
+        inner = proj(x, partition=partition)
         if not self.gated:
             return self.activation(inner)
         half = inner.shape[-1] // 2
@@ -147,3 +154,8 @@ class _Widen(nn.Module):
 
     def extra_repr(self) -> str:
         return self.activation_fn
+
+
+def _swiglu_of_product(matmul: Matmul, x: Tensor) -> Tensor:
+    """The fused operator wants the gate first, and the weight has it last."""
+    return stacked_swiglu(matmul.halves_swapped(x))

@@ -5,7 +5,7 @@ Neither is an `nn.Linear`, so that no outside tool takes a shard for a whole wei
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,10 +15,17 @@ from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter, schedule
 from mindspeed_mm.parallel.collectives import all_reduce
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.sharding import Part, Shard, declare_shard
+from mindspeed_mm.parallel.sharding import FixedUses, Part, Shard, declare_shard
+from mindspeed_mm.parallel.steps import Steps
+from mindspeed_mm.parallel.tokens import TokenLayout
 from mindspeed_mm.random._weights import init_normal_
 
+from ._hooks import is_untouched
+from ._matmul import Matmul
+
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
+
+OfMatmul = Callable[[Matmul, Tensor], Tensor]
 
 
 class _ParallelLinear(ParallelLayer):
@@ -58,21 +65,36 @@ class _ParallelLinear(ParallelLayer):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    @property
+    def _is_token_wise(self) -> bool:
+        """Whether `_matmul` gives all that `_product` does. A hook wants its whole input."""
+        adapter = self.adapter
+        return adapter is None or (hasattr(adapter, "low_rank") and is_untouched(adapter))
+
+    def _matmul(self) -> Matmul:
+        """Return this rank's share of the layer as a function of any of the tokens."""
+        low_rank = None if self.adapter is None else self.adapter.low_rank()  # type: ignore[operator]
+        return Matmul(local_parameter(self, "weight"), self._local_bias(), low_rank)
+
+    def _product(self, x: Tensor) -> Tensor:
         """Multiply by this rank's share of the weight. Nothing is sent."""
-        weight = local_parameter(self, "weight")
-        if x.shape[-1] != weight.shape[1]:
-            raise ValueError(
-                f"The input has {x.shape[-1]} features, but {type(self).__name__}"
-                f"({self.extra_repr()}) takes {self.weight.shape[1]} on this rank."
-            )
-        y = backends.linear(x, weight, bias)
+        y = backends.linear(x, local_parameter(self, "weight"), self._local_bias())
         return y if self.adapter is None else y + self.adapter(x).to(y.dtype)
 
-    @property
-    def _token_wise(self) -> bool:
-        """Whether `_product` may be given the tokens piece by piece."""
-        return self.adapter is None
+    def _local_bias(self) -> Tensor | None:
+        """Return the bias that goes with this rank's product. A sum over ranks gets it later."""
+        bias = self.bias
+        if bias is None or self.shard.group.size == 1:
+            return bias
+        return local_parameter(self, "bias") if self.shard.dim == 0 else None
+
+    def _check_width(self, x: Tensor) -> None:
+        width = self.weight.shape[1]
+        if x.shape[-1] != width:
+            raise ValueError(
+                f"The input has {x.shape[-1]} features, but {type(self).__name__}"
+                f"({self.extra_repr()}) takes {width} on this rank."
+            )
 
     def extra_repr(self) -> str:
         return (
@@ -110,16 +132,32 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map [s/(cp tp), ..., in] to [s/cp, ..., out/tp]."""
-        self.parallel.check_usable()
-        bias = None if self.bias is None else local_parameter(self, "bias")
-        if self.sequence_parallel and self.parallel.tp_size > 1:
-            layout, product = self.token_layout(x, partition), partial(self._product, bias=bias)
-            y = schedule.project_gathered(
-                self.parallel, product, x, self.sequence_dim, layout, token_wise=self._token_wise
-            )
-        else:
-            y = self._product(x, bias)
+        y = self._map_tokens(x, partition)
         return self.shard.gather(y, -1) if self.gather_output else y
+
+    def _map_tokens(
+        self, x: Tensor, partition: Partition | None, function: OfMatmul | None = None
+    ) -> Tensor:
+        """Return the product for this rank's CP chunk, or a token-wise `function` of it."""
+        self.parallel.check_usable()
+        self._check_width(x)
+        if not (self.sequence_parallel and self.parallel.tp_size > 1):
+            return self._product(x) if function is None else function(self._matmul(), x)
+        layout = self.token_layout(x, partition)
+        return schedule.regathering(self.parallel, self._gather_and_map)(x, layout, function)
+
+    def _gather_and_map(self, x: Tensor, layout: TokenLayout, function: OfMatmul | None) -> Tensor:
+        gathering = schedule.start_gathering(self.parallel, x, self.sequence_dim, layout)
+        if not gathering.steps.overlaps:
+            x = gathering.whole()
+            return self._product(x) if function is None else function(self._matmul(), x)
+        uses = FixedUses([self])
+        if not self._is_token_wise:
+            return uses.call(self._product, gathering.whole())
+        matmul = uses.call(self._matmul).with_late_weight_gradient()
+        result = gathering.reader(matmul if function is None else partial(function, matmul))
+        gathering.wait()
+        return result()
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -154,29 +192,34 @@ class RowParallelLinear(_ParallelLinear):
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map [s/cp, ..., in/tp] to [s/(cp tp), ..., out]."""
         self.parallel.check_usable()
-        if self.parallel.tp_size == 1:
-            return self._product(x, self.bias)
-        if not self.input_is_parallel:
+        if not self.input_is_parallel and self.parallel.tp_size > 1:
             if x.shape[-1] != self.in_features:
                 raise ValueError(
                     f"The input has {x.shape[-1]} features, but with input_is_parallel=False the "
                     f"layer takes all in_features={self.in_features}."
                 )
             x = self.shard.cut(x, -1)
-        if not self.sequence_parallel:
-            return self._add_bias(all_reduce(self._product(x, None), self.parallel.groups.tp))
-        y = schedule.project_scattered(
-            self.parallel,
-            partial(self._product, bias=None),
-            x,
-            self.sequence_dim,
-            self._cut_of_chunk(x.shape[self.sequence_dim], partition),
-            width=self.out_features,
-            token_wise=self._token_wise,
-        )
-        return self._add_bias(y)
+        self._check_width(x)
+        if not self.sequence_parallel or self.parallel.tp_size == 1:
+            return self._complete(self._product(x))
+        steps = self._steps(x, self._cut_of_chunk(x.shape[self.sequence_dim], partition))
+        if not (steps.overlaps and self._is_token_wise):
+            products = steps.split(self._product(x))
+            return self._complete(steps.reduce_scatter(lambda step: products[step]))
+        matmul, by_step = self._matmul(), steps.split(x)
+        return self._complete(steps.reduce_scatter(lambda step: matmul(by_step[step])))
 
-    def _add_bias(self, y: Tensor) -> Tensor:
+    def _steps(self, like: Tensor, cut: Partition) -> Steps:
+        """Return the steps in which the ranks' products for a CP chunk are summed and cut."""
+        group, dim = self.token_axes.tp, self.sequence_dim
+        return schedule.steps_for(self.parallel, group, cut, like, dim, self.out_features)
+
+    def _complete(self, y: Tensor) -> Tensor:
+        """Sum over the ranks, unless a reduce-scatter has, and add the bias to the sum."""
+        if self.parallel.tp_size == 1:
+            return y
+        if not self.sequence_parallel:
+            y = all_reduce(y, self.parallel.groups.tp)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def _cut_of_chunk(self, length: int, partition: Partition | None) -> Partition:

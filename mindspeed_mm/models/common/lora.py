@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindspeed_mm.models.common._matmul import LowRank
 from mindspeed_mm.models.common.linear import _ParallelLinear
 from mindspeed_mm.parallel import local_parameter
 from mindspeed_mm.parallel.sharding import declare_shard, shards_of
@@ -42,12 +42,15 @@ class _Adapter(nn.Module):
         init_normal_(self, "down", 1 / math.sqrt(3 * self.in_features))  # nn.Linear's variance
         nn.init.zeros_(self.up)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def low_rank(self) -> LowRank:
         down, up = (
             local_parameter(self, name) if name in shards_of(self) else getattr(self, name)
             for name in ("down", "up")
         )
-        return F.linear(F.linear(x.to(down.dtype), down) * self.scale, up)
+        return LowRank(down, up, self.scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.low_rank()(x)
 
     def extra_repr(self) -> str:
         return f"rank={self.down.shape[0]}, scale={self.scale}"

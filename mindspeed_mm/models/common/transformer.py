@@ -9,7 +9,8 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 
 from .attention import ParallelAttention
 from .attention._masks import CumulativeLengths
-from .attention._parallel import KeyValueCache, Rope
+from .attention._parallel import KeyValueCache
+from .attention._projections import Rope
 from .dropout import Dropout
 from .ffn import FeedForward
 from .normalize import normalize

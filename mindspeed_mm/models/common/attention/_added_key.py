@@ -3,14 +3,41 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.parts import Core
 
-from ._inputs import swapped
-from ._parallel import ParallelAttention
+from ._inputs import Call, Rotary, swapped
+from ._masks import CumulativeLengths
+from ._parallel import KeyValueCache, ParallelAttention
+
+
+class _TwoSoftmaxes(Core):
+    """The sum of two cores that send nothing. The second has its own keys and values."""
+
+    def __init__(self, first: Core, second: Core, k: Tensor, v: Tensor) -> None:
+        self._first, self._second = first, second
+        self.groups, self.recomputes = first.groups, first.recomputes
+        sizes = [heads.query.size for heads in self.groups]
+        by_group = zip(k.split(sizes, 2), v.split(sizes, 2), strict=True) if sizes[1:] else [(k, v)]
+        self._added = {heads.query: pair for heads, pair in zip(self.groups, by_group, strict=True)}
+
+    def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = self._first.attend(heads, q, k, v)
+        return out + self._second.attend(heads, q, *self._added[heads.query])
+
+    def can_attend_rows(self, rows: Sequence[Span]) -> bool:
+        return self._first.can_attend_rows(rows) and self._second.can_attend_rows(rows)
+
+    def attend_rows(self, rows: Sequence[Span], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        (added,) = self._added.values()
+        return self._first.attend_rows(rows, q, k, v) + self._second.attend_rows(rows, q, *added)
 
 
 class AddedKeyAttention(ParallelAttention):
@@ -24,24 +51,33 @@ class AddedKeyAttention(ParallelAttention):
         if self.use_qk_norm:
             self.added_k_norm = copy.deepcopy(self.k_norm)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         query: Tensor,
-        key: Tensor,
-        mask: Tensor | None,
-        input_layout: str,
+        key: Tensor | None = None,
+        mask: Tensor | None = None,
+        input_layout: str = "sbh",
+        rotary_pos_emb: Rotary = None,
         *,
-        added_key: Tensor,
-        partition: Partition,
+        cu_seqlens: CumulativeLengths | None = None,
+        cache: KeyValueCache | None = None,
+        partition: Partition | None = None,
+        key_partition: Partition | None = None,
+        added_key: Tensor | None = None,
     ) -> Tensor:
-        """Attend to `key` under `mask`, and to all of `added_key`."""
-        q, k, v = self.function_before_core_attention(query, key, input_layout, partition=partition)
-        out = self.core_attention_flash(q, k, v, mask, partition=partition)
-        added_key = swapped(added_key, input_layout)
-        k, v = (
-            projection(added_key).unflatten(2, q.shape[2:])
-            for projection in (self.added_k, self.added_v)
-        )
+        """Attend to `key` under `mask` and, if there is one, to all of `added_key`."""
+        inputs = (query, key, input_layout, rotary_pos_emb)
+        call = self._check(*inputs, partition, key_partition, mask, cu_seqlens)
+        if cache is not None:
+            raise ValueError("Attention with an added key takes no cache.")
+        core = self._core(call.x, call.queries, call.keys, mask, cu_seqlens)
+        if added_key is not None:
+            core = self._with_added_key(core, call, swapped(added_key, input_layout))
+        return self._run(call, core)
+
+    def _with_added_key(self, core: Core, call: Call, source: Tensor) -> Core:
+        heads = (self.num_attention_heads_per_partition, self.head_dim)
+        k, v = (linear(source).unflatten(2, heads) for linear in (self.added_k, self.added_v))
         k = self.added_k_norm(k).to(v.dtype) if self.use_qk_norm else k
-        out = out + self.core_attention_flash(q, k, v, partition=partition)
-        return self.function_after_core_attention(out, input_layout, partition=partition)
+        added = self._core(call.x, call.queries, call.keys.axes.balanced(source.shape[0]), None)
+        return _TwoSoftmaxes(core, added, k, v)

@@ -36,7 +36,7 @@ def locate(
     parallel: ParallelContext,
     streams: Sequence[Stream],
     inspect: Callable[[], Sequence[Held]],
-    common: Callable[[], dict[str, Any]],
+    common: Callable[[], dict[str, Any]] | None,
 ) -> list[TokenLayout]:
     """Check a call, and return where the tokens of each stream are.
 
@@ -44,12 +44,12 @@ def locate(
 
     Args:
         inspect: checks this rank's arguments, and returns what it has of each stream.
-        common: returns what must be the same on all ranks.
+        common: returns what must be the same on all ranks. None if that is not worth a message.
     """
     tp = parallel.tp_size
     needed = any(s.partition is None and s.axes.size > 1 for s in streams)
     unchecked = all(s.partition is None for s in streams) and parallel.groups.replica_host.size > 1
-    if not (needed or unchecked):
+    if not (needed or (unchecked and common is not None)):
         return [_place(s, held, tp) for s, held in zip(streams, inspect(), strict=True)]
 
     def report() -> tuple[Sequence[Held], dict[str, Any]]:
@@ -57,7 +57,7 @@ def locate(
         for stream, held in zip(streams, mine, strict=True):
             if stream.partition is not None:
                 _place(stream, held, tp)
-        return mine, common()
+        return mine, {} if common is None else common()
 
     layouts = []
     for stream, ranks in zip(streams, zip(*parallel.survey(report), strict=True), strict=True):

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
-from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.attention import AttentionPlan, Kernel
+from mindspeed_mm.parallel import ParallelContext, Partition, route
+from mindspeed_mm.parallel.attention import KernelOptions, SoftmaxCore
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.recompute import next_shelf
-from mindspeed_mm.parallel.schedule import attend
 from mindspeed_mm.parallel.tokens import TokenAxes
 from mindspeed_mm.parallel.topology import ALONE
 
 from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
-from ._masks import CumulativeLengths, Scores, build_mask, describe_mask
+from ._masks import CumulativeLengths, Scores, build_mask, describe_mask, note_masks
 
 
 class FlashAttention(ParallelLayer):
@@ -65,6 +65,7 @@ class FlashAttention(ParallelLayer):
         The mask covers the whole sequence, and the heads that this rank passes in.
         """
         self.parallel.check_usable()
+        note_masks(self, "forward", attention_mask, cu_seqlens)
         dropout = self.attention_dropout if self.training else 0.0
 
         def inspect() -> list[Held]:
@@ -100,10 +101,10 @@ class FlashAttention(ParallelLayer):
             cu_seqlens=cu_seqlens,
         )
         heads = Heads(Span(0, query.shape[2]), _ratio(query, key))
-        kernel = Kernel(self.softmax_scale, dropout, self.fa_layout)
-        cuts = queries.over_cp, keys.over_cp
-        plan = AttentionPlan(self.parallel, heads, *cuts, mask, kernel, next_shelf())
-        return attend(plan, query, key, value).flatten(2)
+        options = KernelOptions(self.softmax_scale, dropout, self.fa_layout)
+        core = SoftmaxCore(self.parallel, heads, queries.over_cp, keys.over_cp, mask, options)
+        core.in_groups(query, math.prod(query.shape[1:]), key.shape[2])
+        return route.attend(core, query, key, value)
 
 
 def _ratio(query: Tensor, key: Tensor) -> int:

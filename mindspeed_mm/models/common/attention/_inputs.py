@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from mindspeed_mm.parallel.tokens import TokenLayout
+
 from ._call import Held
 
-if TYPE_CHECKING:
-    from ._parallel import ParallelAttention
-
 Rotary = Tensor | Sequence[Tensor | None] | None
-Inputs = tuple[Tensor, Tensor | None, str, Rotary]  # query, key, their layout, rotary tables
+
+
+class Call(NamedTuple):
+    """The tensors of a checked call as they were passed, and where their tokens are."""
+
+    query: Tensor
+    key: Tensor | None
+    layout: str
+    rotary: Rotary
+    queries: TokenLayout
+    keys: TokenLayout
+
+    @property
+    def x(self) -> Tensor:
+        """The query as [s, b, d]."""
+        return swapped(self.query, self.layout)
 
 
 def inspect_inputs(
-    layer: ParallelAttention, query: Tensor, key: Tensor | None, layout: str, rotary: Rotary
+    layer: Any, query: Tensor, key: Tensor | None, layout: str, rotary: Rotary
 ) -> list[Held]:
-    """Check this rank's arguments to a layer."""
+    """Check this rank's arguments to a `ParallelAttention`."""
     check_layout(layout)
     if key is not None and layer.is_qkv_concat:
         raise ValueError("A layer with is_qkv_concat takes no key. Build it without that flag.")

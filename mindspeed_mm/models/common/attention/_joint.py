@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel import ParallelContext, Partition, route
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.topology import ALONE
 
 from ._call import Held, Stream, common_facts, locate
-from ._inputs import inspect_inputs, swapped
+from ._inputs import Call, inspect_inputs, swapped
 from ._masks import Scores, build_mask
 from ._options import layout_name, projection_options
-from ._parallel import ParallelAttention, Rope
+from ._parallel import ParallelAttention
+from ._projections import Rope
 
 
 def joined(first: Partition, second: Partition) -> Partition:
@@ -119,35 +120,27 @@ class JointAttention(ParallelLayer):
             if text_rotary is not None:
                 text_rotary = texts.over_cp.span(self.parallel.cp_rank).of(text_rotary, 0)
 
-        streams = [(self.image, image, rotary, images), (self.text, text, text_rotary, texts)]
+        streams = [
+            (self.image, Call(image, None, self.layout, rotary, images, images)),
+            (self.text, Call(text, None, self.layout, text_rotary, texts, texts)),
+        ]
         order = -1 if self.text_first else 1
         image, text = self._attend(streams[::order], mask)[::order]
         return image, texts.gather(text, dim) if self.whole_text else text
 
     def _attend(
-        self,
-        streams: list[tuple[ParallelAttention, Tensor, Tensor | None, TokenLayout]],
-        mask: Tensor | None,
+        self, streams: list[tuple[ParallelAttention, Call]], mask: Tensor | None
     ) -> list[Tensor]:
-        projected = [
-            layer.function_before_core_attention(
-                x, None, self.layout, table, partition=at.partition
-            )
-            for layer, x, table, at in streams
-        ]
-        q, k, v = (torch.cat(pair) for pair in zip(*projected, strict=True))
-        first, second = (at.over_cp for *_, at in streams)
-        chunks = joined(first, second)
-        scores = Scores(q.shape[1], self.image.num_attention_heads, chunks.total, chunks.total)
+        like, (first, second) = streams[0][1].x, (call.queries.over_cp for _, call in streams)
+        both = TokenLayout(TokenAxes(self.token_axes.cp, ALONE), joined(first, second))
+        scores = Scores(like.shape[1], self.image.num_attention_heads, both.length, both.length)
         if (mask := build_mask(mask, scores).tensor) is not None:
             mask = in_rank_order(mask, 3, first, second)
             mask = mask if mask.shape[2] == 1 else in_rank_order(mask, 2, first, second)
-        out = self.image.core_attention_flash(q, k, v, mask, partition=chunks, key_partition=chunks)
-        outs = out.split([heads[0].shape[0] for heads in projected])
-        return [
-            layer.function_after_core_attention(out, self.layout, partition=at.partition)
-            for (layer, _, _, at), out in zip(streams, outs, strict=True)
-        ]
+        inputs = [layer._projections(call) for layer, call in streams]
+        outputs = [layer._output(call) for layer, call in streams]
+        results = route.run(inputs, self.image._core(like, both, both, mask), outputs)
+        return [output.finish(out) for output, out in zip(outputs, results, strict=True)]
 
     def _locate(
         self,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.backends import AttentionMask
-from mindspeed_mm.backends.host import host_values
+from mindspeed_mm.backends.host import host_values, note_reader
 from mindspeed_mm.backends.padding import read_padding
 
 CumulativeLengths = Sequence[int] | Tensor
@@ -43,6 +43,12 @@ def _check_kind(mask: Any) -> None:
             "a key is hidden (for transformers' attention_mask that is `attention_mask == 0`), "
             "or floats to add to the scores."
         )
+
+
+def note_masks(layer: object, stage: str, mask: Any, cu_seqlens: Any) -> None:
+    """Call it first in a layer's stage. The host reads the tensors once in each forward pass."""
+    if not torch.compiler.is_compiling() and (mask is not None or cu_seqlens is not None):
+        note_reader((id(layer), stage), mask, cu_seqlens)
 
 
 def host_lengths(cu_seqlens: CumulativeLengths | None) -> tuple[int, ...] | None:

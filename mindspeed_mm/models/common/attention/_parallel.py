@@ -5,44 +5,43 @@ Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's s
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
-from mindspeed_mm.models.common.normalize import normalize
-from mindspeed_mm.parallel import ParallelContext, Partition, schedule
-from mindspeed_mm.parallel.attention import QKV, AttentionPlan, Kernel
+from mindspeed_mm.parallel import ParallelContext, Partition, route
+from mindspeed_mm.parallel.attention import QKV, KernelOptions, SoftmaxCore
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.projections import QUERY, VALUE
-from mindspeed_mm.parallel.recompute import next_shelf
-from mindspeed_mm.parallel.sharding import Part
+from mindspeed_mm.parallel.parts import Core
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.topology import ALONE
 
-from ._cached import attend_cached, has_short_way
 from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
-from ._inputs import Inputs, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
-from ._masks import CumulativeLengths, Scores, build_mask
-from ._opened import opened, overrides
-from ._qk_norm import RMSNormAcrossHeads
+from ._inputs import Call, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
+from ._masks import CumulativeLengths, Scores, build_mask, note_masks
+from ._output import OutputProjection, OverriddenOutput, project_out
+from ._projections import InputProjections, OverriddenProjections, Rope, Side
+from ._qk_norm import build_qk_norm
+from ._structure import compare_structure
+
+_STAGES = (
+    "function_before_core_attention",
+    "core_attention_flash",
+    "function_after_core_attention",
+)
 
 
 class AttnType(Enum):
     self_attn = 1
     cross_attn = 2
-
-
-class Rope(Protocol):
-    """One that sets `same_for_all_heads = True` may be given a few heads at a time."""
-
-    def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor, /) -> Tensor:
-        """Rotate [s/cp, b, h/tp, e] by a table that has the positions on dim 0."""
 
 
 class KeyValueCache(Protocol):
@@ -135,9 +134,13 @@ class ParallelAttention(ParallelLayer):
         self.use_qk_norm = use_qk_norm
         if use_qk_norm:
             norm = (norm_type, qk_norm_across_heads, norm_eps, norm_elementwise_affine)
-            self.q_norm, self.k_norm = self._qk_norm(q, *norm), self._qk_norm(kv, *norm)
+            self.q_norm = build_qk_norm(q, self.head_dim, *norm, self.parallel)
+            self.k_norm = build_qk_norm(kv, self.head_dim, *norm, self.parallel)
+        self._build_output(q, proj_out_bias, dropout)
+
+    def _build_output(self, features: list[Span], bias: bool, dropout: float) -> None:
         self.proj_out = RowParallelLinear(
-            hidden_size, query_dim, proj_out_bias, parts=[q], **self.layer_options
+            self.hidden_size, self.query_dim, bias, parts=[features], **self.layer_options
         )
         self.dropout = Dropout(dropout, **self.layer_options)
 
@@ -169,21 +172,6 @@ class ParallelAttention(ParallelLayer):
             width, features, bias, parts=parts, parallel=self.parallel, sequence_parallel=False
         )
 
-    def _qk_norm(
-        self, features: Part, kind: str | None, across_heads: bool, eps: float, affine: bool
-    ) -> nn.Module:
-        kinds = ("rmsnorm",) if across_heads else ("layernorm", "rmsnorm")
-        if kind is None or kind not in kinds:
-            raise ValueError(
-                f"use_qk_norm with qk_norm_across_heads={across_heads} needs a norm_type in "
-                f"{kinds}, got {kind!r}."
-            )
-        if across_heads:
-            return RMSNormAcrossHeads(features, eps, affine, self.parallel)
-        return normalize(
-            self.head_dim, eps=eps, affine=affine, norm_type=kind, parallel=self.parallel
-        )
-
     def forward(
         self,
         query: Tensor,
@@ -211,54 +199,14 @@ class ParallelAttention(ParallelLayer):
             key_partition: the same for `key`.
         """
         inputs = (query, key, input_layout, rotary_pos_emb)
-        if cache is not None:
-            if mask is not None or cu_seqlens is not None or self.cp_size > 1:
-                raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
-            return self._attend_with_cache(inputs, cache, partition, key_partition)
+        call = self._check(*inputs, partition, key_partition, mask, cu_seqlens, cache)
+        if cache is None:
+            core = self._core(call.x, call.queries, call.keys, mask, cu_seqlens)
+        else:
+            core = Core(self.local_heads, partial(cache.attend, self))
+        return self._run(call, core)
 
-        queries, keys = self._locate(*inputs, partition, key_partition, mask, cu_seqlens)
-        if overrides(self, ParallelAttention, "core_attention_flash"):
-            packing: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
-            q, k, v = self._first_stage(inputs, queries, keys)
-            out = self.core_attention_flash(q, k, v, mask, **packing)
-            return self._last_stage(out, input_layout, queries)
-
-        x = swapped(query, input_layout)
-        plan = self._plan(x.shape[1], queries, keys, mask, cu_seqlens)
-        wanted = schedule.takes_whole_layer(plan, x, queries)
-        if wanted and (layer := opened(self, ParallelAttention, rotary_pos_emb)) is not None:
-            source = None if key is None else swapped(key, input_layout)
-            y = schedule.run_layer(plan, layer, x, source, queries, keys)
-            y = self.dropout(self.proj_out._add_bias(y), partition=queries.partition)
-            return swapped(y, input_layout)
-        out = schedule.attend(plan, *self._first_stage(inputs, queries, keys))
-        return self._last_stage(out, input_layout, queries)
-
-    def _attend_with_cache(
-        self,
-        inputs: Inputs,
-        cache: KeyValueCache,
-        partition: Partition | None,
-        key_partition: Partition | None,
-    ) -> Tensor:
-        query, key, layout, table = inputs
-        if key is None and layout == "sbh" and has_short_way(self, ParallelAttention, query, table):
-            assert isinstance(table, Tensor)
-            return attend_cached(self, query, table, cache)
-        queries, keys = self._locate(*inputs, partition, key_partition)
-        out = cache.attend(self, *self._first_stage(inputs, queries, keys))
-        return self._last_stage(out, layout, queries)
-
-    def _last_stage(self, out: Tensor, layout: str, queries: TokenLayout) -> Tensor:
-        # An override may not know of partitions; the stage that it calls then finds them again.
-        overridden = overrides(self, ParallelAttention, "function_after_core_attention")
-        cut = {} if overridden else {"partition": queries.partition}
-        return self.function_after_core_attention(out.flatten(2), layout, **cut)
-
-    def _first_stage(self, inputs: Inputs, queries: TokenLayout, keys: TokenLayout) -> QKV:
-        if overrides(self, ParallelAttention, "function_before_core_attention"):
-            return self.function_before_core_attention(*inputs)
-        return self._project(*inputs, queries, keys)
+    # MindSpeed-MM's stages, which subclasses override. Each runs one part of the route.
 
     def function_before_core_attention(
         self,
@@ -271,25 +219,10 @@ class ParallelAttention(ParallelLayer):
         key_partition: Partition | None = None,
     ) -> QKV:
         """Project, split heads, normalise and rotate. The results are [s/cp, b, h/tp, e]."""
-        inputs = (query, key, input_layout, rotary_pos_emb)
-        return self._project(*inputs, *self._locate(*inputs, partition, key_partition))
-
-    def _project(
-        self,
-        query: Tensor,
-        key: Tensor | None,
-        layout: str,
-        rotary: Rotary,
-        queries: TokenLayout,
-        keys: TokenLayout,
-    ) -> QKV:
-        def gather_and_project(query: Tensor, key: Tensor | None) -> QKV:
-            x = schedule.gathered(swapped(query, layout), 0, queries)
-            source = x if key is None else schedule.gathered(swapped(key, layout), 0, keys)
-            return self.get_query_key_value_tensors(x, source)
-
-        q, k, v = schedule.regathering(self.parallel, gather_and_project)(query, key)
-        return self._prepare_heads(self.local_heads, q, k, v, rotary)
+        call = self._check(query, key, input_layout, rotary_pos_emb, partition, key_partition)
+        return route.project(
+            InputProjections(self, call, self._replaces("get_query_key_value_tensors"))
+        )
 
     def get_query_key_value_tensors(
         self, hidden_states: Tensor, key_value_states: Tensor | None = None
@@ -305,22 +238,6 @@ class ParallelAttention(ParallelLayer):
             k, v = self.proj_kv(source).tensor_split(2, dim=-1)
             return q, k, v
         return q, self.proj_k(source), self.proj_v(source)
-
-    def _prepare_heads(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary) -> QKV:
-        q, k, v = (self._prepare(role, heads, x, rotary) for role, x in enumerate((q, k, v)))
-        return q.to(v.dtype), k.to(v.dtype), v
-
-    def _prepare(self, role: int, heads: Heads, x: Tensor, rotary: Rotary) -> Tensor:
-        """Split the heads of projected queries, keys or values, and normalise and rotate them."""
-        count = heads.query.size if role == QUERY else heads.key_value.size
-        y = x.flatten(2).unflatten(2, (count, self.head_dim))
-        if role == VALUE:
-            return y
-        if self.use_qk_norm:
-            y = self.q_norm(y) if role == QUERY else self.k_norm(y)
-        if self.rope is not None and (table := rotary_pair(rotary)[role]) is not None:
-            y = self.rope.apply_rotary_pos_emb(y, table)
-        return y.to(x.dtype)  # norms and tables may be wider under autocast
 
     def core_attention_flash(
         self,
@@ -348,6 +265,7 @@ class ParallelAttention(ParallelLayer):
                 )
             return held
 
+        note_masks(self, "core", mask, cu_seqlens)
         query_axes, key_axes = (TokenAxes(a.cp, ALONE) for a in (self.token_axes, self._key_axes))
         queries, keys = locate(
             self.parallel,
@@ -355,8 +273,8 @@ class ParallelAttention(ParallelLayer):
             inspect,
             lambda: common_facts(query, query.shape[1], mask, cu_seqlens, self._draws),
         )
-        plan = self._plan(query.shape[1], queries, keys, mask, cu_seqlens)
-        return schedule.attend(plan, query, key, value).flatten(2)
+        core = self._softmax_core(query, queries, keys, mask, cu_seqlens)
+        return route.attend(core, query, key, value)
 
     def function_after_core_attention(
         self,
@@ -372,9 +290,73 @@ class ParallelAttention(ParallelLayer):
         check_layout(output_layout)
         if partition is None and self.token_axes.tp.size > 1:
             partition = self._recall_partition(core_attn_out)
-        cut = {"partition": partition} if self.token_axes.tp.size > 1 else {}
-        out = self.dropout(self.proj_out(core_attn_out.flatten(2), **cut), partition=partition)
-        return swapped(out, output_layout)
+        out = project_out(self.proj_out, core_attn_out.flatten(2), self.token_axes, partition)
+        return swapped(self.dropout(out, partition=partition), output_layout)
+
+    # The three parts
+
+    def _run(self, call: Call, core: Core) -> Tensor:
+        output = self._output(call)
+        (out,) = route.run([self._projections(call)], core, [output])
+        return output.finish(out)
+
+    def _projections(self, call: Call, side: Side | None = None) -> InputProjections:
+        compare_structure(self, call, lambda: [name for name in _STAGES if self._replaces(name)])
+        if self._replaces("function_before_core_attention"):
+            return OverriddenProjections(self, call, side)
+        return InputProjections(self, call, self._replaces("get_query_key_value_tensors"), side)
+
+    def _core(
+        self,
+        like: Tensor,
+        queries: TokenLayout,
+        keys: TokenLayout,
+        mask: Tensor | None,
+        cu_seqlens: CumulativeLengths | None = None,
+    ) -> Core:
+        """Return the core for tokens with the batch and the device of `like`, [s, b, ...]."""
+        if not self._replaces("core_attention_flash"):
+            return self._softmax_core(like, queries, keys, mask, cu_seqlens)
+        # An override may not know of partitions; the stage that it calls then finds them again.
+        stage = self.core_attention_flash
+        packing: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
+        return Core(self.local_heads, lambda q, k, v: stage(q, k, v, mask, **packing))
+
+    def _softmax_core(
+        self,
+        like: Tensor,
+        queries: TokenLayout,
+        keys: TokenLayout,
+        mask: Tensor | None,
+        cu_seqlens: CumulativeLengths | None,
+    ) -> SoftmaxCore:
+        scores = Scores(like.shape[1], self.num_attention_heads, queries.length, keys.length)
+        hidden = build_mask(
+            mask, scores, causal=self.causal, window=self.sliding_window, cu_seqlens=cu_seqlens
+        )
+        return self._in_groups(SoftmaxCore, like, queries.over_cp, keys.over_cp, hidden)
+
+    def _in_groups(
+        self, build: Callable[..., SoftmaxCore], like: Tensor, *args: Any
+    ) -> SoftmaxCore:
+        """Build a core with this layer's heads and options, in the groups that suit its size."""
+        dropout, tp = self.attention_dropout if self.training else 0.0, self.parallel.tp_size
+        options = KernelOptions(self.softmax_scale, dropout, self.fa_layout)
+        core = build(self.parallel, self.local_heads, *args, options)
+        per_token = like.shape[1] * self.hidden_size // tp
+        return core.in_groups(like, per_token, -(-self.num_key_value_heads // tp))
+
+    def _output(self, call: Call) -> OutputProjection:
+        if self._replaces("function_after_core_attention"):
+            return OverriddenOutput(self.function_after_core_attention, call)
+        return OutputProjection(self.proj_out, self.dropout, call, self.head_dim)
+
+    def _replaces(self, stage: str) -> bool:
+        """Say whether a subclass, or the instance itself, has replaced a stage."""
+        ours = getattr(ParallelAttention, stage)
+        return stage in self.__dict__ or getattr(type(self), stage) is not ours
+
+    # Checking a call
 
     def _recall_partition(self, chunk: Tensor) -> Partition:
         """Return the cut of the tokens whose CP chunks the ranks hold now."""
@@ -393,24 +375,7 @@ class ParallelAttention(ParallelLayer):
     def _draws(self) -> bool:
         return self.training and max(self.attention_dropout, self.dropout.p) > 0
 
-    def _plan(
-        self,
-        batch: int,
-        queries: TokenLayout,
-        keys: TokenLayout,
-        mask: Tensor | None,
-        cu_seqlens: CumulativeLengths | None,
-    ) -> AttentionPlan:
-        scores = Scores(batch, self.num_attention_heads, queries.length, keys.length)
-        hidden = build_mask(
-            mask, scores, causal=self.causal, window=self.sliding_window, cu_seqlens=cu_seqlens
-        )
-        dropout = self.attention_dropout if self.training else 0.0
-        kernel = Kernel(self.softmax_scale, dropout, self.fa_layout)
-        cuts = queries.over_cp, keys.over_cp
-        return AttentionPlan(self.parallel, self.local_heads, *cuts, hidden, kernel, next_shelf())
-
-    def _locate(
+    def _check(
         self,
         query: Tensor,
         key: Tensor | None,
@@ -420,14 +385,17 @@ class ParallelAttention(ParallelLayer):
         key_partition: Partition | None,
         mask: Tensor | None = None,
         cu_seqlens: CumulativeLengths | None = None,
-    ) -> list[TokenLayout]:
-        """Check a call on all ranks, and return where its queries and keys are."""
-        streams = [Stream("query", self.token_axes, partition)]
+        cache: KeyValueCache | None = None,
+    ) -> Call:
+        """Check a call on all ranks, and find where its queries and keys are."""
+        if cache is not None and (mask is not None or cu_seqlens is not None or self.cp_size > 1):
+            raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
+        note_masks(self, "forward", mask, cu_seqlens)
+        axes = self.token_axes
         if key is None:
-            cut = partition if key_partition is None else key_partition
-            streams.append(Stream("key", self.token_axes, cut))
+            keys = Stream("key", axes, partition if key_partition is None else key_partition)
         else:
-            streams.append(Stream("key", self._key_axes, key_partition))
+            keys = Stream("key", self._key_axes, key_partition)
 
         def common() -> dict[str, Any]:
             batch = swapped(query, layout).shape[1]
@@ -439,11 +407,14 @@ class ParallelAttention(ParallelLayer):
             }
 
         layouts = locate(
-            self.parallel, streams, lambda: inspect_inputs(self, query, key, layout, rotary), common
+            self.parallel,
+            [Stream("query", axes, partition), keys],
+            lambda: inspect_inputs(self, query, key, layout, rotary),
+            common if cache is None else None,
         )
-        if self.token_axes.tp.size > 1 and not torch.compiler.is_compiling():
+        if axes.tp.size > 1 and not torch.compiler.is_compiling():
             self._last_partition = layouts[0].partition
-        return layouts
+        return Call(query, key, layout, rotary, *layouts)
 
 
 def _attention_type(value: Any) -> AttnType:

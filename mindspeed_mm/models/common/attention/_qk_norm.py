@@ -1,14 +1,16 @@
-"""The QK norm whose statistics span all heads, and so all tensor-parallel ranks."""
+"""The QK norms. The statistics of one span all heads, and so all tensor-parallel ranks."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from mindspeed_mm import backends
-from mindspeed_mm.models.common.normalize import at_least_float32
+from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.parallel import ParallelContext, local_parameter
-from mindspeed_mm.parallel.collectives import all_reduce
+from mindspeed_mm.parallel.collectives import AllReduce
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.sharding import Part, Shard, declare_shard
 
@@ -30,8 +32,8 @@ class RMSNormAcrossHeads(ParallelLayer):
         if self.weight is not None:
             nn.init.ones_(self.weight)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Normalise [..., h/tp, e]."""
+    def forward(self, x: Tensor, meanwhile: Callable[[], object] | None = None) -> Tensor:
+        """Normalise [..., h/tp, e]. `meanwhile` runs while the ranks' sums are in flight."""
         flat = x.flatten(-2)
         weight = None if self.weight is None else local_parameter(self, "weight")
         if self.shard.group.size == 1:
@@ -39,6 +41,29 @@ class RMSNormAcrossHeads(ParallelLayer):
         wide = at_least_float32(flat)
         # A shared key/value head counts on the first rank that holds it: the others skip it.
         skipped = flat.shape[-1] - sum(run.local.size for run in self.shard.owned_runs)
-        squares = all_reduce(wide[..., skipped:].square().sum(-1, keepdim=True), self.shard.group)
-        normed = (wide * torch.rsqrt(squares / self.shard.length + self.eps)).to(x.dtype)
+        counted = wide[..., skipped:] if skipped else wide
+        squares = AllReduce(self.shard.group).start((counted * counted).sum(-1, keepdim=True))
+        if meanwhile is not None:
+            meanwhile()
+        normed = (wide * torch.rsqrt(squares() / self.shard.length + self.eps)).to(x.dtype)
         return (normed if weight is None else normed * weight).view(x.shape)
+
+
+def build_qk_norm(
+    features: Part,
+    head_dim: int,
+    kind: str | None,
+    across_heads: bool,
+    eps: float,
+    affine: bool,
+    parallel: ParallelContext,
+) -> nn.Module:
+    kinds = ("rmsnorm",) if across_heads else ("layernorm", "rmsnorm")
+    if kind is None or kind not in kinds:
+        raise ValueError(
+            f"use_qk_norm with qk_norm_across_heads={across_heads} needs a norm_type in "
+            f"{kinds}, got {kind!r}."
+        )
+    if across_heads:
+        return RMSNormAcrossHeads(features, eps, affine, parallel)
+    return normalize(head_dim, eps=eps, affine=affine, norm_type=kind, parallel=parallel)

@@ -1,27 +1,32 @@
 """Skip-sparse attention: n groups of tokens that attend apart, for 1/n of the cost.
 
-The pattern repeats every n * n tokens. So once the borders between the CP chunks are multiples of
-that, each rank can move its groups into the batch alone, and what is left is dense attention.
+The pattern repeats every n * n tokens. So once the borders between the ranks of a ring are
+multiples of that, each rank can move its groups into the batch alone, and what is left is dense
+attention. Ulysses needs no such step, since it gives each rank the whole sequence.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mindspeed_mm.parallel import Partition
+from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.attention import KernelOptions, SoftmaxCore
 from mindspeed_mm.parallel.collectives import repartition
-from mindspeed_mm.parallel.tokens import TokenAxes
-from mindspeed_mm.parallel.topology import ALONE
+from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.tokens import TokenLayout
 
-from ._call import Stream, common_facts, inspect_heads, locate
 from ._inputs import Rotary
-from ._masks import Scores, build_mask, describe_mask
-from ._opened import overrides
-from ._parallel import AttnType, ParallelAttention, Rope
+from ._masks import CumulativeLengths, Scores, build_mask, describe_mask
+from ._parallel import AttnType, ParallelAttention
+from ._projections import Rope
 
 _UNSTATED_GRID = (8, 16, 16)
 
@@ -48,6 +53,49 @@ class _Pattern:
     def members(self, length: int, device: torch.device) -> Tensor:
         """Return [groups, tokens]: the positions in each group, those of the padding too."""
         return self.regroup(torch.arange(self.padded(length), device=device)[:, None]).T
+
+
+class _SparseCore(SoftmaxCore):
+    """Dense attention within the groups. `mask` is that of the regrouped batch."""
+
+    def __init__(
+        self,
+        pattern: _Pattern,
+        parallel: ParallelContext,
+        heads: Heads,
+        queries: Partition,
+        keys: Partition,
+        mask: AttentionMask,
+        options: KernelOptions,
+    ) -> None:
+        super().__init__(parallel, heads, queries, keys, AttentionMask(), options)
+        self._pattern, self._ring, period = pattern, parallel.groups.ring, pattern.groups**2
+        self._padding = pattern.padded(queries.total) - queries.total
+        periods = Partition.balanced(pattern.padded(queries.total) // period, self._ring.size)
+        self._aligned = periods.scaled(period)
+        chunks = periods.scaled(pattern.groups).subdivided(self.ulysses.size)
+        self._dense = SoftmaxCore(parallel, heads, chunks, chunks, mask, options)
+
+    def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        qkv = [self._regrouped(q, self.queries), *(self._regrouped(x, self.keys) for x in (k, v))]
+        out = self._pattern.restore(self._dense.attend(heads, *qkv))
+        return repartition(out, 0, self._ring, self._aligned, self._padded(self.queries))[: len(q)]
+
+    def can_attend_rows(self, rows: Sequence[Span]) -> bool:
+        return False
+
+    def _regrouped(self, x: Tensor, chunks: Partition) -> Tensor:
+        if self._padding:
+            rows = self._padding if self._ring.rank == self._ring.size - 1 else 0
+            x = torch.cat([x, x.new_zeros(rows, *x.shape[1:])])
+        return self._pattern.regroup(
+            repartition(x, 0, self._ring, self._padded(chunks), self._aligned)
+        )
+
+    def _padded(self, chunks: Partition) -> Partition:
+        """Return what the ranks of the ring hold, with the padding on the last."""
+        *others, last = chunks.merged(self.ulysses.size).sizes
+        return Partition((*others, last + self._padding))
 
 
 class MultiHeadSparseAttentionSBH(ParallelAttention):
@@ -96,8 +144,8 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             raise ValueError(f"sparse1d=True needs sparse_n of 1 or more, got {sparse_n}.")
         groups = sparse_n if sparse1d and sparse_n else 1
         self._pattern = _Pattern(groups, groups if sparse_group else 1)
-        self._in_groups = groups > 1 and self.attention_type is AttnType.self_attn
-        if self._in_groups and (
+        self._is_sparse = groups > 1 and self.attention_type is AttnType.self_attn
+        if self._is_sparse and (
             self.sliding_window or self.whole_key or not self.split_kv_in_forward
         ):
             raise ValueError(
@@ -128,8 +176,8 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             frames, height, width: the video, whole or one CP chunk of it. The groups do not
                 depend on them, so they may be left out; if given, they are checked.
         """
-        inputs = (query, key, input_layout, rotary_pos_emb)
-        queries, keys = self._locate(*inputs, partition, key_partition, mask)
+        call = self._check(query, key, input_layout, rotary_pos_emb, partition, key_partition, mask)
+        queries = call.queries
         lengths = (queries.length, *queries.over_cp.sizes)
         stated = self.sparse1d and (frames, height, width) != _UNSTATED_GRID
         if stated and frames * height * width not in lengths:
@@ -137,75 +185,37 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
                 f"frames={frames} x height={height} x width={width} is neither the sequence's "
                 f"{queries.length} tokens nor one of its chunks, {queries.over_cp.sizes}."
             )
-        q, k, v = self._first_stage(inputs, queries, keys)
-        cuts = self._unless_overridden(
-            "core_attention_flash", partition=queries.partition, key_partition=keys.partition
-        )
-        out = self.core_attention_flash(q, k, v, mask, **cuts)
-        cut = self._unless_overridden("function_after_core_attention", partition=queries.partition)
-        return self.function_after_core_attention(out, input_layout, **cut)
+        return self._run(call, self._core(call.x, queries, call.keys, mask))
 
-    def _unless_overridden(self, stage: str, **partitions: Partition) -> dict[str, Partition]:
-        """An override may not know of partitions; the stage that it calls then finds them again."""
-        return {} if overrides(self, MultiHeadSparseAttentionSBH, stage) else partitions
-
-    def core_attention_flash(  # type: ignore[override]
+    def _softmax_core(
         self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None = None,
-        *,
-        partition: Partition | None = None,
-        key_partition: Partition | None = None,
-    ) -> Tensor:
-        """Attend in groups, from three of [s/cp, b, h/tp, e] to [s/cp, b, h/tp e]."""
-        batch = query.shape[1]
-        query_axes, key_axes = (TokenAxes(a.cp, ALONE) for a in (self.token_axes, self._key_axes))
-        queries, keys = (
-            layout.partition
-            for layout in locate(
-                self.parallel,
-                [Stream("query", query_axes, partition), Stream("key", key_axes, key_partition)],
-                lambda: inspect_heads(query, key, value),
-                lambda: common_facts(query, batch, mask, None, self._draws),
-            )
-        )
-        if self._in_groups:
-            return self._attend_in_groups(query, key, value, mask, queries, keys)
-        if self._is_regrouped(mask, batch):
-            mask = self._natural_rows(mask, batch, queries.total, keys.total)
-        return super().core_attention_flash(
-            query, key, value, mask, partition=queries, key_partition=keys
-        )
-
-    def _attend_in_groups(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cut: Partition, keys: Partition
-    ) -> Tensor:
-        if cut.total != keys.total:
+        like: Tensor,
+        queries: TokenLayout,
+        keys: TokenLayout,
+        mask: Tensor | None,
+        cu_seqlens: CumulativeLengths | None,
+    ) -> SoftmaxCore:
+        batch, length = like.shape[1], queries.length
+        if not self._is_sparse:
+            if self._is_regrouped(mask, batch):
+                mask = self._natural_rows(mask, batch, length, keys.length)
+            return super()._softmax_core(like, queries, keys, mask, cu_seqlens)
+        if cu_seqlens is not None:
+            raise ValueError("Sparse self-attention takes no cu_seqlens. Pass a mask instead.")
+        if length != keys.length:
             raise ValueError(
-                f"Sparse self-attention got {cut.total} queries and {keys.total} keys. For "
+                f"Sparse self-attention got {length} queries and {keys.length} keys. For "
                 "cross-attention, build the layer with attention_type=AttnType.cross_attn."
             )
-        pattern, group, length = self._pattern, self.parallel.groups.cp, cut.total
-        mask = self._group_mask(mask, q.shape[1], length, q.device)
-        period, padding = pattern.groups**2, pattern.padded(length) - length
-        periods = Partition.balanced((length + padding) // period, group.size)
-        aligned, chunks = periods.scaled(period), periods.scaled(pattern.groups)
-
-        def padded(partition: Partition) -> Partition:
-            return Partition((*partition.sizes[:-1], partition.sizes[-1] + padding))
-
-        def regrouped(x: Tensor, partition: Partition) -> Tensor:
-            if padding:
-                rows = padding if group.rank == group.size - 1 else 0
-                x = torch.cat([x, x.new_zeros(rows, *x.shape[1:])])
-            return pattern.regroup(repartition(x, 0, group, padded(partition), aligned))
-
-        q, k, v = regrouped(q, cut), regrouped(k, keys), regrouped(v, keys)
-        out = super().core_attention_flash(q, k, v, mask, partition=chunks, key_partition=chunks)
-        out = repartition(pattern.restore(out), 0, group, aligned, padded(cut))
-        return out[: cut.sizes[group.rank]]
+        groups = self._pattern.groups
+        size = self._pattern.padded(length) // groups
+        hidden = build_mask(
+            self._group_mask(mask, batch, length, like.device),
+            Scores(groups * batch, self.num_attention_heads, size, size),
+            causal=self.causal,
+        )
+        build = partial(_SparseCore, self._pattern)
+        return self._in_groups(build, like, queries.over_cp, keys.over_cp, hidden)
 
     def _is_regrouped(self, mask: Tensor | None, batch: int) -> bool:
         describe_mask(mask)  # refuses what is no mask
