@@ -94,6 +94,8 @@ def _import_test_module(name: str, file: str) -> None:
     rewrite_asserts(tree, source, file)
     module = types.ModuleType(name)
     module.__file__, module.__package__ = file, package
+    if Path(file).name == "__init__.py":
+        module.__package__, module.__path__ = name, [str(Path(file).parent)]
     sys.modules[name] = module
     try:
         exec(compile(tree, file, "exec", dont_inherit=True), module.__dict__)
