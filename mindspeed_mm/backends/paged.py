@@ -15,6 +15,7 @@ from .kernel import Case, Kernel, Options, additive
 from .mask import AttentionMask
 from .pages import PagedCache, PagedPlan
 from .tracing import profiler_range
+from .transfer import to_device
 
 # Sequences that add at most this many tokens are batched, under a mask that is built once a step.
 _FEW_TOKENS = 32
@@ -176,7 +177,7 @@ def _prepare_batch(
     bias = None
     if hidden.any():
         rows = hidden if new == 1 else hidden.repeat(q.shape[1] // kv_heads, axis=1)
-        bias = additive(torch.as_tensor(rows[:, None], device=q.device), q.dtype)
+        bias = additive(to_device([torch.from_numpy(rows[:, None])], q.device)[0], q.dtype)
     kernel = choose_kernel(Case(q.device, q.dtype, kv_heads, q.shape[2], bias is not None, False))
     return _Batch(tokens, slots, len(sequences), AttentionMask(bias), kernel)
 
@@ -186,4 +187,4 @@ def _index(rows: NDArray[np.int64], device: torch.device) -> Tensor | slice:
     rows = rows.ravel()
     if (np.diff(rows) == 1).all():
         return slice(int(rows[0]), int(rows[-1]) + 1)
-    return torch.as_tensor(rows, device=device)
+    return to_device([torch.from_numpy(rows)], device)[0]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .devices import Device
+from .transfer import to_device
 
 
 class PagedCache:
@@ -96,10 +97,13 @@ class PagedPlan:
         sequences = np.repeat(np.arange(len(counts)), counts)
         shifts = np.array(self.lengths, dtype=np.int64) - np.cumsum(counts, dtype=np.int64)
         positions = np.arange(len(sequences)) + shifts[sequences]
-        return torch.as_tensor(self.slots(sequences, positions), device=self.device)
+        return self._moved(torch.from_numpy(self.slots(sequences, positions)))
 
     def _int32(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
+        return self._moved(torch.tensor(values, dtype=torch.int32, device="cpu"))
+
+    def _moved(self, values: Tensor) -> Tensor:
+        return to_device([values], torch.device(self.device))[0]
 
     @cached_property
     def all_slots(self) -> Tensor:

@@ -113,8 +113,8 @@ class ModelRunner:
         images = self._images if any(feed.sequence.images for feed in feeds) else None
         if images is not None:
             places = images.positions(feeds, places)
-        indices = (torch.tensor(x, dtype=torch.long, device="cpu") for x in (tokens, rows))
-        ids, wanted, places = to_device([*indices, places], self.device)
+        ids, wanted = (torch.tensor(x, dtype=torch.long, device="cpu") for x in (tokens, rows))
+        wanted, places = to_device([wanted, places], self.device)
         with evaluating(self.model), self._products.in_use():
             embeds = self.model.embed_tokens(ids)
             if images is not None:

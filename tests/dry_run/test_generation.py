@@ -65,7 +65,7 @@ def test_sampling_adds_a_kernel_a_request_and_no_wait():
 
     [(greedy, two, many)] = run_dry(program)
     assert len(many.kernels) <= len(two.kernels) + 48
-    assert len(many.device_waits) == len(two.device_waits) == len(greedy.device_waits) <= 4
+    assert len(many.device_waits) == len(two.device_waits) == len(greedy.device_waits) == 1
     assert many.fallbacks == []
 
 

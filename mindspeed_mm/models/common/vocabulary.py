@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindspeed_mm.backends.devices import supports_async_assert
+from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.models._inputs import has_values
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context, local_parameter
 from mindspeed_mm.parallel.collectives import all_gather, all_reduce, reduce_scatter
@@ -85,6 +86,8 @@ class VocabParallelEmbedding(ParallelLayer):
         """
         axes, group, dim = self.token_axes, self.parallel.groups.tp, self.sequence_dim
         invalid = _check_ids(ids, self.num_embeddings, "token ids")
+        if ids.is_cpu:  # ids on the host were checked without waiting for the device
+            (ids,) = to_device([ids], self.weight.device)
         if invalid is not None:
             ids = ids.masked_fill(invalid, 0)
         if partition is not None:
