@@ -3,12 +3,14 @@
 import functools
 import importlib
 import importlib.util
+import math
 import os
 import platform
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 from torch import Tensor
@@ -112,6 +114,18 @@ def select_device(device: Device | None = None) -> torch.device:
 def collective_library(device: Device) -> str:
     """Return the name of the torch.distributed back end for this device."""
     return _COLLECTIVE_LIBRARIES[_known_type(device)]
+
+
+def set_library_timeouts(library: str, timeout: timedelta) -> None:
+    """Before the first process group, make HCCL's own limits follow `timeout` where none is set.
+
+    A collective's limit is just below it, so that HCCL logs the cause before torch_npu's watchdog
+    ends the process. Otherwise every group warns.
+    """
+    if "hccl" in library:
+        seconds = math.ceil(timeout.total_seconds())
+        os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(min(max(seconds - 1, 1), 2**31 - 1)))
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(min(max(seconds, 120), 7200)))
 
 
 def supports_float64(device: Device) -> bool:

@@ -13,6 +13,17 @@ from .group import Group
 BUCKET_BYTES = 32 * 2**20
 
 
+def split_large(tensor: Tensor, elements: int) -> Iterator[Tensor]:
+    """Yield views of at most `elements`: whole rows, or parts of each row if one is too large."""
+    if tensor.numel() <= elements:
+        yield tensor
+    elif rows := elements // tensor[0].numel():
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from split_large(row, elements)
+
+
 def fill_buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     """Group the indices of tensors that can travel together. Empty tensors are left out."""
     filling: dict[tuple, tuple[list[int], int]] = {}
@@ -55,8 +66,9 @@ def average_(tensors: Sequence[Tensor], group: Group, device: torch.device) -> N
         for target, mean in zip(targets, average.wait(), strict=True):
             target.copy_(mean)
 
-    for bucket in fill_buckets(tensors):
-        members = [tensors[index] for index in bucket]
+    parts = [part for t in tensors for part in split_large(t, 2 * BUCKET_BYTES // t.itemsize)]
+    for bucket in fill_buckets(parts):
+        members = [parts[index] for index in bucket]
         travelling.append((members, Average(members, group, device)))
         if len(travelling) > 1:
             receive()

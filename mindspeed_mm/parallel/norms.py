@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .buckets import split_large
 from .collectives import all_reduce, all_reduce_max
 from .group import Group
 from .topology import Groups
@@ -44,7 +45,7 @@ def _batches(pieces: Sequence[Tensor], dtype: torch.dtype) -> Iterator[list[Tens
         yield ready
     batch: list[Tensor] = []
     size = 0
-    for part in (part for piece in copied for part in _parts(piece)):
+    for part in (part for piece in copied for part in split_large(piece, _ELEMENTS_AT_ONCE)):
         if size + part.numel() > _ELEMENTS_AT_ONCE:
             yield batch
             batch, size = [], 0
@@ -52,17 +53,6 @@ def _batches(pieces: Sequence[Tensor], dtype: torch.dtype) -> Iterator[list[Tens
         size += part.numel()
     if batch:
         yield batch
-
-
-def _parts(piece: Tensor) -> Iterator[Tensor]:
-    """Split a large tensor into views of whole rows, or each row in turn if one is too large."""
-    if piece.numel() <= _ELEMENTS_AT_ONCE:
-        yield piece
-    elif rows := _ELEMENTS_AT_ONCE // piece[0].numel():
-        yield from piece.split(rows)
-    else:
-        for row in piece:
-            yield from _parts(row)
 
 
 def gradient_norm(

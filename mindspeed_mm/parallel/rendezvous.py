@@ -13,8 +13,11 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from mindspeed_mm.backends.devices import set_library_timeouts
+
 
 def start_process_group(backend: str, timeout: timedelta) -> None:
+    set_library_timeouts(backend, timeout)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         dist.init_process_group(backend, timeout=timeout)
         return

@@ -1,9 +1,11 @@
 """What a training step takes beside the model: memory for norms, and HCCL's communicators."""
 
 import math
+import os
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from mindspeed_mm.models import from_config
@@ -47,6 +49,17 @@ def test_clipping_takes_bounded_memory_and_never_waits(shapes, order):
 
 
 @pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES.keys())
+def test_clipping_that_reduces_first_takes_bounded_memory(shapes):
+    def clip(parallel):
+        model = with_gradients(shapes, parallel.device)
+        with counting() as counts:
+            parallel.clip_grad_norm_(model, 1.0)
+        return counts.peak_memory
+
+    assert all(0 < peak <= LIMIT for peak in run_dry(clip, dp=2))
+
+
+@pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES.keys())
 def test_the_overflow_check_takes_bounded_memory(shapes):
     def check(parallel):
         weights = weights_of(with_gradients(shapes, parallel.device, sharded=True))
@@ -87,3 +100,17 @@ def test_a_step_forms_as_many_communicators_as_the_planner_counts(layout, expect
     world_size = layout.tp * layout.cp * layout.dp
     assert run_dry(train, world_size=world_size) == [expected] * world_size
     assert count_communicators(layout) == expected
+
+
+@pytest.mark.parametrize("own_limit", [None, "900"])
+def test_hccls_limits_follow_the_timeout_unless_the_user_set_them(own_limit, capsys):
+    def start():
+        dist.destroy_process_group()
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        if own_limit:
+            os.environ["HCCL_EXEC_TIMEOUT"] = own_limit
+        initialize_model_parallel(timeout=300)
+        return os.environ["HCCL_EXEC_TIMEOUT"], os.environ["HCCL_CONNECT_TIMEOUT"]
+
+    assert run_dry(start, world_size=1, fresh=True) == [(own_limit or "299", "300")]
+    assert ("watchdog timeout 300000ms" in capsys.readouterr().err) == bool(own_limit)
