@@ -22,6 +22,7 @@ from mindspeed_mm.cli import one_line_errors
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout
 from mindspeed_mm.inference import read_image
 from mindspeed_mm.models import from_pretrained
+from mindspeed_mm.parallel import Schedule
 
 MODEL = "google/vit-base-patch16-224"
 TOLERANCE = 1e-3
@@ -110,8 +111,11 @@ def main():
     say(f"Classifying {args.image or 'a sample photograph'} with {MODEL}", soft_wrap=True)
     say("1. With transformers, in one process. The first run downloads 350 MB.")
     args.pixels, expected, labels = run_transformers(image)
-    say(f"2. With mindspeed_mm, on TP {args.tp} x CP {args.cp}.")
-    logits, shares, kernel = launch_layout(classify, args, preload=["torch._dynamo"])
+    say(f"2. With mindspeed_mm, on TP {args.tp} x CP {args.cp}, with overlap.")
+    schedule = Schedule(overlap=True)  # by default, only larger tensors are worth it
+    logits, shares, kernel = launch_layout(
+        classify, args, preload=["torch._dynamo"], schedule=schedule
+    )
 
     show(logits, labels, shares)
     difference = (logits - expected).abs().max().item()

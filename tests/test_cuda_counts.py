@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from mindspeed_mm.models.common.diffusion import DiTBlock
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
+from tests.attention.cases import RING
 from tests.cuda_counts import Counts, pretend_gpu
 
 CUDNN = "_scaled_dot_product_cudnn_attention"
@@ -33,16 +34,29 @@ def test_a_wan_block_on_one_gpu():
     counts = count_wan_block()
     assert counts.operators[CUDNN] == counts.operators[f"{CUDNN}_backward"] == 2
     assert counts.matmuls == 10 * 3 - 2  # the text needs no gradient
-    assert counts.launches <= 164
-    assert counts.elementwise_bytes <= 36e9
+    assert counts.launches <= 120
+    assert counts.elementwise_bytes <= 20e9
     assert not counts.collectives and counts.reads == 0
 
 
-def test_a_wan_block_on_tp_4():
-    counts = count_wan_block(tensor_model_parallel_size=4)
+@pytest.mark.parametrize(
+    ("layout", "collectives", "launches"),
+    [
+        (
+            {"tensor_model_parallel_size": 4},
+            {"all_gather": 12, "reduce_scatter": 12, "all_reduce": 8},
+            345,
+        ),
+        ({"context_parallel_size": 4}, {"all_to_all": 16}, 220),
+        ({"context_parallel_size": 4, **RING}, {"send": 20, "receive": 20}, 300),
+    ],
+    ids=["tp4", "cp4", "ring4"],
+)
+def test_a_wan_block_on_four_gpus(layout, collectives, launches):
+    counts = count_wan_block(**layout)
     assert counts.operators[CUDNN] == counts.operators[f"{CUDNN}_backward"] >= 2
-    assert 0 < counts.collectives.total() <= 44
-    assert counts.launches <= 458
+    assert counts.collectives == collectives
+    assert counts.launches <= launches
     assert counts.reads == 0
 
 

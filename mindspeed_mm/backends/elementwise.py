@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import npu
 from .dispatch import BACKENDS
@@ -66,7 +67,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if _on_npu(x) and (fused := npu.rotate(x, cos, sin, interleaved)) is not None:
         return fused
     trains_table = cos.requires_grad or sin.requires_grad
-    if x.requires_grad and not trains_table and _takes_own_derivative(x):
+    if x.requires_grad and not trains_table and _takes_own_derivative(x, cos, sin):
         return _Rotation.apply(x, cos, sin, interleaved, 1)
     turned = torch.addcmul(x * cos, _quarter_turn(x, interleaved), sin)
     return turned if turned.dtype == x.dtype else turned.to(x.dtype)
@@ -81,12 +82,12 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     return torch.cat((-second, first), -1)
 
 
-def _takes_own_derivative(x: Tensor) -> bool:
+def _takes_own_derivative(*tensors: Tensor) -> bool:
     """Whether a hand-written backward pays. A compiler fuses the passes by itself."""
     return torch.is_grad_enabled() and not (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+        or any(unpack_dual(x).tangent is not None for x in tensors)
     )
 
 
@@ -118,7 +119,7 @@ class _Rotation(torch.autograd.Function):
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     """Return x + gate update, computed in the widest dtype and returned in that of `x`."""
-    if x.shape == update.shape and _takes_own_derivative(update):
+    if x.shape == update.shape and _takes_own_derivative(x, update, gate):
         return _GatedSum.apply(x, update, gate)
     return torch.addcmul(x, update, gate).to(x.dtype)
 

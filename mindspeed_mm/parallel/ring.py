@@ -78,9 +78,8 @@ class Ring:
                 tensors = (grad, q, keys, values, out, lse)
                 spans = (rows, rows, columns, columns, rows, rows)
                 block: list[Any] = [span.of(x, 0) for span, x in zip(spans, tensors, strict=True)]
-                query_term, key_term, value_term = backends.block_backward(
-                    *block, mask=mask, **self._options
-                )
+                block.append(mask)
+                query_term, key_term, value_term = backends.block_backward(*block, **self._options)
                 dq = _accumulated(dq, q, [(rows, query_term)])
                 key_terms.append((columns, key_term))
                 value_terms.append((columns, value_term))

@@ -48,4 +48,4 @@ def events(kernels=False):
 
 def native_collectives(enabled=True):
     """Have gloo take the all-gather and reduce-scatter that NCCL and HCCL would."""
-    return mock.patch.object(transport, "has_native_collectives", return_value=enabled)
+    return mock.patch.object(transport, "has_native_collectives", lambda group: enabled)

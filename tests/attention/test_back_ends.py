@@ -1,6 +1,6 @@
 """The NPU and CUDA call sites under TP x CP, against stand-ins that compute on the CPU.
 
-The last test runs the same cases on whatever device the machine has.
+`test_hardware` runs the same cases on whatever device the machine has.
 """
 
 from dataclasses import replace
@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from mindspeed_mm import backends
+from mindspeed_mm.checkpoint import full_state_dict
+from mindspeed_mm.models.common.ffn import FeedForward
+from mindspeed_mm.models.common.lora import add_lora
 from mindspeed_mm.parallel import Schedule
 from mindspeed_mm.testing import run_ranks
 from tests.attention.cases import HYBRID, RING, Case, compare
@@ -83,3 +86,26 @@ def test_the_npu_is_told_the_head_count_after_the_exchange():
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_hardware(layout, dtype):
     run_ranks(compare_all, dtype, **layout, schedule=Schedule(overlap=True))
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_npus_swiglu_gets_the_gate_first(overlap, lora):
+    def check(parallel):
+        layer = FeedForward(6, activation_fn="swiglu", inner_dim=7, sequence_dim=1)
+        if lora:
+            add_lora(layer, 2, freeze=False)
+        layer.load_state_dict({k: torch.randn_like(w) for k, w in full_state_dict(layer).items()})
+        x, upstream = parallel.split_sequence(torch.randn(2, 3, 9, 6), 2)
+        leaves = [x.requires_grad_(), *layer.parameters()]
+
+        def results():
+            out = layer(x)
+            return out, torch.autograd.grad(out, leaves, upstream)
+
+        with stand_in("npu") as calls:
+            fused = results()
+        assert {(call.op, call.dim) for call in calls} == {("npu_swiglu", 0)}
+        torch.testing.assert_close(fused, results(), rtol=1e-4, atol=1e-4)
+
+    run_ranks(check, tp=2, schedule=Schedule(overlap=overlap), device="cpu")

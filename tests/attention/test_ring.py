@@ -1,7 +1,9 @@
 """What the ring promises beyond parity: even work, skipped blocks and precision."""
 
+import cProfile
 from unittest import mock
 
+import pytest
 import torch
 
 from mindspeed_mm import backends
@@ -9,6 +11,7 @@ from mindspeed_mm.models.common.attention import FlashAttention
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing import run_ranks
 from tests.attention.cases import RING
+from tests.cuda_counts import pretend_gpu
 from tests.reference import attention_written_out
 
 
@@ -58,3 +61,21 @@ def test_bfloat16_on_eight_ranks_is_about_as_exact_as_on_one():
     ratios = run_ranks(check, cp=8, device="cpu", **RING)[0]
     print("error of the ring over that of one device (out, dq, dk, dv):", ratios)
     assert max(ratios) <= 2.5
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_hosts_work_grows_no_faster_than_the_ring(causal):
+    def python_calls(size):
+        with pretend_gpu(context_parallel_size=size, rank=size // 2, **RING) as parallel:
+            x = torch.empty(64, 1, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+            layer, cut = FlashAttention(causal=causal), parallel.partition(64 * size)
+            layer(x, x, x, partition=cut)
+            with cProfile.Profile() as profile:
+                layer(x, x, x, partition=cut).sum().backward()
+        return sum(
+            entry.callcount
+            for entry in profile.getstats()
+            if "mindspeed_mm" in getattr(entry.code, "co_filename", "")
+        )
+
+    assert python_calls(64) / 64 <= 1.1 * python_calls(16) / 16

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from mindspeed_mm.backends import rms_norm, rotate, swiglu
+from mindspeed_mm.backends.elementwise import add_gated
 from tests.backends.targets import Target, both, on
 
 TARGETS = [
@@ -87,3 +88,25 @@ def test_rotate_refuses_half_width_tables():
 def test_swiglu(target, shape, fused):
     inputs = [target.randn(*shape), target.randn(*shape)]
     assert_matches(target, swiglu, lambda gate, up: gate / (1 + (-gate).exp()) * up, inputs, fused)
+
+
+@on(TARGETS)
+@pytest.mark.parametrize("gate_shape", [(1, 2, 3), (5, 2, 3)], ids=["per sample", "per token"])
+def test_a_gated_sum_with_a_wider_gate(target, gate_shape):
+    gate = target.randn(*gate_shape).to(torch.promote_types(target.dtype, torch.float32))
+    inputs = [target.randn(5, 2, 3), target.randn(5, 2, 3), gate]
+    assert_matches(target, add_gated, lambda x, update, gate: x + gate * update, inputs, False)
+
+
+def test_hand_written_derivatives_leave_autograd_whole():
+    x, update, gate = (torch.randn(n, 1, 1, 4).double().requires_grad_() for n in (3, 3, 1))
+    angles = torch.randn(3, 1, 1, 2).double().repeat(1, 1, 1, 2)
+
+    def function(x, update, gate):
+        return rotate(add_gated(x, update, gate), angles.cos(), angles.sin(), False)
+
+    assert torch.autograd.gradcheck(function, (x, update, gate), check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, (x, update, gate))
+    by_transform = torch.func.grad(lambda *inputs: function(*inputs).square().sum(), 2)
+    (by_autograd,) = torch.autograd.grad(function(x, update, gate).square().sum(), gate)
+    torch.testing.assert_close(by_transform(x, update, gate), by_autograd)

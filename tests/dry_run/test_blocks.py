@@ -106,7 +106,6 @@ def counted(*args, **layout):
 )
 def test_a_wan_block(layout, collectives, overlapped, kernels):
     counts = counted(wan, **layout)
-    print(counts, Counter(counts.overlapped_collectives))
     assert Counter(counts.collectives) == collectives
     assert len(counts.overlapped_collectives) >= overlapped
     assert len(counts.kernels) <= kernels
@@ -115,7 +114,6 @@ def test_a_wan_block(layout, collectives, overlapped, kernels):
 def test_a_checkpointed_wan_14b_block_on_eight_tensor_parallel_ranks():
     build = partial(wan, heads=40, inner=13_824)
     counts = counted(build, partial(recompute, keep_attention=False), tp=8)
-    print(counts)
     assert len(counts.collectives) <= 60
 
 
@@ -127,7 +125,6 @@ def test_a_checkpointed_wan_14b_block_on_eight_tensor_parallel_ranks():
 )
 def test_every_kind_of_attention_overlaps(build, layout):
     counts = counted(build, **layout)
-    print(counts, Counter(counts.overlapped_collectives))
     assert len(counts.overlapped_collectives) >= (14 if "cp" in layout else 5)
 
 

@@ -3,11 +3,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from mindspeed_mm.models.common import communications
 from mindspeed_mm.parallel import Partition, collectives, transport
 from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.group import Group
 from mindspeed_mm.testing import run_ranks
 
 
@@ -65,10 +67,22 @@ def test_even_pieces_take_the_gather_and_reduce_scatter_of_nccl_and_hccl():
             "all_gather_into_tensor",
             "reduce_scatter_tensor",
             "mindspeed_mm::gather.wait",
-            "mindspeed_mm::all_reduce",
+            "mindspeed_mm::all_reduce.start",
         } <= names
 
     run_ranks(check, cp=2, device="cpu")
+
+
+def test_cudas_autocast_does_not_widen_an_uneven_reduce_scatter():
+    join = collectives.gathering(0, Group((0, 1)), Partition((2, 1))).adjoint()._joined
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode():
+            terms = torch.empty(12, dtype=torch.bfloat16, device="cuda")
+            assert terms.sum().dtype == torch.float32
+            assert join(terms, [[2, 3], [2, 3]]).dtype == torch.bfloat16
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 def test_long_messages_and_errors_reach_every_rank():
