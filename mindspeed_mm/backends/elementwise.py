@@ -1,6 +1,7 @@
 """Norms, rotary positions and gates: fused on an NPU, in few passes elsewhere."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,14 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from . import npu
+from . import cuda, npu
 from .dispatch import BACKENDS
 
 _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
+def _backend(x: Tensor) -> ModuleType | None:
+    return BACKENDS.get("cpu" if x.is_cpu else x.device.type)  # `device` is slow
+
+
 def _on_npu(x: Tensor) -> bool:
-    return BACKENDS.get("cpu" if x.is_cpu else x.device.type) is npu  # `device` is slow
+    return _backend(x) is npu
 
 
 def _is_one_generated_token(x: Tensor, width: int) -> bool:
@@ -35,6 +40,8 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
             scale = (torch.linalg.vector_norm(x).item() ** 2 / width + eps) ** -0.5
             return torch.addcmul(_ZERO, x, weight, value=scale)
         return torch.rms_norm(x, (width,), weight, eps)
+    if weight is not None and weight.dtype == x.dtype and weight.dim() == 1 and _backend(x) is cuda:
+        return F.rms_norm(x, x.shape[-1:], weight, eps).to(x.dtype)  # one pass, and one rounding
     normed = F.rms_norm(x, x.shape[-1:], None, eps).to(x.dtype)  # autocast may have widened it
     return normed if weight is None else normed * weight
 

@@ -319,6 +319,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | N
     if not fits or head_dim >= 896:
         return None
     mode = "interleave" if interleaved else "half"
+    if x.dtype == cos.dtype == sin.dtype:
+        return torch.ops.npu.npu_rotary_mul(x, cos, sin, mode)
     return torch.ops.npu.npu_rotary_mul(x.to(wide), cos.to(wide), sin.to(wide), mode).to(x.dtype)
 
 

@@ -35,6 +35,10 @@ _ROLES = (QUERY, KEY, VALUE)
 
 def run(inputs: Sequence[Projections], core: Core, outputs: Sequence[Output]) -> list[Tensor]:
     """Attend over the streams' tokens, laid end to end on each rank, and project each out."""
+    if len(inputs) == 1 and _sends_nothing(inputs[0], core):
+        # A decoding step would spend as long on the bookkeeping below as on its operators.
+        out = core.attend(core.groups[0], *inputs[0].project(*inputs[0].tokens))
+        return [outputs[0].project(out.flatten(2))]
     if core.recomputes:
         groups, sides = zip(*[_deferred(part, core.groups) for part in inputs], strict=True)
         return _project_out(outputs, core, _attend_one_by_one(core, groups), sides)
@@ -61,6 +65,12 @@ def attend(core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     else:
         results = _attend(core, _send(core, [stream]))
     return concatenated([wait().flatten(2) for wait in results], 2)
+
+
+def _sends_nothing(part: Projections, core: Core) -> bool:
+    if core.recomputes or part.has_side or _gathers(part):
+        return False
+    return len(core.groups) == 1 and core.exchanges(core.groups[0]) is None
 
 
 # Projecting
@@ -133,7 +143,7 @@ class _ProjectedOnDemand(_Projected):
 
 
 def _project(part: Projections, groups: Sequence[Heads]) -> _Projected:
-    if not (part.tokens and schedule.regathers(part.parallel)):
+    if not _regathers(part):
         return _gather_and_project(part, groups, *part.tokens)
 
     def whole(*tokens: Tensor) -> list[Tensor]:
@@ -141,6 +151,14 @@ def _project(part: Projections, groups: Sequence[Heads]) -> _Projected:
         return [stream.heads(role, 0) for role in range(len(_ROLES) + part.has_side)]
 
     return _Projected(groups, recompute(whole, *part.tokens, keep_attention=False))
+
+
+def _regathers(part: Projections) -> bool:
+    return schedule.regathers(part.parallel) and _gathers(part)
+
+
+def _gathers(part: Projections) -> bool:
+    return any(layout.axes.tp.size > 1 for layout in part.layouts)
 
 
 def _gather_and_project(part: Projections, groups: Sequence[Heads], *tokens: Tensor) -> _Projected:
@@ -213,7 +231,7 @@ def _already_projected(stream: _Projected, groups: Sequence[Heads]) -> list[_Def
 
 def _deferred(part: Projections, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tensor | None]:
     """Leave each group's projection to its checkpoint, where it can be. Also return the side."""
-    regathers = schedule.regathers(part.parallel) and any(a.axes.tp.size > 1 for a in part.layouts)
+    regathers = _regathers(part)
     by_group = not torch.compiler.is_compiling() and part.goes_by_group()
     if regathers and not torch.compiler.is_compiling():
         # The one case in which a hook changes what is sent: a gather for each group, or just one.

@@ -77,7 +77,8 @@ class TokenLayout:
     @property
     def over_cp(self) -> Partition:
         """The chunks of the CP ranks."""
-        return self.partition.merged(self.axes.tp.size)
+        tp = self.axes.tp.size
+        return self.partition if tp == 1 else self.partition.merged(tp)
 
     @property
     def over_tp(self) -> Partition:

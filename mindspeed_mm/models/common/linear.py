@@ -78,7 +78,9 @@ class _ParallelLinear(ParallelLayer):
 
     def _product(self, x: Tensor) -> Tensor:
         """Multiply by this rank's share of the weight. Nothing is sent."""
-        y = backends.linear(x, local_parameter(self, "weight"), self._local_bias())
+        weight = local_parameter(self, "weight")
+        self._check_width(x, weight.shape[1])
+        y = backends.linear(x, weight, self._local_bias())
         return y if self.adapter is None else y + self.adapter(x).to(y.dtype)
 
     def _local_bias(self) -> Tensor | None:
@@ -88,8 +90,7 @@ class _ParallelLinear(ParallelLayer):
             return bias
         return local_parameter(self, "bias") if self.shard.dim == 0 else None
 
-    def _check_width(self, x: Tensor) -> None:
-        width = self.weight.shape[1]
+    def _check_width(self, x: Tensor, width: int) -> None:
         if x.shape[-1] != width:
             raise ValueError(
                 f"The input has {x.shape[-1]} features, but {type(self).__name__}"
@@ -140,9 +141,12 @@ class ColumnParallelLinear(_ParallelLinear):
     ) -> Tensor:
         """Return the product for this rank's CP chunk, or a token-wise `function` of it."""
         self.parallel.check_usable()
-        self._check_width(x)
-        if not (self.sequence_parallel and self.parallel.tp_size > 1):
-            return self._product(x) if function is None else function(self._matmul(), x)
+        gathers = self.sequence_parallel and self.shard.group.size > 1
+        if not gathers and function is None:
+            return self._product(x)
+        self._check_width(x, self.in_features)
+        if not gathers and function is not None:
+            return function(self._matmul(), x)
         layout = self.token_layout(x, partition)
         return schedule.regathering(self.parallel, self._gather_and_map)(x, layout, function)
 
@@ -192,16 +196,18 @@ class RowParallelLinear(_ParallelLinear):
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map [s/cp, ..., in/tp] to [s/(cp tp), ..., out]."""
         self.parallel.check_usable()
-        if not self.input_is_parallel and self.parallel.tp_size > 1:
+        if self.shard.group.size == 1:
+            return self._product(x)
+        if not self.input_is_parallel:
             if x.shape[-1] != self.in_features:
                 raise ValueError(
                     f"The input has {x.shape[-1]} features, but with input_is_parallel=False the "
                     f"layer takes all in_features={self.in_features}."
                 )
             x = self.shard.cut(x, -1)
-        self._check_width(x)
-        if not self.sequence_parallel or self.parallel.tp_size == 1:
+        if not self.sequence_parallel:
             return self._complete(self._product(x))
+        self._check_width(x, self.shard.local_length)
         steps = self._steps(x, self._cut_of_chunk(x.shape[self.sequence_dim], partition))
         if not (steps.overlaps and self._is_token_wise):
             products = steps.split(self._product(x))

@@ -50,7 +50,7 @@ def locate(
     needed = any(s.partition is None and s.axes.size > 1 for s in streams)
     unchecked = all(s.partition is None for s in streams) and parallel.groups.replica_host.size > 1
     if not (needed or (unchecked and common is not None)):
-        return [_place(s, held, tp) for s, held in zip(streams, inspect(), strict=True)]
+        return _place_all(streams, inspect(), tp)
 
     def report() -> tuple[Sequence[Held], dict[str, Any]]:
         mine = inspect()
@@ -68,6 +68,13 @@ def locate(
             _check_rotary(rows, layout, rank // tp % stream.axes.cp.size, stream.name)
         layouts.append(layout)
     return layouts
+
+
+def _place_all(streams: Sequence[Stream], held: Sequence[Held], tp_size: int) -> list[TokenLayout]:
+    (first, second), layout = streams, _place(streams[0], held[0], tp_size)
+    # Comparing symbolic sizes would specialise a graph.
+    same = not torch.compiler.is_compiling() and (first[1:], held[0]) == (second[1:], held[1])
+    return [layout, layout if same else _place(second, held[1], tp_size)]
 
 
 def _place(stream: Stream, held: Held, tp_size: int) -> TokenLayout:

@@ -44,23 +44,34 @@ def inspect_inputs(
         )
     if rotary is not None and layer.rope is None:
         raise ValueError("rotary_pos_emb was given, but the layer was built without a rope.")
-    source = query if key is None else key
-    for name, x, width in (("query", query, layer.query_dim), ("key", source, layer.key_dim)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"The {name} is a {type(x).__name__}. Pass one {layout!r} tensor.")
-        if (x.dim() != 3 or x.shape[2] != width) and not (name == "key" and layer.is_qkv_concat):
-            raise ValueError(
-                f"The {name} has the shape {list(x.shape)}, but the layer takes {layout!r} "
-                f"tensors with {name}_dim={width}."
-            )
-    query, source = swapped(query, layout), swapped(source, layout)
-    if query.shape[1] != source.shape[1]:
+    _check_tokens("query", query, layer.query_dim, layout)
+    if key is not None or (layer.key_dim != layer.query_dim and not layer.is_qkv_concat):
+        _check_tokens("key", query if key is None else key, layer.key_dim, layout)
+    (length, batch, _), (query_table, key_table) = swapped(query, layout).shape, rotary_pair(rotary)
+    queries = Held(length, _rows(query_table))
+    if key is None:
+        return [queries, Held(length, _rows(key_table))]
+    key_length, key_batch, _ = swapped(key, layout).shape
+    if batch != key_batch:
         raise ValueError(
-            f"The query has batch size {query.shape[1]} and the key {source.shape[1]}, read "
+            f"The query has batch size {batch} and the key {key_batch}, read "
             f"as {layout!r}. Give both the same batch and layout."
         )
-    rows = [table.shape[0] if isinstance(table, Tensor) else None for table in rotary_pair(rotary)]
-    return [Held(query.shape[0], rows[0]), Held(source.shape[0], rows[1])]
+    return [queries, Held(key_length, _rows(key_table))]
+
+
+def _check_tokens(name: str, x: Any, width: int, layout: str) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"The {name} is a {type(x).__name__}. Pass one {layout!r} tensor.")
+    if x.dim() != 3 or x.shape[2] != width:
+        raise ValueError(
+            f"The {name} has the shape {list(x.shape)}, but the layer takes {layout!r} "
+            f"tensors with {name}_dim={width}."
+        )
+
+
+def _rows(table: Any) -> int | None:
+    return table.shape[0] if isinstance(table, Tensor) else None
 
 
 def rotary_pair(rotary: Rotary) -> tuple[Tensor | None, Tensor | None]:
