@@ -1,6 +1,7 @@
 """Watching processes that a test has started."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -13,6 +14,11 @@ def environment():
     """For a subprocess that imports this checkout, whether or not it is installed."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path}
+
+
+def without_gloo(output):
+    """In torch 2.9, gloo announces each group on stdout."""
+    return re.sub(r"\[Gloo\] .*\n", "", output)
 
 
 def wait_until(condition, timeout=120):

@@ -132,6 +132,7 @@ def _reset_torch() -> None:
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float32)
     torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.9's get_default_device raises
     torch.set_grad_enabled(True)
     torch.use_deterministic_algorithms(False)
     backends.forbid_fallback(None)

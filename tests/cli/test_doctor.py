@@ -5,13 +5,14 @@ import torch.distributed as dist
 
 from mindspeed_mm.cli import main
 from mindspeed_mm.testing import run_ranks
+from tests.processes import without_gloo
 
 DOCTOR = ["doctor", "--device", "cpu"]
 
 
 def test_it_shows_versions_kernels_and_connections(capsys):
     assert run_ranks(main, DOCTOR, world_size=3) == [0] * 3
-    out = capsys.readouterr().out
+    out = without_gloo(capsys.readouterr().out)
     assert out.count("Software") == 1
     assert torch.__version__ in out
     assert "cpu_flash" in out
