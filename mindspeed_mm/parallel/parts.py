@@ -20,6 +20,7 @@ from .tokens import TokenLayout
 
 # SIDE is a projection that passes attention by, and joins its result in the output projection.
 QUERY, KEY, VALUE, SIDE = range(4)
+ROLES = (QUERY, KEY, VALUE)
 
 
 class Matmuls(NamedTuple):

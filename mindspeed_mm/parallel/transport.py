@@ -56,6 +56,8 @@ def all_to_all(flat: Tensor, outgoing: list[int], incoming: list[int], group: Gr
 def even_all_to_all(flat: Tensor, group: Group) -> Pending:
     """Pass no sizes. With them HCCL takes AlltoAllV, which waits for the stream between hosts."""
     received = torch.empty_like(flat)
+    if not flat.numel():  # no rank has anything to send
+        return lambda: received
     work = dist.all_to_all_single(received, flat, group=group.process_group, async_op=True)
     return _Requests([work], flat, received).wait
 

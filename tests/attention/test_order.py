@@ -26,6 +26,7 @@ SCHEDULES = {
     "plain": Schedule(overlap=False),
     "regather": Schedule(overlap=True, keep_gathered_input=False),
     "groups": Schedule(overlap=True, **FRUGAL),
+    "groups-plain": Schedule(overlap=False, **FRUGAL),
     "groups-regather": Schedule(overlap=True, keep_gathered_input=False, **FRUGAL),
 }
 CHECKPOINTS = [
@@ -50,6 +51,11 @@ def decoder_with_lora(parallel):
     block = TransformerLayer(WIDTH, 10, 10, causal=True, **options, parallel=parallel)
     add_lora(block, 2, freeze=False)
     return block, lambda x, cut: block(x, partition=cut)
+
+
+def multi_query(parallel):
+    layer = ParallelAttention(WIDTH, None, HEADS, WIDTH, num_key_value_heads=1, parallel=parallel)
+    return layer, lambda x, cut: layer(x, partition=cut)
 
 
 def cross(parallel):
@@ -77,7 +83,7 @@ def sparse(parallel):
     return layer, lambda x, cut: layer(x, partition=cut)
 
 
-BLOCKS = [wan, decoder_with_lora, cross, joint, single_stream, sparse]
+BLOCKS = [wan, decoder_with_lora, multi_query, cross, joint, single_stream, sparse]
 
 
 def spy(module, seen):

@@ -1,0 +1,83 @@
+"""Projecting attention's result while the reduce-scatter of its first tokens is in flight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..heads import Heads
+from ..parts import ROLES, Core, Output, Projections
+from ..steps import concatenated
+from ..transport import Pending
+from ._inputs import (
+    Projected,
+)
+
+
+def project_out(
+    outputs: Sequence[Output], core: Core, results: list[Pending], sides: Sequence[Tensor | None]
+) -> list[Tensor]:
+    chunks = [output.layout.chunk.size for output in outputs] if len(outputs) > 1 else []
+    arrived: list[Sequence[Tensor]] = []
+
+    def features(stream: int, group: int) -> Tensor:
+        if group == len(arrived):
+            out = results.pop(0)().flatten(2)
+            arrived.append(out.split(chunks) if chunks else [out])
+        return arrived[group][stream]
+
+    return [
+        _sum_over_groups(output, core.groups, partial(features, stream), side)
+        for stream, (output, side) in enumerate(zip(outputs, sides, strict=True))
+    ]
+
+
+def _sum_over_groups(
+    output: Output, groups: Sequence[Heads], features: Callable[[int], Tensor], side: Tensor | None
+) -> Tensor:
+    """Multiply each group's result as it arrives, and sum over the groups and the TP ranks."""
+    in_pieces = (len(groups) > 1 or side is not None) and not torch.compiler.is_compiling()
+    if not (in_pieces and output.is_plain()):
+        pieces = [features(group) for group in range(len(groups))]
+        return output.project(concatenated(pieces if side is None else [*pieces, side], 2))
+    matmuls = output.matmuls(groups)
+    # The side is here already, so it comes first.
+    order = [*([] if side is None else [len(groups)]), *range(len(groups))]
+    first = features(0) if side is None else side
+    steps = output.steps(first)
+    by_step = {order[0]: steps.split(first.movedim(0, steps.dim))}
+
+    def term(step: int) -> Tensor:
+        total = None
+        for index in order:
+            if index not in by_step:
+                by_step[index] = steps.split(features(index).movedim(0, steps.dim))
+            total = matmuls[index](by_step[index][step], total)
+        assert total is not None
+        return total
+
+    return output.complete(steps.reduce_scatter(term))
+
+
+def hides_the_scatter(core: Core, output: Output, part: Projections) -> bool:
+    """Say whether attention can go by the steps of the reduce-scatter, and so overlap it."""
+    if output.layout.axes.tp.size == 1 or part.has_side or not part.tokens:
+        return False
+    if torch.compiler.is_compiling() or not output.is_plain():
+        return False
+    steps = output.steps(part.tokens[0])
+    return steps.overlaps and all(map(core.can_attend_rows, steps.rows))
+
+
+def attend_by_step(core: Core, stream: Projected, output: Output) -> Tensor:
+    q, k, v = (stream.heads(role, 0) for role in ROLES)
+    steps, matmuls = output.steps(q.flatten(2)), output.matmuls(core.groups)
+    queries = steps.split(q)
+
+    def term(step: int) -> Tensor:
+        return matmuls[0](core.attend_rows(steps.rows[step], queries[step], k, v).flatten(2))
+
+    return output.complete(steps.reduce_scatter(term))
