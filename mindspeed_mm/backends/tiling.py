@@ -9,8 +9,9 @@
 | anything else                         | strips of rows, each with a small mask written out  |
 """
 
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,8 @@ from .mask import (
 from .tracing import profiler_range
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)  # torch 2.9 cannot compile the properties of a NamedTuple
+class Tile:
     """A block of the scores, and its own mask."""
 
     box: Box
@@ -40,7 +42,8 @@ class Tile(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.box.size
+        top, bottom, left, right = self.box
+        return bottom - top, right - left
 
     def part(self, box: Box) -> "Tile | None":
         """Return what lies in a box of the tile's own coordinates, unless all of it is hidden."""

@@ -31,6 +31,8 @@ class Target:
 
     @contextmanager
     def active(self):
+        if self.variant.get("version") == "2.13" and torch.__version__ < "2.13":
+            pytest.skip("torch_npu 2.13 needs torch 2.13")
         if not self.real:
             with stand_in(self.kind, **self.variant) as self.calls:
                 yield self

@@ -19,6 +19,7 @@ from tests.reference import attention_written_out
 CPU = Target("cpu", torch.float32)
 OLD_CUDA = Target("cuda", torch.float16, real=False, variant={"block_tables": False})
 FA4 = Target("cuda", torch.float16, real=False, variant={"flash": "FA4"})
+HAS_BLOCK_TABLES = torch.__version__ >= "2.13"
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every step of generation copies")
 
@@ -71,7 +72,7 @@ def test_consecutive_blocks_and_small_batches(target, monkeypatch, lengths):
 @pytest.mark.parametrize("before", [None, 100])
 def test_devices_read_the_preferred_blocks_in_place(target, before):
     generate(target, [3, 270], preferred_block_size(target.kind), before, head_dim=64, chunk=130)
-    if not target.real:
+    if not target.real and (HAS_BLOCK_TABLES or target.kind == "npu"):
         in_place = target not in (OLD_CUDA, FA4)
         assert {call.block_table is not None for call in target.calls} == {in_place}
 
@@ -96,7 +97,7 @@ def test_a_batch_decodes_long_sequences(target, kv_heads, before):
     if not target.real:
         (call,) = target.calls
         assert call.op == "_flash_attention_forward"
-        if target is not OLD_CUDA:  # it stays free to split where that is right
+        if HAS_BLOCK_TABLES and target is not OLD_CUDA:  # it may split where that is right
             assert (call.num_splits is None) == (kv_heads == 2 and before != 100)
 
 
@@ -112,6 +113,8 @@ def test_a_batch_decodes_long_sequences(target, kv_heads, before):
     indirect=["target"],
 )
 def test_a_gpu_that_copies_the_cache_says_so_once(target, block_size, reason):
+    if not HAS_BLOCK_TABLES and target.dtype != torch.float32:
+        reason = "came with torch 2.13"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
         generate(target, [5], block_size, chunk=1)
