@@ -19,6 +19,7 @@ from rich.table import Table
 
 from mindspeed_mm import backends
 from mindspeed_mm.cli import one_line_errors
+from mindspeed_mm.cli.launcher import launched_world_size
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout
 from mindspeed_mm.inference import read_image
 from mindspeed_mm.models import from_pretrained
@@ -102,8 +103,9 @@ def main():
     parser.add_argument("image", nargs="?", type=Path, help="default: a cat from scikit-image")
     add_layout_arguments(parser, tp=2, cp=4)
     args = parser.parse_args()
+    alone = launched_world_size() is None
     say = console().print
-    if "RANK" not in os.environ and not (args.device or args.distributed_backend):
+    if alone and not (args.device or args.distributed_backend):
         kind = backends.detect_device_type()
         args.device = kind if backends.device_count(kind) >= args.tp * args.cp else "cpu"
 

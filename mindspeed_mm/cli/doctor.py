@@ -51,14 +51,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    launched = launched_world_size()  # under srun, this also tells the console its rank
     console, kind = _console(), args.device or backends.detect_device_type()
     # This much comes first, so that it is shown even if the ranks never meet.
     console.print(_versions())
     check_device(kind)
     console.print(_kernels(kind, args.head_size))
-    ranks = (
-        args.ranks or launched_world_size() or (2 if kind == "cpu" else backends.device_count(kind))
-    )
+    ranks = args.ranks or launched or (2 if kind == "cpu" else backends.device_count(kind))
     layout = {"tp": 1, "cp": 1, "dp": ranks}
     layout |= {"context_parallel_algo": ALGORITHMS[0], "ulysses_degree_in_cp": None}
     try:
