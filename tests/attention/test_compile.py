@@ -15,6 +15,8 @@ from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.testing import run_ranks
 from tests.attention.logs import native_collectives
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling needs torch 2.13")
+
 
 @torch._dynamo.config.patch(error_on_recompile=True)
 def check_lengths(parallel, backend, lengths=(28, 8, 9, 10, 11, 24, 61)):

@@ -165,6 +165,7 @@ def test_the_lse_is_computed_only_for_a_backward_pass(target):
     assert [call.compute_log_sumexp for call in target.calls] == [True, False, False]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="Dynamo 2.9 cannot trace this")
 @on([HOPPER, GPU])
 @pytest.mark.parametrize("padded", [False, True])
 def test_one_compiled_graph_serves_every_length(target, padded):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +15,8 @@ from ._call import Held
 Rotary = Tensor | Sequence[Tensor | None] | None
 
 
-class Call(NamedTuple):
+@dataclass
+class Call:
     """The tensors of a checked call as they were passed, and where their tokens are."""
 
     query: Tensor

@@ -165,6 +165,6 @@ class OverriddenProjections(InputProjections):
             self.tokens, self.layouts = [], []
 
     def project(self, *gathered: Tensor) -> Sequence[Tensor]:
-        query, key, layout, rotary, *_ = self._call
-        qkv = self._layer.function_before_core_attention(query, key, layout, rotary)
+        call, stage = self._call, self._layer.function_before_core_attention
+        qkv = stage(call.query, call.key, call.layout, call.rotary)
         return (*qkv, *self._project_side(gathered))
