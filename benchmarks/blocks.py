@@ -27,7 +27,7 @@ HEAD_DIM, ROTARY_AXES, PROMPT_TOKENS = 128, (44, 42, 42), 512
 Forward = Callable[[Tensor, Tensor], Sequence[Tensor]]  # of this rank's tokens and rotary table
 
 
-def wan(parallel: ParallelContext, args: Namespace, **options: Any) -> tuple[nn.Module, Forward]:
+def wan(parallel: ParallelContext, args: Namespace, /, **options: Any) -> tuple[nn.Module, Forward]:
     dim, cut = args.heads * HEAD_DIM, parallel.partition(args.frames * 256)
     norm = {"qk_norm": "rmsnorm", "qk_norm_across_heads": True}
     block = DiTBlock(dim, args.heads, args.ffn_dim, **norm, **options)
@@ -36,7 +36,9 @@ def wan(parallel: ParallelContext, args: Namespace, **options: Any) -> tuple[nn.
     return block, lambda x, table: [block(x, text, modulation, table, partition=cut)]
 
 
-def flux(parallel: ParallelContext, args: Namespace, **options: Any) -> tuple[nn.Module, Forward]:
+def flux(
+    parallel: ParallelContext, args: Namespace, /, **options: Any
+) -> tuple[nn.Module, Forward]:
     dim = args.heads * HEAD_DIM
     block = DualStreamBlock(dim, args.heads, args.ffn_dim, **options)
     text = parallel.split_sequence(torch.randn(PROMPT_TOKENS, 1, dim).to(parallel.device), 0)
@@ -49,7 +51,7 @@ def flux(parallel: ParallelContext, args: Namespace, **options: Any) -> tuple[nn
 
 
 def flux_single(
-    parallel: ParallelContext, args: Namespace, **options: Any
+    parallel: ParallelContext, args: Namespace, /, **options: Any
 ) -> tuple[nn.Module, Forward]:
     dim, cut = args.heads * HEAD_DIM, parallel.partition(args.frames * 256)
     block = SingleStreamBlock(dim, args.heads, args.ffn_dim, **options)

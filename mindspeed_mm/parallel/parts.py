@@ -7,6 +7,7 @@ e head size.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -40,12 +41,11 @@ class Projections(Protocol):
     """From one stream's tokens to its queries, keys and values, with their norm and RoPE.
 
     Attributes:
-        tokens: this rank's [s, b, d] for the queries and, if they have their own, for the keys.
+        layouts: where the tokens of the queries are and, if they have their own, of the keys.
     """
 
     parallel: ParallelContext
     heads: Heads
-    tokens: list[Tensor]
     layouts: list[TokenLayout]
     has_side: bool
 
@@ -53,7 +53,7 @@ class Projections(Protocol):
         """Say whether `prepare` has a collective, for queries and for keys."""
 
     def project(self, *gathered: Tensor) -> Sequence[Tensor]:
-        """Map the CP chunks of `tokens` to three of [s/cp, b, h/tp, e], and the side if any."""
+        """Map the CP chunks of the tokens to three of [s/cp, b, h/tp, e], and the side if any."""
 
     def goes_by_group(self) -> bool:
         """Say whether `matmuls` will have pieces for each group, in all three roles."""
@@ -65,6 +65,18 @@ class Projections(Protocol):
         self, role: int, heads: Heads, x: Tensor, meanwhile: Callable[[], object] | None = None
     ) -> Tensor:
         """Turn a matmul's result into heads. A collective in it overlaps `meanwhile`."""
+
+
+@dataclass
+class Input:
+    """A stream's projections, and this rank's [s, b, d] for each of their layouts.
+
+    The two are apart because a checkpoint keeps the part until backward, and must be able to drop
+    the tokens.
+    """
+
+    part: Projections
+    tokens: Sequence[Tensor]
 
 
 class Core:

@@ -51,11 +51,17 @@ def steps_for(
 
 
 def start_gathering(
-    parallel: ParallelContext, x: Tensor, dim: int, layout: TokenLayout
+    parallel: ParallelContext, x: Tensor, dim: int, layout: TokenLayout, in_steps: bool = False
 ) -> Gathering:
-    """Start to gather this rank's CP chunk for a matmul, in the dtype that autocast gives it."""
+    """Start to gather this rank's CP chunk for a matmul, in the dtype that autocast gives it.
+
+    Args:
+        in_steps: whether to go in steps even where the schedule would not overlap.
+    """
     group = layout.axes.tp
     steps = steps_for(parallel, group, layout.over_tp, x, dim, x.shape[-1])
+    if in_steps and group.size > 1:
+        steps = Steps(group, layout.over_tp, dim, _STEPS_TO_OVERLAP)
     return Gathering(steps, x if group.size == 1 else backends.autocast_inputs(x)[0])
 
 

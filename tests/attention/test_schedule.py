@@ -1,5 +1,6 @@
 """Overlap and recomputation happen, and nobody can see them in the results."""
 
+import weakref
 from collections import Counter
 from functools import partial
 from unittest import mock
@@ -187,6 +188,25 @@ def test_memory_options_save_what_they_promise(options, activations):
         assert saved / x.numel() == pytest.approx(activations, abs=0.1)
 
     run_ranks(check, tp=2, schedule=Schedule(**options), device="cpu")
+
+
+@pytest.mark.parametrize("groups", [False, True])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_an_outer_checkpoint_frees_the_layers_input(groups, keeps):
+    def check(parallel):
+        layer, inputs = ParallelAttention(8, None, 4, 16), []
+
+        def block(x):
+            normed = x.tanh()
+            inputs.append(weakref.ref(normed.untyped_storage()))
+            return layer(normed)
+
+        out = recompute(block, torch.randn(4, 2, 8, requires_grad=True), keep_attention=False)
+        assert inputs[0]() is None
+        out.sum().backward()
+
+    schedule = Schedule(overlap=True, recompute_head_groups=groups, keep_gathered_input=keeps)
+    run_ranks(check, tp=2, schedule=schedule, device="cpu")
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2, "cp": 2}, {"cp": 2, **RING}])

@@ -37,10 +37,9 @@ class Matmul:
     late: _LateGradient | None = None
 
     def __call__(self, x: Tensor, total: Tensor | None = None) -> Tensor:
-        """Multiply, or add the product to `total`, which an earlier call returned, in place."""
+        """Multiply, or add the product of a matrix to `total`, an earlier result, in place."""
         if total is not None:
-            flat = total.view(-1, total.shape[-1])
-            flat.addmm_(x.flatten(0, -2).to(total.dtype), self.weight.T.to(total.dtype))
+            total.addmm_(x.to(total.dtype), self.weight.T.to(total.dtype))
             y = total if self.bias is None else total + self.bias.to(total.dtype)
         elif self.late is not None:
             y = self.late.multiply(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..parts import KEY, QUERY, VALUE, Core, Output, Projections
+from ..parts import KEY, QUERY, VALUE, Core, Input, Output, Projections
 from ..steps import concatenated
 from ._core import attend_groups, send
 from ._inputs import (
@@ -18,16 +18,16 @@ from ._output import attend_by_step, hides_the_scatter, project_out
 from ._recomputed import already_projected, attend_one_by_one, defer
 
 
-def run(inputs: Sequence[Projections], core: Core, outputs: Sequence[Output]) -> list[Tensor]:
+def run(inputs: Sequence[Input], core: Core, outputs: Sequence[Output]) -> list[Tensor]:
     """Attend over the streams' tokens, laid end to end on each rank, and project each out."""
-    if len(inputs) == 1 and _sends_nothing(inputs[0], core):
+    if len(inputs) == 1 and _sends_nothing(inputs[0].part, core):
         # A decoding step would spend as long on the bookkeeping below as on its operators.
-        out = core.attend(core.groups[0], *inputs[0].project(*inputs[0].tokens))
+        out = core.attend(core.groups[0], *inputs[0].part.project(*inputs[0].tokens))
         return [outputs[0].project(out.flatten(2))]
     if core.recomputes:
-        groups, sides = zip(*[defer(part, core.groups) for part in inputs], strict=True)
+        groups, sides = zip(*[defer(each, core.groups) for each in inputs], strict=True)
         return project_out(outputs, core, attend_one_by_one(core, groups), sides)
-    streams = [project_stream(part, core.groups) for part in inputs]
+    streams = [project_stream(each, core.groups) for each in inputs]
     if len(streams) == 1 and hides_the_scatter(core, outputs[0], inputs[0]):
         return [attend_by_step(core, streams[0], outputs[0])]
     arriving = send(core, streams)
@@ -36,9 +36,9 @@ def run(inputs: Sequence[Projections], core: Core, outputs: Sequence[Output]) ->
     return project_out(outputs, core, attend_groups(core, arriving), sides)
 
 
-def project(part: Projections) -> tuple[Tensor, Tensor, Tensor]:
+def project(source: Input) -> tuple[Tensor, Tensor, Tensor]:
     """The first stage alone: return queries, keys and values of all this rank's heads."""
-    stream = project_stream(part, (part.heads,))
+    stream = project_stream(source, (source.part.heads,))
     return stream.heads(QUERY, 0), stream.heads(KEY, 0), stream.heads(VALUE, 0)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import schedule
 from ..heads import Heads
-from ..parts import KEY, QUERY, ROLES, SIDE, VALUE, Matmuls, Projections
+from ..parts import KEY, QUERY, ROLES, SIDE, VALUE, Input, Matmuls, Projections
 from ..recompute import recompute
 from ..steps import Gathering, TokenWise
 
@@ -81,15 +81,16 @@ class _ProjectedOnDemand(Projected):
         self._ready[role] = self._by_group(role, heads)
 
 
-def project_stream(part: Projections, groups: Sequence[Heads]) -> Projected:
+def project_stream(source: Input, groups: Sequence[Heads]) -> Projected:
+    part = source.part
     if not gathers_again(part):
-        return _gather_and_project(part, groups, *part.tokens)
+        return _gather_and_project(part, groups, *source.tokens)
 
     def whole(*tokens: Tensor) -> list[Tensor]:
         stream = _gather_and_project(part, (part.heads,), *tokens)
         return [stream.heads(role, 0) for role in range(len(ROLES) + part.has_side)]
 
-    return Projected(groups, recompute(whole, *part.tokens, keep_attention=False))
+    return Projected(groups, recompute(whole, *source.tokens, keep_attention=False))
 
 
 def gathers_again(part: Projections) -> bool:
@@ -113,10 +114,12 @@ def _gather_and_project(part: Projections, groups: Sequence[Heads], *tokens: Ten
     return _ProjectedOnDemand(part, groups, gatherings, matmuls.pieces)
 
 
-def start_gathering(part: Projections, tokens: Sequence[Tensor]) -> list[Gathering]:
+def start_gathering(
+    part: Projections, tokens: Sequence[Tensor], in_steps: bool = False
+) -> list[Gathering]:
     """The keys go first, since they are often few, and their projection then hides the queries."""
-    pairs = list(zip(tokens, part.layouts, strict=True))
-    return [schedule.start_gathering(part.parallel, x, 0, at) for x, at in pairs[::-1]][::-1]
+    pairs = list(zip(tokens, part.layouts, strict=True))[::-1]
+    return [schedule.start_gathering(part.parallel, x, 0, at, in_steps) for x, at in pairs][::-1]
 
 
 def whole_chunks(gatherings: Sequence[Gathering]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..heads import Heads
-from ..parts import ROLES, Core, Output, Projections
+from ..parts import ROLES, Core, Input, Output
 from ..steps import concatenated
 from ..transport import Pending
 from ._inputs import (
@@ -55,20 +55,21 @@ def _sum_over_groups(
         for index in order:
             if index not in by_step:
                 by_step[index] = steps.split(features(index).movedim(0, steps.dim))
-            total = matmuls[index](by_step[index][step], total)
+            # As a matrix, since the backward of a write to a view copies the whole gradient.
+            total = matmuls[index](by_step[index][step].flatten(0, 1), total)
         assert total is not None
-        return total
+        return total.unflatten(0, by_step[order[0]][step].shape[:2])
 
     return output.complete(steps.reduce_scatter(term))
 
 
-def hides_the_scatter(core: Core, output: Output, part: Projections) -> bool:
+def hides_the_scatter(core: Core, output: Output, source: Input) -> bool:
     """Say whether attention can go by the steps of the reduce-scatter, and so overlap it."""
-    if output.layout.axes.tp.size == 1 or part.has_side or not part.tokens:
+    if output.layout.axes.tp.size == 1 or source.part.has_side or not source.tokens:
         return False
     if torch.compiler.is_compiling() or not output.is_plain():
         return False
-    steps = output.steps(part.tokens[0])
+    steps = output.steps(source.tokens[0])
     return steps.overlaps and all(map(core.can_attend_rows, steps.rows))
 
 

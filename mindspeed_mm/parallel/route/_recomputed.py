@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..agreement import true_on_all
 from ..heads import Heads
-from ..parts import QUERY, ROLES, SIDE, Core, Projections
+from ..parts import QUERY, ROLES, SIDE, Core, Input
 from ..recompute import recompute
 from ..steps import TokenWise
 from ..transport import Pending
@@ -39,8 +39,9 @@ def already_projected(stream: Projected, groups: Sequence[Heads]) -> list[_Defer
     ]
 
 
-def defer(part: Projections, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tensor | None]:
+def defer(source: Input, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tensor | None]:
     """Leave each group's projection to its checkpoint, where it can be. Also return the side."""
+    part = source.part
     regathers = gathers_again(part)
     by_group = not torch.compiler.is_compiling() and part.goes_by_group()
     if regathers and not torch.compiler.is_compiling():
@@ -53,19 +54,20 @@ def defer(part: Projections, groups: Sequence[Heads]) -> tuple[list[_Deferred], 
         if not regathers:
             inputs = tokens[0], tokens[-1], tokens[-1]
             return [part.prepare(role, heads, matmuls[role](inputs[role])) for role in ROLES]
-        gatherings = start_gathering(part, tokens)
+        # In steps, so that neither the chunk nor its gradient exists whole.
+        gatherings = start_gathering(part, tokens, in_steps=True)
         readers = [gatherings[-(role != QUERY)].reader(matmuls[role]) for role in ROLES]
         for gathering in gatherings[::-1]:
             gathering.wait()
         return [part.prepare(role, heads, readers[role]()) for role in ROLES]
 
     if not by_group:
-        stream = project_stream(part, groups)
+        stream = project_stream(source, groups)
         return already_projected(stream, groups), stream.side()
-    gatherings = [] if regathers else start_gathering(part, part.tokens)
+    gatherings = [] if regathers else start_gathering(part, source.tokens)
     pieces = part.matmuls(groups, False).pieces
     assert pieces is not None
-    inputs = part.tokens if regathers else whole_chunks(gatherings)
+    inputs = source.tokens if regathers else whole_chunks(gatherings)
     deferred = [
         _Deferred(partial(project_group, heads, [pieces[role][group] for role in ROLES]), inputs)
         for group, heads in enumerate(groups)

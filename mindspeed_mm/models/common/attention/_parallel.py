@@ -20,7 +20,7 @@ from mindspeed_mm.parallel.attention import QKV, KernelOptions, SoftmaxCore
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.parts import Core
+from mindspeed_mm.parallel.parts import Core, Input
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.topology import ALONE
 
@@ -220,9 +220,8 @@ class ParallelAttention(ParallelLayer):
     ) -> QKV:
         """Project, split heads, normalise and rotate. The results are [s/cp, b, h/tp, e]."""
         call = self._check(query, key, input_layout, rotary_pos_emb, partition, key_partition)
-        return route.project(
-            InputProjections(self, call, self._replaces("get_query_key_value_tensors"))
-        )
+        overridden = self._replaces("get_query_key_value_tensors")
+        return route.project(InputProjections(self, call, overridden).reading(call))
 
     def get_query_key_value_tensors(
         self, hidden_states: Tensor, key_value_states: Tensor | None = None
@@ -300,11 +299,12 @@ class ParallelAttention(ParallelLayer):
         (out,) = route.run([self._projections(call)], core, [output])
         return output.finish(out)
 
-    def _projections(self, call: Call, side: Side | None = None) -> InputProjections:
+    def _projections(self, call: Call, side: Side | None = None) -> Input:
         compare_structure(self, call, lambda: [name for name in _STAGES if self._replaces(name)])
         if self._replaces("function_before_core_attention"):
-            return OverriddenProjections(self, call, side)
-        return InputProjections(self, call, self._replaces("get_query_key_value_tensors"), side)
+            return OverriddenProjections(self, call, side).reading(call)
+        overridden = self._replaces("get_query_key_value_tensors")
+        return InputProjections(self, call, overridden, side).reading(call)
 
     def _core(
         self,

@@ -14,7 +14,7 @@ from mindspeed_mm.models.common._matmul import Matmul
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.models.common.normalize import LayerNorm, RMSNorm
 from mindspeed_mm.parallel.heads import Heads
-from mindspeed_mm.parallel.parts import KEY, QUERY, SIDE, VALUE, Matmuls
+from mindspeed_mm.parallel.parts import KEY, QUERY, SIDE, VALUE, Input, Matmuls
 from mindspeed_mm.parallel.sharding import FixedUses
 
 from ._inputs import Call, rotary_pair, swapped
@@ -43,15 +43,18 @@ class InputProjections:
     """
 
     def __init__(self, layer: Any, call: Call, overridden: bool, side: Side | None = None) -> None:
-        self._layer, self._call, self._overridden, self._side = layer, call, overridden, side
+        self._layer, self._overridden, self._side = layer, overridden, side
+        self._layout, self._rotary = call.layout, call.rotary
         self.parallel, self.heads = layer.parallel, layer.local_heads.static()
-        self.tokens, self.layouts = [call.x], [call.queries]
-        if call.key is not None:
-            self.tokens.append(swapped(call.key, call.layout))
-            self.layouts.append(call.keys)
+        self.layouts = [call.queries] if call.key is None else [call.queries, call.keys]
         self._norms = (layer.q_norm, layer.k_norm) if layer.use_qk_norm else ()
         self._tables = rotary_pair(call.rotary)
         self.has_side = side is not None
+
+    def reading(self, call: Call) -> Input:
+        """Return this part with the tokens that it reads, as the route takes it."""
+        tokens = (call.query, call.key)[: len(self.layouts)]
+        return Input(self, [swapped(x, call.layout) for x in tokens if x is not None])
 
     def reduces(self) -> bool:
         across = (m for norm in self._norms for m in norm.modules())
@@ -83,7 +86,7 @@ class InputProjections:
         layer = self._layer
         if role == SIDE:
             assert self._side is not None
-            return swapped(self._side.activation(swapped(x, self._call.layout)), self._call.layout)
+            return swapped(self._side.activation(swapped(x, self._layout)), self._layout)
         count = heads.query.size if role == QUERY else heads.key_value.size
         y = x.flatten(2).unflatten(2, (count, layer.head_dim))
         if role == VALUE:
@@ -99,7 +102,7 @@ class InputProjections:
     def _project_side(self, gathered: Sequence[Tensor]) -> list[Tensor]:
         if self._side is None:
             return []
-        (linear, activation), layout = self._side, self._call.layout
+        (linear, activation), layout = self._side, self._layout
         return [swapped(activation(linear(swapped(gathered[0], layout))), layout)]
 
     def _rotates_together(self) -> bool:
@@ -108,7 +111,7 @@ class InputProjections:
         return (
             layer.is_qkv_concat
             and not (self._norms or self._overridden or torch.is_grad_enabled())
-            and isinstance(self._call.rotary, Tensor)
+            and isinstance(self._rotary, Tensor)
             and getattr(layer.rope, "same_for_all_heads", False)
         )
 
@@ -116,7 +119,7 @@ class InputProjections:
         layer, queries, keys = self._layer, self.heads.query.size, self.heads.key_value.size
         qkv = layer.proj_qkv(x).unflatten(2, (queries + 2 * keys, layer.head_dim))
         qk, v = qkv.split_with_sizes((queries + keys, keys), 2)
-        qk = layer.rope.apply_rotary_pos_emb(qk, self._call.rotary)
+        qk = layer.rope.apply_rotary_pos_emb(qk, self._rotary)
         q, k = (qk if qk.dtype == v.dtype else qk.to(v.dtype)).split_with_sizes((queries, keys), 2)
         return q, k, v
 
@@ -161,8 +164,9 @@ class OverriddenProjections(InputProjections):
 
     def __init__(self, layer: Any, call: Call, side: Side | None) -> None:
         super().__init__(layer, call, True, side)
+        self._call = call
         if side is None:
-            self.tokens, self.layouts = [], []
+            self.layouts = []
 
     def project(self, *gathered: Tensor) -> Sequence[Tensor]:
         call, stage = self._call, self._layer.function_before_core_attention
