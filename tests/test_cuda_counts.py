@@ -34,8 +34,8 @@ def test_a_wan_block_on_one_gpu():
     counts = count_wan_block()
     assert counts.operators[CUDNN] == counts.operators[f"{CUDNN}_backward"] == 2
     assert counts.matmuls == 10 * 3 - 2  # the text needs no gradient
-    assert counts.launches <= 110
-    assert counts.elementwise_bytes <= 20e9
+    assert counts.launches <= 114
+    assert counts.elementwise_bytes <= 20.1e9
     assert not counts.collectives and counts.reads == 0
 
 

@@ -91,7 +91,12 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
 
 def _takes_own_derivative(*tensors: Tensor) -> bool:
     """Whether a hand-written backward pays. A compiler fuses the passes by itself."""
-    return torch.is_grad_enabled() and not (
+    return torch.is_grad_enabled() and not _is_transformed(*tensors)
+
+
+def _is_transformed(*tensors: Tensor) -> bool:
+    """Whether a compiler, `torch.func` or forward-mode autograd has to see plain operators."""
+    return (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or any(unpack_dual(x).tangent is not None for x in tensors)
@@ -115,13 +120,21 @@ class _Rotation(torch.autograd.Function):
         ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: int
     ) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        ctx.back = interleaved, -direction
+        ctx.interleaved, ctx.direction = interleaved, direction
         turned = _quarter_turn(x, interleaved)
         return _rounded(x.dtype, torch.addcmul, x * cos, turned, sin, value=direction)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Rotation.apply(grad, *ctx.saved_tensors, *ctx.back), None, None, None, None
+        cos, sin = ctx.saved_tensors
+        # The adjoint takes the partner's sine, which differs in a table with another pairing.
+        half = sin.shape[-1] // 2
+        if ctx.interleaved:
+            sin = sin.unflatten(-1, (half, 2)).flip(-1).flatten(-2)
+        else:
+            sin = sin.roll(half, -1)
+        turned = _Rotation.apply(grad, cos, sin, ctx.interleaved, -ctx.direction)
+        return turned, None, None, None, None
 
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
@@ -167,7 +180,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def fuses_swiglu(x: Tensor) -> bool:
     """Say whether `stacked_swiglu` pays for products of tokens like these."""
-    return _on_npu(x) and npu.takes_swiglu(x) and not torch.compiler.is_compiling()
+    return _on_npu(x) and npu.takes_swiglu(x) and not _is_transformed(x)
 
 
 def stacked_swiglu(gate_and_up: Tensor) -> Tensor:

@@ -50,9 +50,11 @@ def arrivals_of(outputs: Any) -> dict[Tensor, Arrival]:
 
 
 def _may_communicate(node: Node) -> bool:
-    """Any `autograd.Function` may, a user's or a compiled one too, unless it is a kernel."""
+    """Any `autograd.Function` may, a user's or a compiled one too, unless it only computes."""
     function = getattr(node, "_forward_cls", None)
-    return function is not None and not function.__module__.startswith(backends.__name__)
+    if function is None or getattr(function, "only_computes", False):
+        return False
+    return not function.__module__.startswith(backends.__name__)
 
 
 def in_step(arrivals: Sequence[Arrival | None], replica_hosts: Group) -> list[bool]:

@@ -92,3 +92,24 @@ class _Wait(torch.autograd.Function):
         (link,) = ctx.saved_tensors
         ctx.in_flight.append(ctx.collective.adjoint().start(grad))
         return link.detach(), None, None
+
+
+def after_checkpointed_collectives(x: Tensor) -> Tensor:
+    """Return the result of inner checkpoints that communicate, and save as `_Wait` does.
+
+    What their waits save belongs to them, so an outer checkpoint needs a tensor of its own.
+    """
+    needed = x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return _SavesALink.apply(x) if needed else x
+
+
+class _SavesALink(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x.new_empty(0))
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (_,) = ctx.saved_tensors
+        return grad

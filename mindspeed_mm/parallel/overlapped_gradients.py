@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 
 from . import marks
 from .arrivals import Arrival, arrivals_of, in_step
@@ -37,7 +37,7 @@ def sending_early(model: nn.Module, groups: Groups, device: torch.device) -> Ite
         return
     require_same_model(weights, groups.stage_host)
     queue = _Queue(weights, groups, device)
-    with queue.hooks, _BeforeBackward(queue.plan):
+    with queue.hooks, _before_backward(queue.plan):
         yield
     queue.receive()
 
@@ -47,17 +47,21 @@ def _under_fsdp(weights: list[Weight], groups: Groups) -> bool:
     return bool(host_maximum([[here]], groups.stage_host)[0][0])
 
 
-class _BeforeBackward(TorchFunctionMode):
-    """Shows `callback` the tensors from which a backward pass is about to start."""
+@contextmanager
+def _before_backward(callback: Callable[[Any], None]) -> Iterator[None]:
+    """Show `callback` the tensors from which a backward pass is about to start.
 
-    def __init__(self, callback: Callable[[Any], None]) -> None:
-        super().__init__()
-        self._callback = callback
+    torch has no hook for that. A `TorchFunctionMode` would slow every operator of a forward pass in
+    the block, and keep it from compiling.
+    """
+    backward = torch.autograd.backward
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.backward or func is torch.autograd.backward:
-            self._callback(args[0])
-        return func(*args, **(kwargs or {}))
+    def announced(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        callback(tensors)
+        backward(tensors, *args, **kwargs)
+
+    with mock.patch.object(torch.autograd, "backward", announced):
+        yield
 
 
 class _Bucket(NamedTuple):

@@ -19,7 +19,8 @@ from .partition import Span
 from .steps import Steps, TokenWise
 from .tokens import TokenLayout
 
-# SIDE is a projection that passes attention by, and joins its result in the output projection.
+# SIDE is the feed-forward branch of a single-stream block. It reads the same gathered tokens,
+# passes attention by, and joins attention's result in the output projection.
 QUERY, KEY, VALUE, SIDE = range(4)
 ROLES = (QUERY, KEY, VALUE)
 
@@ -132,4 +133,4 @@ class Output(Protocol):
 
 class Accumulating(Protocol):
     def __call__(self, x: Tensor, total: Tensor | None = None) -> Tensor:
-        """Multiply, and add the result to an earlier one in place."""
+        """Multiply, and add the result to an earlier one."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.kernel import at_least_float32
 from mindspeed_mm.backends.mask import may_have_blind_rows
 
 from . import transport
@@ -221,12 +222,12 @@ def _with_local(hand: Sequence[Span]) -> Iterator[tuple[Span, Span]]:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(at_least_float32(x.dtype))
 
 
 def _unseeing(q: Tensor) -> tuple[Tensor, Tensor]:
     """Return the result and the log-sum-exp of queries that see no key."""
-    wide = torch.promote_types(q.dtype, torch.float32)
+    wide = at_least_float32(q.dtype)
     return torch.zeros_like(q), q.new_full(q.shape[:3], -torch.inf, dtype=wide)
 
 
@@ -235,7 +236,7 @@ def _accumulated(total: Tensor | None, like: Tensor, terms: list[tuple[Span, Ten
     if total is None and terms and terms[0][0].size == len(like):
         (_, total), *terms = terms
     elif total is None:
-        total = like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+        total = like.new_zeros(like.shape, dtype=at_least_float32(like.dtype))
     for rows, term in terms:
         total = _wide(total)
         rows.of(total, 0).add_(term)

@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mindspeed_mm import backends
 
+from .asynchronous import after_checkpointed_collectives
 from .context import ParallelContext
 from .group import Group
 from .partition import Partition
 from .recompute import recompute
 from .steps import Gathering, Steps
 from .tokens import TokenLayout
-
-T = TypeVar("T")
 
 # More pieces hide a little more, but cost launches and make the matmuls narrow.
 _STEPS_TO_OVERLAP = 2
@@ -71,11 +69,14 @@ def regathers(parallel: ParallelContext) -> bool:
 
 
 def regathering(
-    parallel: ParallelContext, gather_and_project: Callable[..., T]
-) -> Callable[..., T]:
+    parallel: ParallelContext, gather_and_project: Callable[..., Tensor], *args: Any
+) -> Tensor:
+    """Make a call, and repeat it in backward if the schedule is not to keep what it gathers."""
     if not regathers(parallel):
-        return gather_and_project
-    return partial(recompute, gather_and_project, keep_attention=False)
+        return gather_and_project(*args)
+    return after_checkpointed_collectives(
+        recompute(gather_and_project, *args, keep_attention=False)
+    )
 
 
 def recomputes_head_groups(parallel: ParallelContext) -> bool:

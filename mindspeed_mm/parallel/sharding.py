@@ -150,7 +150,8 @@ class _UseShard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, shard: Shard) -> Tensor:
         ctx.shard = shard
-        return parameter.view_as(parameter)
+        # No view in eager mode, where a hook may still change the parameter in place.
+        return parameter.view_as(parameter) if torch.compiler.is_compiling() else parameter.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -110,3 +110,9 @@ def test_hand_written_derivatives_leave_autograd_whole():
     by_transform = torch.func.grad(lambda *inputs: function(*inputs).square().sum(), 2)
     (by_autograd,) = torch.autograd.grad(function(x, update, gate).square().sum(), gate)
     torch.testing.assert_close(by_transform(x, update, gate), by_autograd)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_gradient_of_a_rotation_is_right_for_any_table(interleaved):
+    x, (cos, sin) = torch.randn(3, 1, 2, 6).double(), torch.randn(2, 3, 1, 1, 6).double()
+    assert torch.autograd.gradcheck(lambda x: rotate(x, cos, sin, interleaved), x.requires_grad_())

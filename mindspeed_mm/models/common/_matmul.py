@@ -37,9 +37,10 @@ class Matmul:
     late: _LateGradient | None = None
 
     def __call__(self, x: Tensor, total: Tensor | None = None) -> Tensor:
-        """Multiply, or add the product of a matrix to `total`, an earlier result, in place."""
+        """Multiply, or add the product of a matrix to `total`, an earlier result."""
         if total is not None:
-            total.addmm_(x.to(total.dtype), self.weight.T.to(total.dtype))
+            # Not in place: a selective checkpoint may have kept `total`.
+            total = total.addmm(x.to(total.dtype), self.weight.T.to(total.dtype))
             y = total if self.bias is None else total + self.bias.to(total.dtype)
         elif self.late is not None:
             y = self.late.multiply(
@@ -113,6 +114,8 @@ class _LateGradient:
 class _InputGradient(torch.autograd.Function):
     """Gives [parts, ..., features]: a product with each part of the weight, the last one first."""
 
+    only_computes = True  # see parallel.arrivals
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, _: Tensor, weight: Tensor, bias: Tensor, parts: int, factors: list
@@ -143,6 +146,8 @@ class _InputGradient(torch.autograd.Function):
 
 
 class _WeightGradient(torch.autograd.Function):
+    only_computes = True
+
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, factors: list) -> Tensor:
         ctx.factors = factors

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mindspeed_mm import backends
 from mindspeed_mm.backends.elementwise import fuses_swiglu, stacked_swiglu
 from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._hooks import is_plain
@@ -109,7 +110,8 @@ class FeedForward(ParallelLayer):
             by_rank = (Partition.balanced(size, count).sizes for size in layout.partition.sizes)
             cuts = [Partition(sizes) for sizes in zip(*by_rank, strict=True)]
         tiles = zip(split_tiles(x, dim, count), cuts, strict=True)
-        return torch.cat([run_tile(self._whole, tile, cut) for tile, cut in tiles], dim)
+        out = torch.cat([run_tile(self._whole, tile, cut) for tile, cut in tiles], dim)
+        return out if self.parallel.tp_size == 1 else after_checkpointed_collectives(out)
 
     def _check_tiles(self) -> None:
         check_tile_tokens(self.tile_tokens)

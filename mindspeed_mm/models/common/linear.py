@@ -148,7 +148,7 @@ class ColumnParallelLinear(_ParallelLinear):
         if not gathers and function is not None:
             return function(self._matmul(), x)
         layout = self.token_layout(x, partition)
-        return schedule.regathering(self.parallel, self._gather_and_map)(x, layout, function)
+        return schedule.regathering(self.parallel, self._gather_and_map, x, layout, function)
 
     def _gather_and_map(self, x: Tensor, layout: TokenLayout, function: OfMatmul | None) -> Tensor:
         gathering = schedule.start_gathering(self.parallel, x, self.sequence_dim, layout)

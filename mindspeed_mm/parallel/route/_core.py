@@ -10,9 +10,7 @@ from ..heads import Heads
 from ..parts import QUERY, ROLES, Core
 from ..steps import concatenated
 from ..transport import Pending
-from ._inputs import (
-    Projected,
-)
+from ._inputs import Projected
 
 
 def send(core: Core, streams: Sequence[Projected]) -> list[list[Pending]]:
@@ -27,7 +25,7 @@ def send(core: Core, streams: Sequence[Projected]) -> list[list[Pending]]:
 
 def start(core: Core, heads: Heads, role: int, by_stream: Sequence[Tensor]) -> Pending:
     x, exchanges = concatenated(by_stream, 0), core.exchanges(heads)
-    return (lambda: x) if exchanges is None else exchanges[role != QUERY].start(x)
+    return (lambda: x) if exchanges is None else exchanges[0 if role == QUERY else 1].start(x)
 
 
 def send_back(core: Core, heads: Heads, out: Tensor) -> Pending:

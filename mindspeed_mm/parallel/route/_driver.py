@@ -9,11 +9,7 @@ from torch import Tensor
 from ..parts import KEY, QUERY, VALUE, Core, Input, Output, Projections
 from ..steps import concatenated
 from ._core import attend_groups, send
-from ._inputs import (
-    Projected,
-    gathers,
-    project_stream,
-)
+from ._inputs import Projected, gathers, project_stream
 from ._output import attend_by_step, hides_the_scatter, project_out
 from ._recomputed import already_projected, attend_one_by_one, defer
 

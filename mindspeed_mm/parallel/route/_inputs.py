@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from .. import schedule
 from ..heads import Heads
@@ -90,7 +92,9 @@ def project_stream(source: Input, groups: Sequence[Heads]) -> Projected:
         stream = _gather_and_project(part, (part.heads,), *tokens)
         return [stream.heads(role, 0) for role in range(len(ROLES) + part.has_side)]
 
-    return Projected(groups, recompute(whole, *source.tokens, keep_attention=False))
+    # Gathers of tokens without a gradient save nothing, so an early stop could skip their waits.
+    with nullcontext() if torch.compiler.is_compiling() else set_checkpoint_early_stop(False):
+        return Projected(groups, recompute(whole, *source.tokens, keep_attention=False))
 
 
 def gathers_again(part: Projections) -> bool:

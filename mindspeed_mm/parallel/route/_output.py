@@ -12,9 +12,7 @@ from ..heads import Heads
 from ..parts import ROLES, Core, Input, Output
 from ..steps import concatenated
 from ..transport import Pending
-from ._inputs import (
-    Projected,
-)
+from ._inputs import Projected
 
 
 def project_out(
@@ -55,7 +53,6 @@ def _sum_over_groups(
         for index in order:
             if index not in by_step:
                 by_step[index] = steps.split(features(index).movedim(0, steps.dim))
-            # As a matrix, since the backward of a write to a view copies the whole gradient.
             total = matmuls[index](by_step[index][step].flatten(0, 1), total)
         assert total is not None
         return total.unflatten(0, by_step[order[0]][step].shape[:2])

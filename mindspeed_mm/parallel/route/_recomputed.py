@@ -16,13 +16,7 @@ from ..recompute import recompute
 from ..steps import TokenWise
 from ..transport import Pending
 from ._core import send_back, start
-from ._inputs import (
-    Projected,
-    gathers_again,
-    project_stream,
-    start_gathering,
-    whole_chunks,
-)
+from ._inputs import Projected, gathers_again, project_stream, start_gathering, whole_chunks
 
 
 class _Deferred(NamedTuple):
@@ -56,7 +50,7 @@ def defer(source: Input, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tens
             return [part.prepare(role, heads, matmuls[role](inputs[role])) for role in ROLES]
         # In steps, so that neither the chunk nor its gradient exists whole.
         gatherings = start_gathering(part, tokens, in_steps=True)
-        readers = [gatherings[-(role != QUERY)].reader(matmuls[role]) for role in ROLES]
+        readers = [gatherings[0 if role == QUERY else -1].reader(matmuls[role]) for role in ROLES]
         for gathering in gatherings[::-1]:
             gathering.wait()
         return [part.prepare(role, heads, readers[role]()) for role in ROLES]

@@ -32,12 +32,6 @@ from ._projections import InputProjections, OverriddenProjections, Rope, Side
 from ._qk_norm import build_qk_norm
 from ._structure import compare_structure
 
-_STAGES = (
-    "function_before_core_attention",
-    "core_attention_flash",
-    "function_after_core_attention",
-)
-
 
 class AttnType(Enum):
     self_attn = 1
@@ -348,13 +342,14 @@ class ParallelAttention(ParallelLayer):
 
     def _output(self, call: Call) -> OutputProjection:
         if self._replaces("function_after_core_attention"):
+            if call.queries.axes.tp.size > 1 and not torch.compiler.is_compiling():
+                self._last_partition = call.queries.partition  # for the stage that it calls
             return OverriddenOutput(self.function_after_core_attention, call)
         return OutputProjection(self.proj_out, self.dropout, call, self.head_dim)
 
     def _replaces(self, stage: str) -> bool:
-        """Say whether a subclass, or the instance itself, has replaced a stage."""
-        ours = getattr(ParallelAttention, stage)
-        return stage in self.__dict__ or getattr(type(self), stage) is not ours
+        """Say whether a subclass, the instance or a patch of this class has replaced a stage."""
+        return stage in self.__dict__ or getattr(type(self), stage) is not _STAGES[stage]
 
     # Checking a call
 
@@ -415,6 +410,17 @@ class ParallelAttention(ParallelLayer):
         if axes.tp.size > 1 and not torch.compiler.is_compiling():
             self._last_partition = layouts[0].partition
         return Call(query, key, layout, rotary, *layouts)
+
+
+_STAGES = {
+    stage.__name__: stage
+    for stage in (
+        ParallelAttention.function_before_core_attention,
+        ParallelAttention.get_query_key_value_tensors,
+        ParallelAttention.core_attention_flash,
+        ParallelAttention.function_after_core_attention,
+    )
+}
 
 
 def _attention_type(value: Any) -> AttnType:
