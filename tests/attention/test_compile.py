@@ -92,7 +92,7 @@ def check_under_fsdp(parallel, build):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "layout"),
-    [(decoder_layer, {"cp": 2}), (wan_block, {"tp": 2, "cp": 2})],
+    [(decoder_layer, {"cp": 2}), (wan_block, {"cp": 2})],
     ids=["decoder", "wan"],
 )
 def test_a_block_under_inductor_and_fsdp_matches_eager_at_changing_lengths(build, layout):

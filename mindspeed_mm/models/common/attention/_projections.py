@@ -110,7 +110,7 @@ class InputProjections:
         layer = self._layer
         return (
             layer.is_qkv_concat
-            and not (self._norms or self._overridden or torch.is_grad_enabled())
+            and not (layer.use_qk_norm or self._overridden or torch.is_grad_enabled())
             and isinstance(self._rotary, Tensor)
             and getattr(layer.rope, "same_for_all_heads", False)
         )
