@@ -40,10 +40,8 @@ def share(group: Group, compute: Callable[[], T], device: torch.device | str = "
     return [reply["value"] for reply in replies]
 
 
-def true_on_all(group: Group, flags: Sequence[bool]) -> list[bool]:
-    """Say for each of this rank's `flags` whether it is set on every rank."""
-    ranks = [flags] if group.backend == "fake" else share(group, lambda: flags)
-    return [all(flag) for flag in zip(*ranks, strict=True)]
+def true_on_all(group: Group, flag: bool) -> bool:
+    return flag if group.backend == "fake" else all(share(group, lambda: flag))
 
 
 def require_same(group: Group, facts: Sequence[Mapping[str, Any]], remedy: str) -> None:

@@ -76,7 +76,8 @@ class SoftmaxCore(Core):
         size = self.ulysses.size
         elements = self.queries.total // len(self.queries) * per_token
         overlap = size > 1 and schedule.overlaps(self.parallel, like, elements)
-        count = min(schedule.most_head_groups(self.parallel, overlap), -(-key_value_heads // size))
+        most = schedule.most_head_groups(self.parallel, like, overlap)
+        count = min(most, -(-key_value_heads // size))
         # Each kernel call with dropout draws a seed, and all ranks must draw equally often.
         if count > 1 and not self.options.dropout:
             self.groups = self.heads.grouped(count, size)

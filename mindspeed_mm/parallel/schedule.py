@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.devices import overlapped_head_groups
 
 from .asynchronous import after_checkpointed_collectives
 from .context import ParallelContext
@@ -25,7 +26,6 @@ from .tokens import TokenLayout
 
 # More pieces hide a little more, but cost launches and make the matmuls narrow.
 _STEPS_TO_OVERLAP = 2
-_GROUPS_TO_OVERLAP = 2
 _GROUPS_TO_RECOMPUTE = 8
 
 
@@ -57,9 +57,10 @@ def start_gathering(
         in_steps: whether to go in steps even where the schedule would not overlap.
     """
     group = layout.axes.tp
-    steps = steps_for(parallel, group, layout.over_tp, x, dim, x.shape[-1])
     if in_steps and group.size > 1:
         steps = Steps(group, layout.over_tp, dim, _STEPS_TO_OVERLAP)
+    else:
+        steps = steps_for(parallel, group, layout.over_tp, x, dim, x.shape[-1])
     return Gathering(steps, x if group.size == 1 else backends.autocast_inputs(x)[0])
 
 
@@ -83,10 +84,10 @@ def recomputes_head_groups(parallel: ParallelContext) -> bool:
     return parallel.settings.schedule.recompute_head_groups and torch.is_grad_enabled()
 
 
-def most_head_groups(parallel: ParallelContext, overlap: bool) -> int:
+def most_head_groups(parallel: ParallelContext, like: Tensor, overlap: bool) -> int:
     """Return into how many groups attention cuts its heads, if it has enough of them."""
     recomputes = recomputes_head_groups(parallel)
     if not (recomputes or overlap):
         return 1
-    usual = _GROUPS_TO_RECOMPUTE if recomputes else _GROUPS_TO_OVERLAP
+    usual = _GROUPS_TO_RECOMPUTE if recomputes else overlapped_head_groups(like.device)
     return parallel.settings.schedule.head_groups or usual

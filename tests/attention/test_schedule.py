@@ -32,7 +32,7 @@ def hidden_kernels(log):
 
 @pytest.mark.parametrize(
     ("layout", "overlap", "hidden"),
-    [({"cp": 2}, True, 2), ({"tp": 2}, True, 2), ({"cp": 2}, False, 0), ({"cp": 2}, None, 0)],
+    [({"cp": 2}, True, 3), ({"tp": 2}, True, 2), ({"cp": 2}, False, 0), ({"cp": 2}, None, 0)],
 )
 def test_kernels_run_while_tensors_travel_in_both_directions(layout, overlap, hidden):
     def whole_step(parallel):

@@ -37,11 +37,14 @@ class Matmul:
     late: _LateGradient | None = None
 
     def __call__(self, x: Tensor, total: Tensor | None = None) -> Tensor:
-        """Multiply, or add the product of a matrix to `total`, an earlier result."""
+        """Multiply, or add the product of a matrix to `total`, an earlier result.
+
+        Only the first term of such a sum may have a bias.
+        """
         if total is not None:
+            assert self.bias is None
             # Not in place: a selective checkpoint may have kept `total`.
-            total = total.addmm(x.to(total.dtype), self.weight.T.to(total.dtype))
-            y = total if self.bias is None else total + self.bias.to(total.dtype)
+            y = total.addmm(x.to(total.dtype), self.weight.T.to(total.dtype))
         elif self.late is not None:
             y = self.late.multiply(
                 backends.autocast_inputs(x)[0], self.weight, self.bias, 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -14,18 +15,24 @@ from ._inputs import Projected
 
 
 def send(core: Core, streams: Sequence[Projected]) -> list[list[Pending]]:
-    return [
-        [
-            start(core, heads, role, [stream.heads(role, group) for stream in streams])
-            for role in ROLES
-        ]
-        for group, heads in enumerate(core.groups)
-    ]
+    def by_stream(group: int, role: int) -> list[Tensor]:
+        return [stream.heads(role, group) for stream in streams]
+
+    groups = enumerate(core.groups)
+    return [send_group(core, heads, partial(by_stream, group)) for group, heads in groups]
 
 
-def start(core: Core, heads: Heads, role: int, by_stream: Sequence[Tensor]) -> Pending:
-    x, exchanges = concatenated(by_stream, 0), core.exchanges(heads)
-    return (lambda: x) if exchanges is None else exchanges[0 if role == QUERY else 1].start(x)
+def send_group(
+    core: Core, heads: Heads, by_stream: Callable[[int], Sequence[Tensor]]
+) -> list[Pending]:
+    """Start a group's queries, keys and values. Each is asked for once the one before has left."""
+    exchanges = core.exchanges(heads)
+
+    def start(role: int) -> Pending:
+        x = concatenated(by_stream(role), 0)
+        return (lambda: x) if exchanges is None else exchanges[0 if role == QUERY else 1].start(x)
+
+    return [start(role) for role in ROLES]
 
 
 def send_back(core: Core, heads: Heads, out: Tensor) -> Pending:

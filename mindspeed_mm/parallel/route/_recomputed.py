@@ -15,7 +15,7 @@ from ..parts import QUERY, ROLES, SIDE, Core, Input
 from ..recompute import recompute
 from ..steps import TokenWise
 from ..transport import Pending
-from ._core import send_back, start
+from ._core import send_back, send_group
 from ._inputs import Projected, gathers_again, project_stream, start_gathering, whole_chunks
 
 
@@ -40,9 +40,7 @@ def defer(source: Input, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tens
     by_group = not torch.compiler.is_compiling() and part.goes_by_group()
     if regathers and not torch.compiler.is_compiling():
         # The one case in which a hook changes what is sent: a gather for each group, or just one.
-        (by_group,) = true_on_all(
-            part.parallel.groups.replica_host, [by_group and not part.has_side]
-        )
+        by_group = true_on_all(part.parallel.groups.replica_host, by_group and not part.has_side)
 
     def project_group(heads: Heads, matmuls: Sequence[TokenWise], *tokens: Tensor) -> list[Tensor]:
         if not regathers:
@@ -80,7 +78,7 @@ def attend_one_by_one(core: Core, streams: Sequence[Sequence[_Deferred]]) -> lis
         for project, count in calls:
             projected.append(project(*inputs[first : first + count]))
             first += count
-        arriving = [start(core, heads, role, [qkv[role] for qkv in projected]) for role in ROLES]
+        arriving = send_group(core, heads, lambda role: [qkv[role] for qkv in projected])
         projected.clear()
         return core.attend(heads, *[wait() for wait in arriving])
 
