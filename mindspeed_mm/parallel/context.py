@@ -363,6 +363,7 @@ def initialize_model_parallel(
     params_dtype: torch.dtype = torch.float32,
     init_method_std: float = 0.02,
     require_reduced_gradients: bool = True,
+    always_compare_inputs: bool = False,
     schedule: Schedule | None = None,
     device: str | torch.device | None = None,
     backend: str | None = None,
@@ -384,6 +385,8 @@ def initialize_model_parallel(
         init_method_std: the standard deviation of new weights.
         require_reduced_gradients: whether an optimizer step raises if `reduce_gradients` was
             not called since the last backward pass.
+        always_compare_inputs: whether every call checks that the ranks of a replica were given
+            the same inputs, which waits for the device. Otherwise calls 1, 2, 4, 8, ... do.
         schedule: how layers trade time for memory.
         device: "npu", "cuda" or "cpu", with or without an index. Detected if None.
         backend: "hccl", "nccl" or "gloo". If None, that of a borrowed group, or of the device.
@@ -400,6 +403,7 @@ def initialize_model_parallel(
         params_dtype,
         init_method_std,
         require_reduced_gradients=require_reduced_gradients,
+        always_compare_inputs=always_compare_inputs,
         schedule=schedule or Schedule(),
     )
     adopt_slurm_task()

@@ -54,6 +54,7 @@ class Settings:
     params_dtype: torch.dtype = torch.float32
     init_method_std: float = 0.02
     require_reduced_gradients: bool = field(default=True, kw_only=True)
+    always_compare_inputs: bool = field(default=False, kw_only=True)
     schedule: Schedule = field(default_factory=Schedule)
 
     def check(self, world_size: int) -> None:
