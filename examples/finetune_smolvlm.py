@@ -18,7 +18,7 @@ from mindspeed_mm import random
 from mindspeed_mm.cli import one_line_errors
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout, positive_int
 from mindspeed_mm.inference import read_image
-from mindspeed_mm.models import from_pretrained
+from mindspeed_mm.models import from_pretrained, labels_per_replica
 from mindspeed_mm.models.common.lora import add_lora
 
 FIELDS = ("image", "question", "answer")
@@ -90,15 +90,17 @@ def train(parallel, args):
         # All ranks of a replica pass the same samples whole, and the model splits them.
         first = (step * parallel.dp_size + parallel.dp_rank) * args.batch_size
         samples = [args.samples[(first + i) % len(args.samples)] for i in range(args.batch_size)]
-        batch = make_batch(processor, samples).to(parallel.device)
-        # A replica counts by the number of its answers' tokens, as on one device.
-        loss = parallel.token_mean(model(**batch).loss, (batch.labels != -100).sum())
+        batch = make_batch(processor, samples)
+        # The replicas' answers differ in length, and each token must count alike.
+        count = labels_per_replica(batch.labels)
+        loss = model(**batch.to(parallel.device), num_items_in_batch=count).loss
         loss.backward()
         parallel.reduce_gradients(model)
         norm = parallel.clip_grad_norm_(model, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        report(f"step {step + 1}  loss {loss.item():.5f}  gradient norm {norm:.4f}")
+        mean = parallel.token_mean(loss.detach())  # of the replicas' losses
+        report(f"step {step + 1}  loss {mean.item():.5f}  gradient norm {norm:.4f}")
 
     model.save_pretrained(args.output)
     report(f"exported to {args.output}, with the adapters merged and the processor beside them")

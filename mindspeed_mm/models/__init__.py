@@ -2,5 +2,12 @@
 
 from ._auto import from_config, from_pretrained, from_transformers
 from ._base import PretrainedModel
+from ._labels import labels_per_replica
 
-__all__ = ["PretrainedModel", "from_config", "from_pretrained", "from_transformers"]
+__all__ = [
+    "PretrainedModel",
+    "from_config",
+    "from_pretrained",
+    "from_transformers",
+    "labels_per_replica",
+]

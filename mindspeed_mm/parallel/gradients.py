@@ -17,6 +17,7 @@ from .buckets import average_
 from .collectives import all_reduce
 from .drift import warn_of_drift
 from .group import Group
+from .label_counts import warn_of_unequal_label_counts
 from .norms import piece_norms, statistics_dtype
 from .topology import ALONE, Groups
 from .weights import Weight, check_layout, is_fully_sharded, local_piece, weights_of
@@ -41,6 +42,7 @@ def reduce_gradients(model: nn.Module, groups: Groups, device: torch.device) -> 
         return
     require_same_model(weights, groups.stage_host)
     warn_of_drift(weights, groups, device)
+    warn_of_unequal_label_counts(groups)
     rows = host_maximum(list(map(_status, weights)), groups.stage_host)
     statuses = [_Status(*row) for row in rows]
     _drop_unused(weights, [status.present for status in statuses])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._inputs import has_values, hidden_keys
+from mindspeed_mm.models._labels import IGNORED
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention._parallel import KeyValueCache
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
+from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.label_counts import record_mean
 
 from ._decoder import Decoder
-
-_IGNORED = -100
+from ._documents import document_borders
 
 
 class LogitsOutput(NamedTuple):
@@ -108,19 +110,23 @@ class TextGenerator(PretrainedModel):
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
-        num_items_in_batch: int | Tensor | None = None,
+        num_items_in_batch: float | Tensor | None = None,
     ) -> Prediction:
         """Return the loss if there are `labels`, else the logits. All tensors are whole.
 
-        `tokens` are ids, [b, s], or embeddings, [b, s, d]. The rest is as in transformers: without
-        an `attention_mask`, a document starts wherever `position_ids` do not rise by one.
+        `tokens` are ids, [b, s], or embeddings, [b, s, d]. The rest is as in transformers.
+        A document starts where `position_ids` restart, unless a 4-D mask says who sees whom.
         """
         batch, length = tokens.shape[:2]
         _check_request(batch * length, labels, logits_to_keep, num_items_in_batch)
+        mask, borders = self._causal_compatible(hidden_keys(attention_mask)), None
         if position_ids is None:
-            position_ids, borders = torch.arange(length, device=tokens.device)[None], None
-        else:
-            borders = self._documents(position_ids, batch) if attention_mask is None else None
+            position_ids = torch.arange(length, device=tokens.device)[None]
+        elif attention_mask is None or attention_mask.dim() == 2:
+            axes, has_mask = self.decoder.rope.num_axes, attention_mask is not None
+            borders = document_borders(position_ids, axes, batch, has_mask, mask)
+        if borders is not None and mask is not None:
+            mask = mask.reshape(1, -1)
 
         def arranged(x: Tensor) -> Tensor:
             """Lay packed rows end to end, so that one list of borders describes them all."""
@@ -130,16 +136,22 @@ class TextGenerator(PretrainedModel):
 
         tokens, positions = arranged(tokens.transpose(0, 1)), arranged(self._by_token(position_ids))
         partition = self.parallel.partition(len(tokens))
-        mask = self._causal_compatible(hidden_keys(attention_mask))
         x = self.decoder(tokens, positions, mask, cu_seqlens=borders, partition=partition)
         if labels is not None:
-            targets = arranged(F.pad(labels[:, 1:], (0, 1), value=_IGNORED).T)
-            loss = self.lm_head.loss(x, targets, num_items=num_items_in_batch, partition=partition)
-            return LossOutput(loss)
+            targets = arranged(F.pad(labels[:, 1:], (0, 1), value=IGNORED).T)
+            return LossOutput(self._loss(x, targets, num_items_in_batch, partition))
         x = self.parallel.gather_sequence(x, 0, partition=partition)
         x = x.transpose(0, 1).reshape(batch, length, -1)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         return LogitsOutput(self.logits(x[:, kept].contiguous()))
+
+    def _loss(self, x: Tensor, targets: Tensor, num_items: Any, partition: Partition) -> Tensor:
+        if num_items is not None:
+            return self.lm_head.loss(x, targets, num_items=num_items, partition=partition)
+        count = (targets != IGNORED).sum()
+        loss = self.lm_head.loss(x, targets, num_items=count.clamp(min=1), partition=partition)
+        record_mean(loss, lambda: count.item(), self.parallel.groups)
+        return loss
 
     def _by_token(self, position_ids: Tensor) -> Tensor:
         """Turn [b, s] or [axes, b, s] into what the decoder's rope takes."""
@@ -148,21 +160,6 @@ class TextGenerator(PretrainedModel):
             return position_ids.T
         by_axis = position_ids if position_ids.dim() == 3 else position_ids.expand(axes, -1, -1)
         return by_axis[-axes:].permute(2, 1, 0)
-
-    def _documents(self, position_ids: Tensor, batch: int) -> list[int] | None:
-        """Return the borders of packed documents, counted through all rows, if there are any."""
-        if (axes := self.decoder.rope.num_axes) > 1:
-            # Image positions jump about, so only an extra first row of text positions tells.
-            if position_ids.dim() != 3 or len(position_ids) == axes:
-                return None
-            position_ids = position_ids[0]
-        jumps = position_ids.expand(batch, -1).diff() != 1
-        if torch.compiler.is_compiling():
-            torch._assert_async(~jumps.any(), "Packed documents: compile the layers one by one.")
-        if not has_values(jumps) or not jumps.any():
-            return None
-        starts = F.pad(jumps, (1, 0), value=True).flatten()
-        return [*starts.nonzero()[:, 0].tolist(), len(starts)]
 
     def _causal_compatible(self, mask: Tensor | None) -> Tensor | None:
         """In transformers a 4-D mask replaces causality. Here it can only hide further keys."""
@@ -181,7 +178,7 @@ class TextGenerator(PretrainedModel):
 
 
 def _check_request(
-    tokens: int, labels: Tensor | None, keep: int | Tensor, num_items: int | Tensor | None
+    tokens: int, labels: Tensor | None, keep: int | Tensor, num_items: float | Tensor | None
 ) -> None:
     if tokens < 1:
         raise ValueError("The input has no tokens. Pass at least one.")

@@ -32,7 +32,7 @@ class _CausalLM(TextGenerator):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
-        num_items_in_batch: int | Tensor | None = None,
+        num_items_in_batch: float | Tensor | None = None,
     ) -> Prediction:
         """Take the tensors of transformers, whole. Return the loss with `labels`, else logits."""
         tokens = self.checked_tokens(input_ids, inputs_embeds, attention_mask, position_ids, labels)

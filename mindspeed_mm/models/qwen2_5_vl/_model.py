@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mindspeed_mm.backends.host import keep_host_values
 from mindspeed_mm.models.common.image_tokens import place_features
 from mindspeed_mm.models.llama import Decoder, TextGenerator
 from mindspeed_mm.models.llama._generator import Prediction
@@ -61,7 +62,7 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         mm_token_type_ids: Tensor | None = None,
         second_per_grid_ts: Tensor | Sequence[float] | None = None,
         logits_to_keep: int | Tensor = 0,
-        num_items_in_batch: int | Tensor | None = None,
+        num_items_in_batch: float | Tensor | None = None,
     ) -> Prediction:
         """Take the processor's tensors, whole. Return the loss with `labels`, else the logits.
 
@@ -116,7 +117,7 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         It takes the same keywords as `encode_images`.
         """
         kinds = self._token_kinds(input_ids.reshape(1, -1), None)
-        return self._positions(kinds, None, image_grid_thw, None, None)[:, 0]
+        return self._positions(kinds, None, image_grid_thw, None, None)[1:, 0]
 
     def _encode(self, media: Mapping[int, Media]) -> dict[int, Tensor]:
         """Return the features of each kind. The tower runs once, as it may on other replicas."""
@@ -157,7 +158,7 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         video_grid_thw: Tensor | None,
         second_per_grid_ts: Tensor | Sequence[float] | None,
     ) -> Tensor:
-        """Return [3, b, s]. Padding is skipped, and gets position 0."""
+        """Return [4, b, s], the text's positions first. The others skip padding, which gets 0."""
         if attention_mask is not None and attention_mask.dim() != 2:
             raise ValueError("A 4-D attention_mask does not tell the padding. Pass position_ids.")
         config = self.config.vision_config
@@ -176,7 +177,10 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
             _VIDEO: (cell_offsets(g, merge, step) for g, step in zip(videos, steps, strict=True)),
         }
         real = torch.ones_like(kinds) if attention_mask is None else attention_mask
-        positions = torch.zeros(3, *kinds.shape, dtype=torch.long, device="cpu")
+        positions = torch.zeros(4, *kinds.shape, dtype=torch.long, device="cpu")
+        positions[0] = torch.arange(kinds.shape[1], device="cpu")  # a row is one document
         for row, (kind, kept) in enumerate(zip(kinds.cpu(), real.cpu().bool(), strict=True)):
-            positions[:, row, kept] = row_positions(kind[kept].tolist(), offsets)
-        return positions.to(kinds.device)
+            positions[1:, row, kept] = row_positions(kind[kept].tolist(), offsets)
+        on_device = positions.to(kinds.device)
+        keep_host_values(on_device, positions)
+        return on_device

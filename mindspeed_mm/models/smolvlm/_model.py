@@ -109,7 +109,7 @@ class Idefics3ForConditionalGeneration(TextGenerator):
         pixel_attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
-        num_items_in_batch: int | Tensor | None = None,
+        num_items_in_batch: float | Tensor | None = None,
     ) -> Prediction:
         """Take the processor's tensors, whole. Return the loss with `labels`, else the logits."""
         text = (input_ids, inputs_embeds, attention_mask, position_ids, labels)

@@ -13,6 +13,7 @@ from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._inputs import hidden_keys
+from mindspeed_mm.models._labels import count_labels
 from mindspeed_mm.models._outputs import Logits, LossAndLogits, PooledOutput
 from mindspeed_mm.models._positions import LearnedGrid
 from mindspeed_mm.models.common.dropout import Dropout
@@ -20,6 +21,7 @@ from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.label_counts import record_mean
 
 Problem = Literal["regression", "single_label_classification", "multi_label_classification"]
 
@@ -174,8 +176,15 @@ class ViTForImageClassification(PretrainedModel):
         *,
         attention_mask: Tensor | None = None,
         interpolate_pos_encoding: bool = False,
+        num_items_in_batch: float | Tensor | None = None,
     ) -> Logits | LossAndLogits:
-        """Classify images. `labels` are class numbers, or floats with one column a label."""
+        """Classify images. `labels` are class numbers, or floats with one column a label.
+
+        Args:
+            num_items_in_batch: what the summed loss is divided by, instead of the number of labels.
+        """
+        if labels is None and num_items_in_batch is not None:
+            raise ValueError("num_items_in_batch divides the loss, so it needs labels.")
         encoded = self.vit(
             pixel_values,
             attention_mask=attention_mask,
@@ -184,18 +193,22 @@ class ViTForImageClassification(PretrainedModel):
         logits = self.classifier(encoded.last_hidden_state[:, 0])
         if labels is None:
             return Logits(logits)
-        return LossAndLogits(self._loss(at_least_float32(logits), labels), logits)
+        if num_items_in_batch is not None:
+            return LossAndLogits(self._loss(logits, labels, "sum") / num_items_in_batch, logits)
+        loss = self._loss(logits, labels, "mean")
+        record_mean(loss, lambda: count_labels(labels), self.parallel.groups)
+        return LossAndLogits(loss, logits)
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        count = self.config.num_labels
+    def _loss(self, logits: Tensor, labels: Tensor, reduction: str) -> Tensor:
+        logits, count = at_least_float32(logits), self.config.num_labels
         problem = self.config.problem_type or _likely_problem(count, labels)
         is_single = problem == "single_label_classification"
         shape = "b | b 1" if is_single or count == 1 else f"b {count}"
         self.check_inputs(logits=(logits, f"b {count}"), labels=(labels, shape))
         if is_single:
-            return F.cross_entropy(logits, labels.flatten().long())
+            return F.cross_entropy(logits, labels.flatten().long(), reduction=reduction)
         loss = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
-        return loss(logits, labels.to(logits.dtype).reshape(logits.shape))
+        return loss(logits, labels.to(logits.dtype).reshape(logits.shape), reduction=reduction)
 
 
 def _likely_problem(count: int, labels: Tensor) -> Problem:
