@@ -29,6 +29,7 @@ def add_parallel_arguments(parser: ArgumentParser) -> ArgumentParser:
     add("--no-overlap", action="store_true", help="never compute while tensors travel")
     add("--recompute-head-groups", action="store_true", help="attend a few heads at a time")
     add("--regather-input", action="store_true", help="gather tokens again in backward")
+    add("--always-compare-inputs", action="store_true", help="check replicated inputs each call")
     precision = group.add_mutually_exclusive_group()
     precision.add_argument("--bf16", action="store_true", help="bfloat16 parameters")
     precision.add_argument("--fp16", action="store_true", help="float16 parameters")
@@ -50,6 +51,7 @@ def initialize_from_arguments(args: Namespace, **overrides: Any) -> ParallelCont
         "context_parallel_algo",
         "ulysses_degree_in_cp",
         "init_method_std",
+        "always_compare_inputs",
         "device",
     )
     settings: dict[str, Any] = {name: flags[name] for name in same_name} | {

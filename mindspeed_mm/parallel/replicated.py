@@ -1,0 +1,123 @@
+"""Notice that the ranks of a replica were given different values of an input that is replicated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .checksums import Checksum, checksum
+from .context import ParallelContext
+from .spot_checks import SpotCheck
+
+Inputs = Mapping[str, Any]
+Report = Callable[[], tuple[Any, Mapping[str, Any]]]
+
+_USUAL_CAUSES = (
+    "The usual causes are a seed or generator that differs between ranks, and a data loader that "
+    "is sharded over all ranks instead of the data-parallel replicas. Call set_random_seed with "
+    "one seed on all ranks, give a pipeline a generator with one seed, and shard the data by "
+    "parallel.dp_rank and parallel.dp_size, as GlobalBatchSampler does."
+)
+
+
+def can_talk(parallel: ParallelContext) -> bool:
+    """Say whether this replica has other ranks, and a message can reach them now."""
+    if torch.compiler.is_compiling():
+        return False
+    hosts = parallel.groups.replica_host
+    return hosts.size > 1 and hosts.backend != "fake"
+
+
+def is_recomputing() -> bool:
+    """Say whether backward is running. torch has no public way to ask."""
+    return torch._C._current_graph_task_id() != -1
+
+
+class ReplicatedInputs:
+    """Compares the inputs of one module's calls between the ranks of a replica.
+
+    Shapes, dtypes and Python values are compared in every message. The elements of tensors are
+    compared on calls 1, 2, 4, 8, ..., or on all under `always_compare_inputs`, since reading them
+    waits for the device. A recomputation is not counted, and reads none.
+    """
+
+    def __init__(self) -> None:
+        self._spot_check = SpotCheck()
+
+    def survey(
+        self,
+        parallel: ParallelContext,
+        inputs: Inputs,
+        report: Report = lambda: (None, {}),
+        *,
+        along_cp: Inputs | None = None,
+        along_tp: Inputs | None = None,
+        only_when_due: bool = False,
+    ) -> Sequence[Any]:
+        """Do `parallel.survey(report)`, and raise on all ranks if they differ in `inputs`.
+
+        Where no message is sent, as in compiled code, this rank's report stands for all.
+
+        Args:
+            inputs: by name, tensors, scalars, None, and lists and mappings of them.
+            along_cp, along_tp: inputs that only the ranks of each such group must share.
+            only_when_due: whether calls that read no elements send no message either.
+        """
+        talks = can_talk(parallel)
+        due = talks and self._is_due(parallel)
+        if not talks or (only_when_due and not due):
+            return [report()[0]] * parallel.groups.replica_host.size
+        by_axes = {"all": inputs, "cp": along_cp or {}, "tp": along_tp or {}}
+
+        def with_checksums() -> tuple[Any, Mapping[str, Any]]:
+            own, facts = report()
+            return (own, [_digest(named, due) for named in by_axes.values()]), facts
+
+        reports, digests = zip(*parallel.survey(with_checksums), strict=True)
+        for (axes, named), by_rank in zip(by_axes.items(), zip(*digests, strict=True), strict=True):
+            if _first_difference(parallel, axes, by_rank) is not None:
+                _raise_by_name(parallel, axes, named, due)
+        return reports
+
+    def _is_due(self, parallel: ParallelContext) -> bool:
+        if is_recomputing():
+            return False
+        return self._spot_check.is_due() or parallel.settings.always_compare_inputs
+
+
+def _digest(inputs: Inputs, read: bool) -> Checksum | tuple[str]:
+    """Return one checksum of all inputs, short enough to fit into the survey's own message."""
+    return checksum(inputs, read).shortened() if inputs else ("",)
+
+
+def _raise_by_name(parallel: ParallelContext, axes: str, inputs: Inputs, read: bool) -> None:
+    """Find the input that differs, in a second message."""
+    held = parallel.survey(lambda: ({k: checksum(x, read) for k, x in inputs.items()}, {}))
+    ranks = parallel.groups.replica_host.ranks
+    for name in dict.fromkeys(name for checksums in held for name in checksums):
+        by_rank = [checksums.get(name, ["None"]) for checksums in held]
+        if (pair := _first_difference(parallel, axes, by_rank)) is not None:
+            values = ", but ".join(f"{Checksum(*by_rank[i])} on rank {ranks[i]}" for i in pair)
+            who = "one replica" if axes == "all" else f"one {axes.upper()} group"
+            raise ValueError(
+                f"The input {name} differs between ranks: it is {values}. The ranks of {who} "
+                f"must be given the same. {_USUAL_CAUSES}"
+            )
+
+
+def _first_difference(
+    parallel: ParallelContext, axes: str, by_rank: Sequence[Sequence[Any]]
+) -> tuple[int, int] | None:
+    checksums = [Checksum(*fields) for fields in by_rank]
+    pairs = _pairs(axes, len(checksums), parallel.tp_size)
+    return next(((i, j) for i, j in pairs if not checksums[i].matches(checksums[j])), None)
+
+
+def _pairs(axes: str, ranks: int, tp: int) -> Iterator[tuple[int, int]]:
+    """Pair each rank of a replica with the first of its group along `axes`."""
+    for rank in range(ranks):
+        first = {"all": 0, "cp": rank % tp, "tp": rank - rank % tp}[axes]
+        if first != rank:
+            yield first, rank
