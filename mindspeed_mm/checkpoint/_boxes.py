@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._files import DTYPE_CODES, Spec, bytes_of, open_safetensors, safetensors_header
+from ._files import DTYPE_CODES, Spec, bytes_of, safetensors_header
 from ._folder import write_data_file
 from ._held import Box, Held
+from ._snapshot import Snapshot
+
+_READ_BYTES = 16 * 2**20  # about what a load holds in host memory at a time
 
 
 class Offer(NamedTuple):
@@ -48,28 +52,49 @@ def _spec_of(values: Tensor) -> Spec:
     return Spec(torch.uint8, (*values.shape, values.element_size()))  # complex numbers, for one
 
 
+class _SavedBox(NamedTuple):
+    file: str
+    entry: str
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
 class BoxReader:
     """Fills tensors from the boxes that they meet. Other boxes and files are never read."""
 
-    def __init__(self, path: Path, files: Mapping[str, Any]) -> None:
-        self._path = path
-        self._open: dict[str, Any] = {}
-        self._boxes: dict[str, list[tuple[str, tuple[int, ...], list[int]]]] = {}
-        for file, record in files.items():
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._boxes: dict[str, list[_SavedBox]] = {}
+        for file, record in snapshot.manifest["files"].items():
             for key, corner, shape in record["boxes"]:
-                self._boxes.setdefault(key, []).append((file, tuple(corner), shape))
+                saved = _SavedBox(file, _entry(key, corner), tuple(corner), tuple(shape))
+                self._boxes.setdefault(key, []).append(saved)
 
+    @torch.no_grad()
     def fill(self, held: Held, key: str, dtype: torch.dtype) -> None:
         """Fill this rank's share of a tensor that was saved under `key` with `dtype`."""
-        mine = held.boxes()
-        sources = [
-            Box(corner, self._read(file, _entry(key, corner), dtype).view(shape))
-            for file, corner, shape in (self._boxes[key] if mine else ())
-            if any(box.overlap(corner, shape).numel() for box in mine)
-        ]
-        held.fill(sources)
+        for box in held.boxes():
+            for saved in self._boxes[key]:
+                if box.overlap(saved.corner, saved.shape).numel():
+                    for source in self._rows_that_meet(box, saved, dtype):
+                        box.copy_from(source)
 
-    def _read(self, file: str, entry: str, dtype: torch.dtype) -> Tensor:
-        if file not in self._open:
-            self._open[file] = open_safetensors(self._path / file)
-        return self._open[file].get_tensor(entry).view(dtype)
+    def _rows_that_meet(self, box: Box, saved: _SavedBox, dtype: torch.dtype) -> Iterator[Box]:
+        if not saved.shape:
+            yield Box((), self._read(saved, 0, (), dtype))
+            return
+        (top, *other_corner), (height, *row_shape) = saved.corner, saved.shape
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        stop = min(top + height, box.corner[0] + len(box.values))
+        step = max(1, _READ_BYTES // row_bytes)
+        for row in range(max(top, box.corner[0]), stop, step):
+            shape = (min(step, stop - row), *row_shape)
+            values = self._read(saved, (row - top) * row_bytes, shape, dtype)
+            yield Box((row, *other_corner), values)
+
+    def _read(
+        self, saved: _SavedBox, offset: int, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
+        self._snapshot.read_entry(saved.file, saved.entry, offset, data.numpy().data)
+        return data.view(dtype).view(shape)

@@ -6,20 +6,27 @@ import json
 import math
 import os
 import pickle
-import uuid
+import weakref
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mindspeed_mm.parallel.agreement import share, true_on_all
+from mindspeed_mm.parallel.group import Group
+
 from ._model import listed
+from ._mounts import is_clutter, partial_name, remove, require_file_rename
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
+
+READ_ATTEMPTS = 20  # how often a load starts again because another job has saved
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -67,7 +74,7 @@ def open_weights(path: PathLike) -> Mapping[str, Tensor]:
 
 def _weights_in(folder: Path) -> Path:
     for pattern in ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin"):
-        found = sorted(folder.glob(pattern))
+        found = sorted(file for file in folder.glob(pattern) if not is_clutter(file.name))
         if len(found) == 1:
             return found[0]
         if found:
@@ -93,10 +100,11 @@ class _Safetensors(Mapping[str, Tensor]):
     """Each tensor maps its file anew, so that its pages leave memory together with it."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._file_of = {name: file for file in files for name in open_safetensors(file).keys()}  # noqa: SIM118
+        opened = [_OpenFile(file) for file in files]
+        self._file_of = {name: file for file in opened for name in file.map().keys()}  # noqa: SIM118
 
     def __getitem__(self, name: str) -> Tensor:
-        return open_safetensors(self._file_of[name]).get_tensor(name)
+        return self._file_of[name].map().get_tensor(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._file_of
@@ -108,17 +116,57 @@ class _Safetensors(Mapping[str, Tensor]):
         return len(self._file_of)
 
 
-def open_safetensors(file: Path) -> Any:
-    if not file.is_file():
-        raise FileNotFoundError(f"{file} is missing. Copy or download it again.")
-    try:
-        with torch.device("cpu"):
-            return safe_open(file, framework="pt")
-    except SafetensorError as error:
-        raise ValueError(
-            f"{file} ({file.stat().st_size} bytes) is truncated or is not a safetensors file: "
-            f"{error}. Copy or download it again."
-        ) from None
+class _OpenFile:
+    """A safetensors file that stays the same when an export gives its name to another."""
+
+    def __init__(self, file: Path) -> None:
+        if not file.is_file():
+            raise FileNotFoundError(f"{file} is missing. Copy or download it again.")
+        descriptor = os.open(file, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        self._file = file
+        # The library takes only names. This one leads to the open file, whatever became of it.
+        alias = Path(f"/dev/fd/{descriptor}")
+        self._alias = alias if alias.exists() else file
+
+    def map(self) -> Any:
+        try:
+            with torch.device("cpu"):
+                return safe_open(self._alias, framework="pt")
+        except SafetensorError as error:
+            raise ValueError(
+                f"{self._file} ({self._alias.stat().st_size} bytes) is truncated or is not a "
+                f"safetensors file: {error}. Copy or download it again."
+            ) from None
+
+
+def share_opening(group: Group, path: PathLike | None, open_here: Callable[[], T]) -> list[T]:
+    """`share` a step that opens the weights at `path`, so that all ranks get the same version.
+
+    The step is repeated if any rank's file was replaced before the last rank had opened its own.
+    """
+    for _ in range(READ_ATTEMPTS):
+        before = _version_of(path)
+        results = share(group, open_here)
+        if true_on_all(group, _version_of(path) == before):
+            return results
+    raise replaced_too_often(path)
+
+
+def _version_of(path: PathLike | None) -> list[tuple[int, int]]:
+    if path is not None:
+        with suppress(OSError):  # opening it will name the cause
+            files = sorted(Path(path).glob("*.safetensors")) or [Path(path)]
+            stats = [file.stat() for file in files if file.is_file()]
+            return [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
+    return []
+
+
+def replaced_too_often(path: PathLike | None) -> OSError:
+    return OSError(
+        f"Another job replaced {path} during each of {READ_ATTEMPTS} attempts to load it. "
+        "Have that job save less often, or to a new path each time."
+    )
 
 
 def _unpickle_tensors(file: Path) -> dict[str, Tensor]:
@@ -183,14 +231,18 @@ def write_durably(file: Path, pieces: Iterable[bytes | memoryview]) -> None:
 
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """Yield a file to write. It takes the place of `file` in one step, if nothing fails."""
-    partial = file.with_name(f"{file.name}.{uuid.uuid4().hex[:12]}.partial")
+    """Yield a file to write. It takes the place of `file` in one step, if nothing fails.
+
+    A file system that could not take that step is refused before anything is written.
+    """
+    require_file_rename(file)
+    partial = partial_name(file)
     try:
         yield partial
         partial.replace(file)
         sync_folder(file.parent)
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
 
 
 def sync_folder(folder: Path) -> None:

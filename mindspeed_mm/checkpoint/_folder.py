@@ -20,16 +20,17 @@ from typing import Any
 
 from ._files import replacing, sync_folder, write_durably
 from ._model import listed
+from ._mounts import is_clutter, remove, require_file_rename, require_folder_rename
 
 FORMAT = "mindspeed-mm checkpoint"
 VERSION = 1
 MANIFEST = "checkpoint.json"
 SEGMENT_BYTES = 32 * 2**20  # each has its own checksum, so that the ranks can share the checking
+DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{12}\.safetensors")
+USE_ANOTHER = "Copy the checkpoint again, or load an earlier one."
 
 _LOCK = ".saving"
-_DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{12}\.safetensors")
 _PARTIAL_MANIFEST = re.compile(rf"{re.escape(MANIFEST)}\.[0-9a-f]{{12}}\.partial")
-_USE_ANOTHER = "Copy the checkpoint again, or load an earlier one."
 
 
 def data_file(rank: int, token: str) -> str:
@@ -37,7 +38,16 @@ def data_file(rank: int, token: str) -> str:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / MANIFEST).is_file() and _claims_our_format(path / MANIFEST)
+    return FORMAT.encode() in manifest_head(path)
+
+
+def manifest_head(path: Path) -> bytes:
+    """Return the manifest's start, which names the format and differs from save to save."""
+    with suppress(OSError):
+        if (path / MANIFEST).is_file():
+            with (path / MANIFEST).open("rb") as stream:
+                return stream.read(100)
+    return b""
 
 
 class Draft:
@@ -52,8 +62,23 @@ class Draft:
         else:
             self.folder = self.path.with_name(f".{self.path.name}.partial")
             self.folder.mkdir(parents=True, exist_ok=True)
+        self._require_renames()  # before the lock, whose file such a mount may never give up
         self._lock = _lock(self.folder / _LOCK, path)
+        if self.folder != self.path and self.path.exists():  # another job's first save just ended
+            self.close()
+            raise _busy(path)
         self._remove_unlisted()  # what a killed save left may be what fills the disk
+
+    def _require_renames(self) -> None:
+        if self.folder == self.path:
+            require_file_rename(self.path / MANIFEST)
+            return
+        try:
+            require_folder_rename(self.folder / MANIFEST, self.path)
+            require_file_rename(self.folder / MANIFEST)
+        except OSError:
+            remove(self.folder)
+            raise
 
     def commit(self, content: dict[str, Any]) -> None:
         for name, record in content["files"].items():
@@ -68,18 +93,22 @@ class Draft:
         with replacing(self.folder / MANIFEST) as partial:
             write_durably(partial, [json.dumps(manifest).encode()])
         if self.folder != self.path:
-            self.folder = self.folder.rename(self.path)
+            try:
+                self.folder = self.folder.rename(self.path)
+            except OSError as error:
+                raise OSError(
+                    f"The checkpoint is whole in {self.folder}, which could not be renamed to "
+                    f"{self.path} ({error.strerror}). Load it from there, or move it."
+                ) from None
             sync_folder(self.path.parent)
 
     def close(self) -> None:
         """Remove the files of the previous checkpoint or, after a failure, those of this one."""
         self._remove_unlisted()
-        with suppress(OSError):
-            (self.folder / _LOCK).unlink()
+        remove(self.folder / _LOCK)
         os.close(self._lock)
         if self.folder != self.path:
-            with suppress(OSError):
-                self.folder.rmdir()
+            remove(self.folder)
 
     def _remove_unlisted(self) -> None:
         # Under a manifest that cannot be read, every file may still be needed.
@@ -87,11 +116,11 @@ class Draft:
             keep = read_manifest(self.folder)["files"] if (self.folder / MANIFEST).exists() else {}
             for file in list(self.folder.iterdir()):
                 if _is_ours(file.name) and file.name not in keep:
-                    file.unlink(missing_ok=True)
+                    remove(file)
 
 
 def _is_ours(name: str) -> bool:
-    return bool(_DATA_FILE.fullmatch(name) or _PARTIAL_MANIFEST.fullmatch(name))
+    return bool(DATA_FILE.fullmatch(name) or _PARTIAL_MANIFEST.fullmatch(name))
 
 
 def _require_replaceable(path: Path) -> None:
@@ -99,20 +128,15 @@ def _require_replaceable(path: Path) -> None:
         raise FileExistsError(
             f"{path} is a file, but a checkpoint is a folder. Save to a new path."
         )
-    names = sorted(file.name for file in path.iterdir() if file.name != _LOCK)
+    names = sorted(file.name for file in path.iterdir() if not is_clutter(file.name))
     others = [name for name in names if not _is_ours(name)]
     # A damaged checkpoint may be replaced as well, so the manifest need not be readable.
     has_data = len(others) < len(names)
-    if others and not (MANIFEST in others and (has_data or _claims_our_format(path / MANIFEST))):
+    if others and not (MANIFEST in others and (has_data or is_checkpoint(path))):
         raise FileExistsError(
             f"{path} is not a checkpoint and holds other files: {listed(others)}. "
             "Save to a new or empty folder."
         )
-
-
-def _claims_our_format(manifest: Path) -> bool:
-    with manifest.open("rb") as stream:
-        return FORMAT.encode() in stream.read(100)
 
 
 def _lock(file: Path, path: Path) -> int:
@@ -120,13 +144,18 @@ def _lock(file: Path, path: Path) -> int:
     descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: the file system has no locks
-            os.close(descriptor)
-            raise OSError(
-                f"Another process is saving to {path}. Give each job a folder of its own."
-            ) from None
+        # A save that has just ended deleted the file, and a lock on a deleted file stops nobody.
+        taken = not os.path.samestat(os.fstat(descriptor), file.stat())
+    except OSError as error:  # any other code means that the file system has no locks
+        taken = error.errno in (errno.EACCES, errno.EAGAIN, errno.ENOENT, errno.ESTALE)
+    if taken:
+        os.close(descriptor)
+        raise _busy(path)
     return descriptor
+
+
+def _busy(path: Path) -> OSError:
+    return OSError(f"Another process is saving to {path}. Give each job a folder of its own.")
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -147,14 +176,14 @@ def read_manifest(path: Path) -> dict[str, Any]:
     except (ValueError, LookupError, TypeError, AttributeError):
         stated = None
     if stated != FORMAT:
-        raise ValueError(f"{file} is truncated, or is no {FORMAT}. {_USE_ANOTHER}")
+        raise ValueError(f"{file} is truncated, or is no {FORMAT}. {USE_ANOTHER}")
     if version != VERSION:
         raise ValueError(
             f"{file} has format version {version}, but this release reads version {VERSION}. "
             "Upgrade mindspeed-mm."
         )
     if crc != _crc_of(content):
-        raise ValueError(f"{file} is corrupted: its checksum does not match. {_USE_ANOTHER}")
+        raise ValueError(f"{file} is corrupted: its checksum does not match. {USE_ANOTHER}")
     return content
 
 
@@ -178,30 +207,3 @@ def write_data_file(file: Path, pieces: Iterable[bytes | memoryview]) -> dict[st
 
     write_durably(file, summed())
     return record
-
-
-def verify(path: Path, files: Mapping[str, Any], rank: int, ranks: int) -> None:
-    """Check that every file is there, and this rank's share of the checksums."""
-    for name, record in files.items():
-        file = path / name
-        if not _DATA_FILE.fullmatch(name) or not file.is_file():
-            raise FileNotFoundError(f"{file} is missing from the checkpoint. {_USE_ANOTHER}")
-        if (size := file.stat().st_size) != record["bytes"]:
-            fault = "truncated" if size < record["bytes"] else "corrupted"
-            raise ValueError(
-                f"{file} is {fault}: it has {size} bytes, not {record['bytes']}. {_USE_ANOTHER}"
-            )
-    segments = [
-        (path / name, number * record["segment_bytes"], record["segment_bytes"], crc)
-        for name, record in files.items()
-        for number, crc in enumerate(record["crc32"])
-    ]
-    for file, start, size, crc in segments[rank::ranks]:
-        with file.open("rb") as stream:
-            stream.seek(start)
-            data = stream.read(size)
-        if zlib.crc32(data) != crc:
-            raise ValueError(
-                f"{file} is corrupted: the checksum of bytes {start} to {start + len(data) - 1} "
-                f"does not match. {_USE_ANOTHER}"
-            )

@@ -29,6 +29,12 @@ class Box(NamedTuple):
             )
         return view
 
+    def copy_from(self, source: Box) -> None:
+        """Take over the values of another box, where the two meet."""
+        target = self.overlap(source.corner, source.values.shape)
+        if target.numel():
+            target.copy_(source.overlap(self.corner, self.values.shape))
+
 
 @dataclass(frozen=True, eq=False)
 class Held:
@@ -75,9 +81,7 @@ class Held:
         """Copy this rank's share out of boxes of the whole tensor. Nothing else is read."""
         for box in self.boxes():
             for source in sources:
-                target = box.overlap(source.corner, source.values.shape)
-                if target.numel():
-                    target.copy_(source.overlap(box.corner, box.values.shape))
+                box.copy_from(source)
 
     @torch.no_grad()
     def gather(self) -> Tensor:

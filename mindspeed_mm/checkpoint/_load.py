@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +19,10 @@ from mindspeed_mm.random import RandomState, set_random_state
 
 from . import _background
 from ._boxes import BoxReader
-from ._files import PathLike
-from ._folder import read_manifest, verify
+from ._files import READ_ATTEMPTS, PathLike, replaced_too_often
 from ._model import ModelState, context_of, layout_of, listed, require_one_stage
 from ._optimizer import Optimizers, as_list, decode_optimizer, merge_optimizer
+from ._snapshot import Snapshot
 from ._values import Decoder, Node, entries
 from ._weights import require_fit
 
@@ -37,6 +38,7 @@ def load(
     """Restore what `save` wrote, in this or another layout, and return its `extra`. A collective.
 
     A damaged checkpoint, or one of another model, raises on every rank and changes nothing.
+    While another job saves to `path`, all ranks get the same whole checkpoint, old or new.
 
     Args:
         optimizer: of the saved class and with the saved groups; it need not have taken a step.
@@ -46,38 +48,85 @@ def load(
     """
     context = context_of(model)
     require_one_stage(context)
-    group, job = context.groups.stage_host, _Load(Path(path), context)
-    facts = share(group, job.verify)
-    require_same(group, facts, "Load the same folder on every rank, while no job is saving to it.")
-    share(group, lambda: job.plan(model, optimizer, into or {}, random_states))
-    for warning in job.warnings:
-        warnings.warn(warning, stacklevel=2)
-    share(group, job.apply)
-    return job.extra
+    warned: list[str] = []
+    partly_loaded = False
+    try:
+        for _ in range(READ_ATTEMPTS):
+            with closing(Snapshot(Path(path))) as snapshot:
+                job = _Load(Path(path), snapshot, context)
+                plan = partial(job.plan, model, optimizer, into or {}, random_states)
+                if not (job.open() and job.run(job.verify) and job.run(plan)):
+                    continue
+                for warning in job.warnings:
+                    if warning not in warned:
+                        warnings.warn(warning, stacklevel=2)
+                warned += job.warnings
+                if job.run(job.apply):
+                    return job.extra
+                partly_loaded = True
+        raise replaced_too_often(path)
+    except (OSError, ValueError) as error:
+        if not partly_loaded:
+            raise
+        raise OSError(
+            f"{path} was deleted or replaced during the load, and its file system does not keep "
+            "open files. The model is partly loaded: load a checkpoint before using it. "
+            f"Starting again failed: {error}"
+        ) from error
 
 
 class _Load:
-    """The steps of one load. Only the last one changes anything."""
+    """The steps of one attempt to load. Only the last one changes anything."""
 
-    def __init__(self, path: Path, context: ParallelContext) -> None:
+    def __init__(self, path: Path, snapshot: Snapshot, context: ParallelContext) -> None:
         self._path = path
+        self._snapshot = snapshot
         self._context = context
+        self._group = context.groups.stage_host
         self._changes: list[Callable[[], Any]] = []
         self.warnings: list[str] = []
         self.extra: Any = None
 
-    def verify(self) -> dict[str, str]:
-        _background.finish_latest()
-        group = self._context.groups.stage_host
-        self._manifest = read_manifest(self._path)
-        verify(self._path, self._manifest["files"], group.rank, group.size)
-        return {"checkpoint's first file": min(self._manifest["files"])}
+    def run(self, step: Callable[[], None]) -> bool:
+        """Take a step on all ranks. False means that a save took the files from one of them."""
+        return all(share(self._group, lambda: self._completes(step)))
+
+    def _completes(self, step: Callable[[], None]) -> bool:
+        try:
+            step()
+        except OSError:
+            if self._snapshot.is_outdated():
+                return False
+            raise
+        return True
+
+    def open(self) -> bool:
+        """Open the same checkpoint on all ranks. False means that a save came in between."""
+
+        def open_here() -> dict[str, str] | None:
+            _background.finish_latest()
+            if not self._completes(self._snapshot.open):
+                return None
+            self._manifest = self._snapshot.manifest
+            return {"checkpoint's first file": min(self._manifest["files"])}
+
+        facts = [fact for fact in share(self._group, open_here) if fact is not None]
+        if len(facts) < self._group.size:
+            return False
+        differ = any(fact != facts[0] for fact in facts)
+        if differ and any(share(self._group, self._snapshot.is_outdated)):
+            return False
+        require_same(self._group, facts, "Load the same folder on every rank.")
+        return True
+
+    def verify(self) -> None:
+        self._snapshot.verify(self._group.rank, self._group.size)
 
     def plan(
         self, model: nn.Module, optimizer: Optimizers, into: Mapping[str, Any], random_states: bool
     ) -> None:
         state = ModelState(model)
-        self._decoder = Decoder(BoxReader(self._path, self._manifest["files"]), state)
+        self._decoder = Decoder(BoxReader(self._snapshot), state)
         self._plan_module(state, self._document("model"), str(self._path))
         if optimizers := as_list(optimizer):
             self._plan_optimizers(optimizers)
@@ -161,7 +210,7 @@ class _Load:
     def _predecessor(self) -> int:
         """Return the saving rank whose own values this rank takes over."""
         if self._same_layout():
-            return self._context.groups.stage_host.rank
+            return self._group.rank
         then = self._manifest["layout"]
         return self._context.dp_rank % then["dp"] * then["tp"] * then["cp"]
 

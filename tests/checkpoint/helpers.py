@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from mindspeed_mm import checkpoint
+from mindspeed_mm.checkpoint._weights import load_weights
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
@@ -74,3 +76,37 @@ def assert_equal(actual, expected):
 
 def name_of(layout):
     return "-".join(f"{key}{value}" for key, value in layout.items()) or "alone"
+
+
+def weights_of_version(version):
+    generator = torch.Generator().manual_seed(version)
+    shapes = {"weight": (5, 3), "bias": (5,)}
+    return {k: torch.randn(v, generator=generator, dtype=torch.float64) for k, v in shapes.items()}
+
+
+class Job:
+    """A run whose weights, momentum and `extra` each tell which version they belong to."""
+
+    def __init__(self, version, *, alone=False):
+        parallel = ParallelContext.single_device() if alone else get_parallel_context()
+        with parallel.as_current():
+            self.model = ColumnParallelLinear(3, 5).double()
+        load_weights(self.model, weights_of_version(version))
+        self.version = version
+        self.optimizer = torch.optim.SGD(self.model.parameters(), momentum=0.9)
+        self.optimizer.state[self.model.bias]["momentum_buffer"] = -self.model.bias.detach()
+
+    def save(self, path, background=False):
+        options = {"extra": self.version, "background": background}
+        if pending := checkpoint.save(path, self.model, self.optimizer, **options):
+            pending.wait()
+
+    def load(self, path):
+        """Load, check that everything is of one version on all ranks, and return that."""
+        self.version = checkpoint.load(path, self.model, self.optimizer)
+        self.assert_whole()
+        return self.version
+
+    def assert_whole(self):
+        assert_equal(checkpoint.full_state_dict(self.model), weights_of_version(self.version))
+        assert self.optimizer.state[self.model.bias]["momentum_buffer"].equal(-self.model.bias)
