@@ -8,8 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mindspeed_mm.parallel import ParallelContext, get_parallel_context
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.layer import context_of as context_of
+from mindspeed_mm.parallel.layer import require_module
 from mindspeed_mm.parallel.sharding import named_shards
+from mindspeed_mm.parallel.state_dicts import note_loaded
 from mindspeed_mm.parallel.weights import weights_of
 from mindspeed_mm.parallel.wrappers import _Alone
 
@@ -22,7 +25,7 @@ class ModelState:
     """A model's state dict, by plain names. Tied weights are one `Held` under several names."""
 
     def __init__(self, model: nn.Module) -> None:
-        _require_module(model)
+        require_module(model)
         self._model = model
         self._state = model.state_dict(keep_vars=True)  # first, as it makes FSDP2 reshard
         self._keys = {_plain_name(model, key): key for key in self._state}
@@ -54,20 +57,15 @@ class ModelState:
                 "Give the model memory first, with parallel.materialize(model)."
             )
 
+    def note_loaded(self) -> None:
+        """Record that the shards were cut from whole tensors, where no loading hook will."""
+        for weight in weights_of(self._model):
+            note_loaded(*weight.owners[0], weight.parameter)
+
     def finish_loading(self, others: dict[str, Any]) -> None:
         """Hand the state dict, filled in place, to the model, so that its loading hooks run."""
         self._state.update({self._keys[name]: value for name, value in others.items()})
         self._model.load_state_dict(self._state)
-
-
-def context_of(model: nn.Module) -> ParallelContext:
-    """Return the largest context that the model's layers are bound to, else the current one."""
-    _require_module(model)
-    bound = [getattr(module, "parallel", None) for module in model.modules()]
-    contexts = [context for context in bound if isinstance(context, ParallelContext)]
-    context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
-    context.check_usable()
-    return context
 
 
 def layout_of(context: ParallelContext) -> dict[str, int]:
@@ -86,14 +84,6 @@ def listed(items: Iterable[str], limit: int = 8) -> str:
     items = list(items)
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
-
-
-def _require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
-            "only modules know which of their tensors are shards."
-        )
 
 
 def _plain_name(model: nn.Module, key: str) -> str:

@@ -153,7 +153,9 @@ def load_weights(
         if assign:
             _renew(held.tensor, boxes[0].values.dtype, context.device)
         held.fill(boxes)
-    if not assign:
+    if assign:
+        state.note_loaded()
+    else:
         state.finish_loading({})
     return mismatch
 

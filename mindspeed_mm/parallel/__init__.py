@@ -5,6 +5,7 @@ The names exported here are public. The submodules are not.
 
 from .arguments import add_parallel_arguments, initialize_from_arguments
 from .context import ParallelContext, get_parallel_context, initialize_model_parallel
+from .gathered import full_parameter, gathered_parameters
 from .layer import shard_parameter
 from .partition import Partition
 from .recompute import recompute
@@ -18,6 +19,8 @@ __all__ = [
     "Partition",
     "Schedule",
     "add_parallel_arguments",
+    "full_parameter",
+    "gathered_parameters",
     "get_parallel_context",
     "initialize_from_arguments",
     "initialize_model_parallel",

@@ -56,6 +56,24 @@ class ParallelLayer(nn.Module):
         return layout
 
 
+def context_of(model: nn.Module) -> ParallelContext:
+    """Return the largest context that the model's layers are bound to, else the current one."""
+    require_module(model)
+    bound = [getattr(module, "parallel", None) for module in model.modules()]
+    contexts = [context for context in bound if isinstance(context, ParallelContext)]
+    context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
+    context.check_usable()
+    return context
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
+            "only modules know which of their tensors are shards."
+        )
+
+
 def shard_parameter(
     module: nn.Module,
     name: str,
@@ -67,8 +85,8 @@ def shard_parameter(
     """Replace a whole parameter of `module` by this tensor-parallel rank's share of it.
 
     Loading, saving, clipping and gradient reduction then treat it as our own sharded weights.
-    Inside `module.forward`, use it as any attribute. Anywhere else, compute with
-    `local_parameter(module, name)`, or its gradient is `tp` times too large.
+    Inside `module.forward`, use it as any attribute. Elsewhere, take `local_parameter` for a
+    computation on this rank's heads or features, and `full_parameter` for a penalty.
 
     Args:
         dim: the axis to cut.

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from .collectives import all_gather, all_reduce
 from .group import Group
 from .partition import Partition, Span
+from .state_dicts import guard_state_dict, refuse_renamed
+from .state_dicts import shards_of as shards_of
 
 Part = Partition | Sequence[Span]  # a span per rank; the spans of neighbours may overlap
 T = TypeVar("T")
@@ -79,6 +81,14 @@ class Shard:
     def owned_runs(self) -> tuple[Run, ...]:
         """The runs that this rank answers for. Over all ranks they cover each index once."""
         return tuple(run for run in self.runs if run.holders[0] == self.group.rank)
+
+    def on_one_rank(self) -> Shard:
+        """Describe the same weight, with the same parts, as one device holds it."""
+        lengths = (
+            max(span.stop for span in part) - min(span.start for span in part)
+            for part in zip(*self.spans, strict=True)
+        )
+        return Shard.of(self.dim, [Partition((length,)) for length in lengths], Group())
 
     def whole_shape(self, local_shape: Sequence[int]) -> torch.Size:
         return torch.Size(self.length if d == self.dim else n for d, n in enumerate(local_shape))
@@ -161,17 +171,8 @@ class _UseShard(torch.autograd.Function):
 
 def declare_shard(module: nn.Module, name: str, shard: Shard) -> None:
     """Record that `module`'s parameter `name` is this rank's share. Use it by `local_parameter`."""
-    if not shards_of(module):
-        module.__dict__["_shards"] = {}
-        module.register_load_state_dict_pre_hook(_cut_whole_tensors)
-        if shard.group.size > 1:
-            module.register_state_dict_post_hook(_guard_against_stock_dcp)
-    shards_of(module)[name] = shard
-
-
-def shards_of(module: nn.Module) -> dict[str, Shard]:
-    """Return the shards of `module`'s own parameters, by name."""
-    return module.__dict__.get("_shards", {})
+    module.__dict__.setdefault("_shards", {})[name] = shard
+    guard_state_dict(module)
 
 
 def named_shards(model: nn.Module) -> dict[str, Shard]:
@@ -184,9 +185,16 @@ def named_shards(model: nn.Module) -> dict[str, Shard]:
 
 
 def local_parameter(module: nn.Module, name: str) -> Tensor:
-    """Return a sharded parameter for use in a computation, so that it gets its true gradient."""
-    parameter = module._parameters[name] if name in module._parameters else getattr(module, name)
-    assert parameter is not None
+    """Return this rank's shard of a parameter, for a computation on this rank's heads or features.
+
+    It gets its true gradient if the ranks' results are then joined, as by a row-parallel layer. A
+    term that goes straight into the loss, such as a penalty, needs `full_parameter`: a sum over a
+    shard is only this rank's part of it, and would get 1/tp of its gradient.
+    """
+    parameter = module._parameters.get(name)
+    if parameter is None:
+        refuse_renamed(module)
+        parameter = getattr(module, name)
     return module._shards[name].used(parameter)  # type: ignore[index,union-attr]
 
 
@@ -213,39 +221,3 @@ class FixedUses:
             return function(*args)
         finally:
             _uses.reset(token)
-
-
-def _guard_against_stock_dcp(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """Distributed Checkpoint would take the ranks' shards for copies, and keep just one."""
-    for name in shards_of(module):
-        tensor = state.get(prefix + name)
-        if isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter):
-            # The second keeps `torch.save` from storing either.
-            vars(tensor).update(__create_write_items__=_refuse_stock_dcp, __getstate__=dict)
-
-
-def _refuse_stock_dcp(key: str, _: Any) -> None:
-    raise ValueError(
-        f"{key} is one tensor-parallel rank's shard, and torch.distributed.checkpoint would lose "
-        "the others. Use mindspeed_mm.checkpoint.save."
-    )
-
-
-def _cut_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """Let `load_state_dict` take whole tensors as well as this rank's shards."""
-    errors = rest[-1]
-    state.pop(f"{prefix}_extra_state", None)  # Megatron's linears save one, always None
-    for name, shard in shards_of(module).items():
-        given, parameter = state.get(prefix + name), getattr(module, name)
-        if not isinstance(given, Tensor) or given.shape == parameter.shape:
-            continue
-        whole = shard.whole_shape(parameter.shape)
-        if given.shape == whole:
-            state[prefix + name] = shard.cut(given)
-        elif shard.group.size > 1:
-            errors.append(
-                f"{prefix}{name} has shape {list(given.shape)}, which is neither the whole "
-                f"{list(whole)} nor {list(parameter.shape)}, the shard of tensor-parallel rank "
-                f"{shard.group.rank} of {shard.group.size}. Load whole tensors of this model, "
-                "or shards that were saved in this layout."
-            )

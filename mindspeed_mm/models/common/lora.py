@@ -105,6 +105,12 @@ def merge_lora(model: nn.Module) -> list[str]:
             f"The weight of {shared[0]!r} is tied to another layer, which merging would change "
             "too. Give it a copy of its own first, or leave it out of the targets."
         )
+    computed = [n for n, (m, _) in adapted.items() if "weight" not in m._parameters | m._buffers]
+    if computed:
+        raise ValueError(
+            f"The weight of {computed[0]!r} is computed from other parameters, as by weight_norm "
+            "or prune, so the merge would be lost. Remove that first."
+        )
     for linear, adapter in adapted.values():
         linear.weight.copy_(merged_weight(linear.weight, adapter.up, adapter.down, adapter.scale))
         del linear.adapter  # a registered None would let load_state_dict pass over its keys

@@ -1,0 +1,193 @@
+"""Whole parameters, for code that knows nothing of shards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import fsdp_lookup, marks
+from .collectives import scale_gradient
+from .edits import checksum, sharing_edits
+from .gradients import require_same_model
+from .sharding import Shard, shards_of
+from .state_dicts import note_loaded, refuse_renamed
+from .weights import Weight, check_layout, cut_like, is_fully_sharded, local_piece, weights_of
+from .wrappers import _Alone
+
+
+def full_parameter(module: nn.Module, name: str) -> Tensor:
+    """Return a parameter as one device holds it, with a gradient. A collective, in backward too.
+
+    Use it for a penalty or a head of your own, inside `forward` or outside. The result has the
+    dtype in which the parameter is stored. Do not write to it: `gathered_parameters` is for that.
+
+    Args:
+        name: as in `module.named_parameters()`, such as "blocks.0.attn.proj_out.weight".
+    """
+    owner, own_name = _owner_of(module, name)
+    parameter = owner._parameters[own_name]
+    assert parameter is not None
+    shard = shards_of(owner).get(own_name) or _shard_by_tie(module, parameter)
+    local = _gather_pieces(fsdp_lookup.differentiable(owner, parameter))
+    return local if shard is None or shard.group.size == 1 else shard.gather(shard.used(local))
+
+
+@contextmanager
+def gathered_parameters(module: nn.Module) -> Iterator[None]:
+    """Make the parameters of `module` whole inside a `with` block. All ranks must enter it.
+
+    Read or write their values there, as `nn.init`, `state_dict` and `load_state_dict` do. On
+    leaving, each rank keeps its slice in the parameter that it had before. What only some ranks
+    wrote reaches the others. If the block raises on one rank, it raises on all, and no sharded
+    parameter changes.
+
+    Each rank holds all of `module` meanwhile, so pass a large model block by block. The whole
+    parameters take no gradient, and a module that owns one cannot be called.
+    """
+    from .layer import context_of  # which imports the context, whose methods call this
+
+    context = context_of(module)
+    groups, device = context.groups, context.device
+    with ExitStack() as stack:
+        stack.enter_context(fsdp_lookup.set_aside(module))
+        for each in module.modules():
+            refuse_renamed(each)
+        weights = weights_of(module)
+        check_layout(weights, groups)
+        if groups.stage_host.size > 1:
+            require_same_model(weights, groups.stage_host)
+        sharded = [w for w in weights if w.shard or is_fully_sharded(w.parameter)]
+        if not sharded and groups.stage.size == 1:
+            yield
+            return
+        stand_ins = stack.enter_context(ExitStack())
+        for weight in sharded:
+            stand_ins.enter_context(_standing_in(weight, _whole_copy(weight, device)))
+        for caller in _modules_around(module, sharded):
+            stack.enter_context(caller.register_forward_pre_hook(_refuse_forward, prepend=True))
+        with sharing_edits(module, groups, device) as edited, _left_alone(sharded):
+            yield
+        for weight in sharded:
+            _keep_slice(weight, weight.name in edited)
+        with marks.replacing_parameters(module, "gathered_parameters"):
+            stand_ins.close()
+
+
+def _owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    if isinstance(module, DistributedDataParallel | _Alone) and not name.startswith("module."):
+        module = module.module
+    *path, own_name = name.split(".")
+    owner: Any = module
+    for step in path:
+        owner = getattr(owner, step, None)
+    if isinstance(owner, nn.Module):
+        refuse_renamed(owner)
+        if owner._parameters.get(own_name) is not None:
+            return owner, own_name
+    examples = [known for known, _ in module.named_parameters()][:3]
+    raise ValueError(
+        f"{type(module).__name__} has no parameter {name!r}. Pass a name from its "
+        f"named_parameters(), such as {examples}."
+    )
+
+
+def _shard_by_tie(model: nn.Module, parameter: Tensor) -> Shard | None:
+    for module in model.modules():
+        for name, shard in shards_of(module).items():
+            if module._parameters.get(name) is parameter:
+                return shard
+    return None
+
+
+def _gather_pieces(tensor: Any) -> Tensor:
+    """Undo FSDP's cut. As in FSDP, a piece's gradient is the mean over the ranks."""
+    if not is_fully_sharded(tensor):
+        return tensor
+    from torch.distributed.tensor import Partial  # takes a second to import
+
+    mesh = tensor.device_mesh
+    whole = tensor.to(mesh.device_type).full_tensor(grad_placements=[Partial()] * mesh.ndim)
+    return scale_gradient(whole, 1 / mesh.size())
+
+
+@torch.no_grad()
+def _whole_copy(weight: Weight, device: torch.device) -> Tensor:
+    parameter = weight.parameter
+    if parameter.is_meta:
+        return torch.empty(weight.whole_shape, dtype=parameter.dtype, device="meta")
+    local = _gather_pieces(parameter.detach().to(device))  # a new model is still on the host
+    whole = local.clone() if weight.shard is None else weight.shard.gather(local)
+    return whole.to(parameter.device)
+
+
+@contextmanager
+def _standing_in(weight: Weight, whole: Tensor) -> Iterator[None]:
+    """Give the owners of `weight` the parameter and the `Shard` that they have on one device."""
+    stand_in = nn.Parameter(whole, whole.is_floating_point() or whole.is_complex())
+    if stand_in.requires_grad:
+        stand_in.register_post_accumulate_grad_hook(partial(_refuse_gradient, weight.name))
+    stand_in.requires_grad_(weight.parameter.requires_grad)
+    declared = [(owner, name, shards_of(owner).get(name)) for owner, name in weight.owners]
+    for owner, name, shard in declared:
+        owner._parameters[name] = stand_in
+        if shard is not None:
+            shards_of(owner)[name] = shard.on_one_rank()
+    try:
+        yield
+    finally:
+        for owner, name, shard in declared:
+            owner._parameters[name] = weight.parameter
+            if shard is not None:
+                shards_of(owner)[name] = shard
+
+
+@contextmanager
+def _left_alone(weights: list[Weight]) -> Iterator[None]:
+    """Raise if the block writes to the shards themselves, which leaving it would overwrite."""
+    before = [checksum(local_piece(weight.parameter)) for weight in weights]
+    yield
+    for weight, old in zip(weights, before, strict=True):
+        if checksum(local_piece(weight.parameter)) != old:
+            raise RuntimeError(
+                f"The shard of {weight.name} was changed inside gathered_parameters, by an "
+                "optimizer or through a reference from before the block. Take parameters from the "
+                "module inside the block, and step outside it."
+            )
+
+
+@torch.no_grad()
+def _keep_slice(weight: Weight, edited: bool) -> None:
+    owner, name = weight.owners[0]
+    whole, parameter = owner._parameters[name], weight.parameter
+    assert whole is not None
+    parameter.requires_grad_(whole.requires_grad)
+    if edited:
+        local = whole if weight.shard is None else weight.shard.cut(whole)
+        local_piece(parameter).copy_(cut_like(local, parameter))
+        note_loaded(owner, name, parameter)
+
+
+def _modules_around(model: nn.Module, weights: list[Weight]) -> list[nn.Module]:
+    owners = {owner for weight in weights for owner, _ in weight.owners}
+    return [module for module in model.modules() if not owners.isdisjoint(module.modules())]
+
+
+def _refuse_forward(module: nn.Module, _: Any) -> NoReturn:
+    raise RuntimeError(
+        f"{type(module).__name__} was called, or copied, inside gathered_parameters, but it "
+        "computes with shards. Do that outside the block. To compute with a whole weight, use "
+        "full_parameter(module, name)."
+    )
+
+
+def _refuse_gradient(name: str, _: Tensor) -> NoReturn:
+    raise RuntimeError(
+        f"{name} was used inside gathered_parameters, so its gradient would be lost. For a whole "
+        "weight with a gradient, use full_parameter(module, name) outside the block."
+    )

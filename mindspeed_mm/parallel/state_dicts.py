@@ -1,0 +1,140 @@
+"""How a module that holds shards behaves in `state_dict` and `load_state_dict`.
+
+A state dict's `_metadata`, which `torch.save` keeps, says which part of each tensor it holds.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+
+if TYPE_CHECKING:
+    from .sharding import Shard
+
+FIRST_VALUES = 16
+_LABELS = "mindspeed_mm_shards"
+
+
+def shards_of(module: nn.Module) -> dict[str, Shard]:
+    """Return the shards of `module`'s own parameters, by name."""
+    return module.__dict__.get("_shards", {})
+
+
+def guard_state_dict(module: nn.Module) -> None:
+    """Label the shards and FSDP pieces that `module` saves, and check those that it loads."""
+    if _label_shards not in module._state_dict_hooks.values():
+        module.register_state_dict_post_hook(_label_shards)
+        module.register_load_state_dict_pre_hook(_take_own_shards)
+
+
+def refuse_renamed(module: nn.Module) -> None:
+    """Raise if a shard has moved to another name, under which it would pass for a whole tensor."""
+    for name, shard in shards_of(module).items():
+        if shard.group.size > 1 and name not in module._parameters and name not in module._buffers:
+            raise RuntimeError(
+                f"{name!r} of {type(module).__name__} is sharded over {shard.group.size} "
+                "tensor-parallel ranks, but is no longer a parameter. weight_norm, spectral_norm, "
+                "prune and parametrize rename it, and would take the shard for the whole. Apply "
+                "them to a plain nn.Linear, or compute the weight from full_parameter(module, "
+                "name). To change the values once, apply and remove them inside "
+                "gathered_parameters(module)."
+            )
+
+
+def note_loaded(module: nn.Module, name: str, values: Tensor) -> None:
+    """Remember how a shard starts that was not drawn on its own, for `drift` to recognise."""
+    piece = getattr(values, "_local_tensor", values)
+    if not piece.is_meta and not is_fake(piece):
+        first = piece.detach().flatten()[:FIRST_VALUES].tolist()
+        module.__dict__.setdefault("_loaded_values", {})[name] = first
+
+
+def loaded_values(module: nn.Module, name: str) -> list[float]:
+    return module.__dict__.get("_loaded_values", {}).get(name, [])
+
+
+def _part_held(module: nn.Module, name: str, tensor: Any) -> dict[str, list]:
+    """Say which part of the whole `tensor` is, in types that `torch.load` accepts."""
+    part: dict[str, list] = {}
+    shard = shards_of(module).get(name)
+    if shard is not None and shard.local_length != shard.length:
+        part["spans"] = [list(span) for span in shard.local_spans if span.size]
+    if hasattr(tensor, "device_mesh") and tensor.device_mesh.size() > 1:
+        mesh = tensor.device_mesh
+        cuts = zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+        part["piece"] = [[index, count] for cut, index, count in cuts if cut.is_shard()]
+    return part
+
+
+def _label_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    refuse_renamed(module)
+    for name in [*module._parameters, *module._buffers]:
+        tensor, shard = state.get(prefix + name), shards_of(module).get(name)
+        if not isinstance(tensor, Tensor):
+            continue
+        if part := _part_held(module, name, tensor):
+            label = {"rank": dist.get_rank(), "shape": list(tensor.shape), "part": part}
+            metadata.setdefault(_LABELS, {})[name] = label
+        if shard is not None and shard.group.size > 1 and not isinstance(tensor, nn.Parameter):
+            # The second keeps `torch.save` from storing either.
+            vars(tensor).update(__create_write_items__=_refuse_stock_dcp, __getstate__=dict)
+
+
+def _refuse_stock_dcp(key: str, _: Any) -> None:
+    """Distributed Checkpoint would take the ranks' shards for copies, and keep just one."""
+    raise ValueError(
+        f"{key} is one tensor-parallel rank's shard, and torch.distributed.checkpoint would lose "
+        "the others. Use mindspeed_mm.checkpoint.save."
+    )
+
+
+def _take_own_shards(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any
+) -> None:
+    """Let `load_state_dict` take whole tensors and this rank's shards, but no other rank's."""
+    refuse_renamed(module)
+    errors, shards = rest[-1], shards_of(module)
+    if shards:
+        state.pop(f"{prefix}_extra_state", None)  # Megatron's linears save one, always None
+    for name, own in (module._parameters | module._buffers).items():
+        key, shard = prefix + name, shards.get(name)
+        given = state.get(key)
+        if own is None or not isinstance(given, Tensor):
+            continue
+        _refuse_foreign(key, given, metadata.get(_LABELS, {}).get(name), module, name, own)
+        whole = own.shape if shard is None else shard.whole_shape(own.shape)
+        if given.shape == own.shape:
+            note_loaded(module, name, given)
+        elif shard is not None and given.shape == whole:
+            state[key] = shard.cut(given)
+            note_loaded(module, name, state[key])
+        elif shard is not None and shard.group.size > 1:
+            errors.append(
+                f"{key} has shape {list(given.shape)}, which is neither the whole "
+                f"{list(whole)} nor {list(own.shape)}, the shard of tensor-parallel rank "
+                f"{shard.group.rank} of {shard.group.size}. Load whole tensors of this model, "
+                "or shards that were saved in this layout."
+            )
+
+
+def _refuse_foreign(
+    key: str, given: Tensor, label: Any, module: nn.Module, name: str, own: Tensor
+) -> None:
+    # A label is stale if the caller has put a whole tensor in the place of the shard.
+    if label is None or label["shape"] != list(given.shape):
+        return
+    saved = {
+        cut: where
+        for cut, where in label["part"].items()
+        if cut == "spans" or hasattr(given, "device_mesh")
+    }
+    if saved and saved != _part_held(module, name, own):
+        raise RuntimeError(
+            f"{key} in this state dict is only the shard that rank {label['rank']} held, and this "
+            "rank holds another part of the parameter. Save whole tensors: call state_dict() "
+            "inside `with gathered_parameters(model):`, which all ranks enter, and load it there "
+            "too. Or use mindspeed_mm.checkpoint.save."
+        )
