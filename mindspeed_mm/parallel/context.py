@@ -18,10 +18,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm import backends
 
-from . import clipping, gradients, marks, norms, wrappers
+from . import clipping, gradients, norms, wrappers
 from .agreement import require_same, share
 from .communicators import form_communicator
 from .fsdp_internals import forget_meshes
+from .gathered import full_parameter, gathered_parameters
 from .group import AXES, Group, GroupFactory
 from .guard import Guard
 from .materialize import materialize
@@ -32,6 +33,7 @@ from .settings import DEFAULT_TIMEOUT, Schedule, Settings, as_timeout
 from .slurm import adopt_slurm_task
 from .tokens import TokenAxes, TokenLayout
 from .topology import ALONE, Groups, connect, grid_of
+from .weights import replacing_parameters
 
 Over = Literal["all", "cp", "tp"]
 
@@ -230,6 +232,11 @@ class ParallelContext:
         if self._destroyed:
             raise RuntimeError(f"{self} was destroyed. Build the model again in a live context.")
 
+    # Whole parameters. The shards know their ranks, so these need nothing of the context.
+
+    gathered_parameters = staticmethod(gathered_parameters)
+    full_parameter = staticmethod(full_parameter)
+
     # Training
 
     def reduce_gradients(self, model: nn.Module) -> None:
@@ -269,7 +276,7 @@ class ParallelContext:
         """
         self.check_usable()
         return clipping.clip_grad_norm_(
-            model, max_norm, float(norm_type), error_if_nonfinite, self.groups, self.device
+            model, max_norm, norm_type, error_if_nonfinite, self.groups, self.device
         )
 
     def token_mean(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -293,7 +300,7 @@ class ParallelContext:
                 the same order. By default, the entries of the outermost `ModuleList`s.
         """
         self.watch(model)
-        with marks.replacing_parameters(model, "fully_shard"):
+        with replacing_parameters(model, "fully_shard"):
             wrappers.fully_shard(model, blocks, self._background_groups, self.device, options)
         return model
 
@@ -303,7 +310,7 @@ class ParallelContext:
         With the same seed, it gets the weights of a build on this device, also under FSDP.
         """
         self.check_usable()
-        with marks.replacing_parameters(model, "materialize"):
+        with replacing_parameters(model, "materialize"):
             materialize(model, self.device)
         return model
 

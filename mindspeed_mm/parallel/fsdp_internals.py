@@ -1,35 +1,51 @@
-"""What FSDP2 and DTensor need from us, in ways that differ between versions of torch."""
+"""Where FSDP2 alone would differ from one device. Its private names are all used in this file."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.parallel.distributed import _find_tensors
+
+from .parameter_state import state_of
 
 
-def reduce_unused_parameters(unit: Any) -> None:
-    """Make `unit` send zeros for a parameter that this rank did not use, as others may have.
+def is_unit(module: nn.Module) -> bool:
+    """Say whether FSDP gathers this module, without paying for the import of FSDP."""
+    return hasattr(module, "set_reshard_after_forward")
 
-    Older torch has no switch for it. Newer torch makes its zeros in the dtype of the parameter, and
-    then refuses to send them beside gradients that it has accumulated in a wider one.
-    """
-    if hasattr(unit, "set_reduce_scatter_unused_params"):
+
+def adapt_unit(unit: Any) -> None:
+    """Make a module that has just been sharded behave as one device's would."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # newer torch
         unit.set_reduce_scatter_unused_params(True, recurse=False)
-    state = unit._get_fsdp_state()
-    for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-        if hasattr(group, "fsdp_params"):
-            group.post_backward = partial(_with_zeros, group.fsdp_params, group.post_backward)
+    for group in _groups(unit):
+        for name in ("lazy_init", "unshard", "wait_for_unshard"):
+            _wrap(group, name, _outside_inference_mode)
+        _wrap(group, "post_backward", partial(_with_zeros, group))
+        _GatheredCopies(unit, group)
 
 
-def _with_zeros(fsdp_params: list[Any], post_backward: Callable[..., None], *args: Any) -> None:
-    for each in fsdp_params:
-        whole = getattr(each, "_unsharded_param", None)
-        if whole is not None and whole.requires_grad and whole.grad is None:
-            whole.grad = torch.zeros_like(whole)
-    post_backward(*args)
+def finish_reduction(model: nn.Module) -> None:
+    """Reduce the gradients that FSDP holds back after `set_requires_gradient_sync(False)`."""
+    for unit in filter(is_unit, model.modules()):
+        if not any(_holds_gradient(each) for group in _groups(unit) for each in group.fsdp_params):
+            continue
+        state = unit._get_fsdp_state()  # type: ignore[operator]
+        shared = state._state_ctx
+        groups = [group for each in shared.all_states for group in _groups_of_state(each)]
+        switches = [(g, name) for g in groups for name in ("reduce_grads", "all_reduce_grads")]
+        switches += [(shared, "is_last_backward")]
+        before = [getattr(*switch) for switch in switches]
+        for switch in switches:
+            setattr(*switch, True)
+        state._root_post_backward_final_callback()
+        for switch, value in zip(switches, before, strict=True):
+            setattr(*switch, value)
 
 
 def forget_meshes() -> None:
@@ -42,3 +58,128 @@ def forget_meshes() -> None:
         debug._clear_sharding_prop_cache()
     else:  # older torch
         DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+
+
+class _GatheredCopies:
+    """Hides the gathered copies of a group's parameters between a forward pass and its backward.
+
+    FSDP leaves those of the root in the modules, to save an all-gather. If no backward pass comes,
+    an optimizer or an EMA update takes them for the parameters, and the next pass reuses old
+    values. So the true parameters go back at once, while the copies stay in memory for backward.
+    """
+
+    def __init__(self, unit: nn.Module, group: Any) -> None:
+        self._group = group
+        self._hidden_at: list[int] | None = None  # the parameters' versions, until the next pass
+        self._awaits_backward = False
+        _wrap(group, "post_forward", self._post_forward)
+        _wrap(group, "unshard", self._unshard)
+        _wrap(group, "_to_sharded", self._to_sharded)
+        # A head may be called on the model's output, as a chunked loss does.
+        for module in {module for module, _, _ in self._places()} - {unit}:
+            module.register_forward_pre_hook(self._before_later_call, prepend=True)
+            module.register_forward_hook(self._after_later_call, always_call=True)
+
+    def _post_forward(self, post_forward: Callable[..., Any], *args: Any) -> Any:
+        output, group = post_forward(*args), self._group
+        if torch._C._current_graph_task_id() != -1:  # a recomputation, within backward
+            return output
+        self._awaits_backward = any(x.requires_grad for x in _find_tensors(output))
+        if self._awaits_backward:
+            for each in group.fsdp_params:
+                state_of(each.sharded_param).watch(each._unsharded_param)
+                state_of(each._unsharded_param).replaced_by = "fully_shard"
+        if group.is_unsharded:
+            self._hidden_at = self._versions()
+            self._hide()
+        elif not self._awaits_backward:
+            group._to_sharded()  # it may be gathered within a node
+        return output
+
+    def _unshard(self, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._hidden_at is not None and self._group._training_state.name == "PRE_BACKWARD":
+            self._hidden_at = None
+            self._show()
+        elif self._hidden_at is not None:
+            self._group._to_sharded()  # not every change of a parameter shows in its version
+        unshard(*args, **kwargs)
+
+    def _to_sharded(self, to_sharded: Callable[[], None]) -> None:
+        if self._hidden_at is not None:
+            self._hidden_at = None
+            self._show()
+        to_sharded()
+
+    def _before_later_call(self, *_: Any) -> None:
+        if self._hidden_at is not None and self._hidden_at == self._versions():
+            self._show()
+
+    def _after_later_call(self, *_: Any) -> None:
+        if self._hidden_at is not None:
+            self._hide()
+
+    def _hide(self) -> None:
+        for module, name, each in self._places():
+            module._parameters[name] = each.sharded_param
+            if self._awaits_backward:  # a loss may still read the attribute, unlike `parameters()`
+                vars(module)[name] = each._unsharded_param
+
+    def _show(self) -> None:
+        for module, name, each in self._places():
+            module._parameters[name] = each._unsharded_param
+            vars(module).pop(name, None)
+
+    def _versions(self) -> list[int]:
+        return [each.sharded_param._version for each in self._group.fsdp_params]
+
+    def _places(self) -> Iterable[tuple[nn.Module, str, Any]]:
+        for each in self._group.fsdp_params:
+            info = each._module_info
+            yield info.module, info.param_name, each
+            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
+                yield module, name, each
+
+
+def _with_zeros(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
+    """Send zeros for a parameter that this rank did not use, as others may have.
+
+    Older torch has no switch for it. Newer torch makes its zeros in the dtype of the parameter, and
+    then refuses to send them beside gradients that it has accumulated in a wider one.
+    """
+    for each in group.fsdp_params:
+        whole, state = getattr(each, "_unsharded_param", None), state_of(each.sharded_param)
+        if whole is not None and whole.requires_grad and whole.grad is None:
+            if each.sharded_param.grad is None and not _holds_gradient(each):
+                state.is_placeholder = True
+            whole.grad = torch.zeros_like(whole)
+        state.is_held_back = not group.reduce_grads and _holds_gradient(each)
+    if group._orig_dtype is None and any(map(_holds_gradient, group.fsdp_params)):
+        group._init_mp_dtypes()  # the whole group was frozen when FSDP chose them
+    post_backward(*args)
+
+
+def _outside_inference_mode(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """FSDP keeps the tensors that it makes in its first pass, and training must use them later."""
+    if not torch.is_inference_mode_enabled():
+        return method(*args, **kwargs)
+    with torch.inference_mode(False), torch.no_grad():
+        return method(*args, **kwargs)
+
+
+def _holds_gradient(fsdp_param: Any) -> bool:
+    whole = getattr(fsdp_param, "_unsharded_param", None)
+    accumulated = fsdp_param.unsharded_accumulated_grad
+    return whole is not None and not (whole.grad is None and accumulated is None)
+
+
+def _wrap(group: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    setattr(group, name, partial(wrapper, getattr(group, name)))
+
+
+def _groups(unit: Any) -> list[Any]:
+    return _groups_of_state(unit._get_fsdp_state())
+
+
+def _groups_of_state(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if hasattr(group, "fsdp_params")]

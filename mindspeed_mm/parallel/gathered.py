@@ -11,13 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import fsdp_lookup, marks
+from . import fsdp_lookup
 from .collectives import scale_gradient
 from .edits import checksum, sharing_edits
 from .gradients import require_same_model
 from .sharding import Shard, shards_of
 from .state_dicts import note_loaded, refuse_renamed
-from .weights import Weight, check_layout, cut_like, is_fully_sharded, local_piece, weights_of
+from .weights import (
+    Weight,
+    check_layout,
+    cut_like,
+    is_fully_sharded,
+    local_piece,
+    replacing_parameters,
+    weights_of,
+)
 from .wrappers import _Alone
 
 
@@ -75,7 +83,7 @@ def gathered_parameters(module: nn.Module) -> Iterator[None]:
             yield
         for weight in sharded:
             _keep_slice(weight, weight.name in edited)
-        with marks.replacing_parameters(module, "gathered_parameters"):
+        with replacing_parameters(module, "gathered_parameters"):
             stand_ins.close()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,33 +24,41 @@ def statistics_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
 
+class PieceNorms(NamedTuple):
+    values: Tensor  # a vector whose norm is that of all pieces together
+    pieces: list[int]  # the piece that each value belongs to
+
+
 def piece_norms(
     pieces: Sequence[Tensor], order: float, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Return a vector whose norm is that of all pieces together."""
-    norms = []
+) -> PieceNorms:
+    norms, indices = [], []
     for batch in _batches(pieces, dtype):
-        real = [part.abs() if part.is_complex() else part for part in batch]
+        real = [part.abs() if part.is_complex() else part for _, part in batch]
         norms += [norm.to(device) for norm in torch._foreach_norm(real, order, dtype=dtype)]
-    return torch.stack(norms) if norms else torch.zeros(1, dtype=dtype, device=device)
+        indices += [index for index, _ in batch]
+    values = torch.stack(norms) if norms else torch.zeros(1, dtype=dtype, device=device)
+    return PieceNorms(values, indices)
 
 
-def _batches(pieces: Sequence[Tensor], dtype: torch.dtype) -> Iterator[list[Tensor]]:
+def _batches(pieces: Sequence[Tensor], dtype: torch.dtype) -> Iterator[list[tuple[int, Tensor]]]:
     """Yield lists of views that cover the pieces. Those that may be copied come in small lists."""
-    ready: list[Tensor] = []
-    copied: list[Tensor] = []
-    for piece in pieces:
-        if piece.numel():
-            (ready if piece.dtype == dtype and piece.is_contiguous() else copied).append(piece)
+    ready: list[tuple[int, Tensor]] = []
+    copied: list[tuple[int, Tensor]] = []
+    for index, piece in enumerate(pieces):
+        if piece.dtype == dtype and piece.is_contiguous():
+            ready += [(index, piece)] if piece.numel() else []
+        elif piece.numel():
+            copied += [(index, part) for part in split_large(piece, _ELEMENTS_AT_ONCE)]
     if ready:
         yield ready
-    batch: list[Tensor] = []
+    batch: list[tuple[int, Tensor]] = []
     size = 0
-    for part in (part for piece in copied for part in split_large(piece, _ELEMENTS_AT_ONCE)):
+    for index, part in copied:
         if size + part.numel() > _ELEMENTS_AT_ONCE:
             yield batch
             batch, size = [], 0
-        batch.append(part)
+        batch.append((index, part))
         size += part.numel()
     if batch:
         yield batch
@@ -60,7 +69,7 @@ def gradient_norm(
 ) -> Tensor:
     """Return the norm that the averaged gradients would have on one device."""
     pieces = [piece for weight in weights for piece in _counted_here(weight, groups)]
-    norms = piece_norms(pieces, order, statistics_dtype(w.parameter for w in weights), device)
+    norms, _ = piece_norms(pieces, order, statistics_dtype(w.parameter for w in weights), device)
     if order == math.inf:
         # A maximum over ranks may lose a NaN, but not an infinity.
         return all_reduce_max(norms.max().nan_to_num(math.inf, math.inf), groups.stage)
@@ -70,22 +79,21 @@ def gradient_norm(
 def _counted_here(weight: Weight, groups: Groups) -> list[Tensor]:
     """Return the parts of a gradient of which this rank holds the first copy."""
     grad, shard = weight.parameter.grad, weight.shard
-    if grad is None or not _is_first_copy(grad, groups.dp_cp):
+    if grad is None or weight.copies(groups).rank or _is_replicated_by_fsdp(grad):
         return []
     piece = grad.coalesce().values() if grad.is_sparse else local_piece(grad)
-    if shard is None:
-        return [piece] if groups.tp.rank == 0 else []
-    if not shard.shared:
+    if shard is None or not shard.shared:
         return [piece]
     held = local_spans(grad)[shard.dim]
     return [run.local.within(held).of(piece, shard.dim) for run in shard.owned_runs]
 
 
-def _is_first_copy(grad: Tensor, dp_cp: Group) -> bool:
+def _is_replicated_by_fsdp(grad: Tensor) -> bool:
+    """Say whether a hybrid mesh, which stock FSDP takes, has an earlier copy of this piece."""
     if not is_fully_sharded(grad):
-        return dp_cp.rank == 0
+        return False
     places = zip(grad.placements, grad.device_mesh.get_coordinate(), strict=True)  # type: ignore[attr-defined]
-    return all(placement.is_shard() or index == 0 for placement, index in places)
+    return any(index and not placement.is_shard() for placement, index in places)
 
 
 def token_mean(losses: Tensor, weights: Tensor | None, group: Group) -> Tensor:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import marks
 from .arrivals import Arrival, arrivals_of, in_step
 from .buckets import Average, fill_buckets
 from .communicators import form_communicator
 from .gradients import host_maximum, require_same_model, spread_overflow
 from .group import Group
+from .parameter_state import Left
 from .topology import Groups
 from .weights import Weight, check_layout, is_fully_sharded, weights_of
 
@@ -90,10 +90,7 @@ class _Queue:
         self._planned, groups = True, self._groups
         self._arrivals = arrivals_of(outputs)  # kept, so that later graphs get the same nodes
         self._weights = _common_order(self._weights, self._arrivals, groups)
-        buckets = [
-            *self._buckets(groups.dp_cp, sharded=True),
-            *self._buckets(groups.stage, sharded=False),
-        ]
+        buckets = [*self._buckets(groups.dp_cp), *self._buckets(groups.stage)]
         self._waiting.extend(sorted(buckets, key=lambda bucket: bucket.due))
         if self._weights:
             form_communicator(groups.stage, groups.stage_host, self._device)
@@ -123,12 +120,12 @@ class _Queue:
                 parameter.grad.copy_(means[weight])
         spread_overflow(done, self._groups.stage, self._device)
         for weight in done:
-            marks.mark_averaged(weight.parameter)
+            weight.state.mark(weight.parameter, Left.NOTHING)
 
-    def _buckets(self, group: Group, sharded: bool) -> Iterator[_Bucket]:
+    def _buckets(self, group: Group) -> Iterator[_Bucket]:
         # TP ranks may fill their buckets of shards differently. A bucket therefore waits for all
         # earlier weights, not only its own, so that it never holds up another on some ranks only.
-        places = [i for i, w in enumerate(self._weights) if bool(w.shard) == sharded]
+        places = [i for i, w in enumerate(self._weights) if w.copies(self._groups) is group]
         if group.size > 1:
             for members in fill_buckets([self._weights[i].parameter for i in places]):
                 weights = [self._weights[places[member]] for member in members]

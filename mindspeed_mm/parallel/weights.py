@@ -1,15 +1,25 @@
-"""A model's parameters as training sees them: each one once, with its shard and FSDP's piece."""
+"""The one record of what a parameter needs: its shard, its copies, and its gradient's reduction.
+
+Reduction, clipping, the guard, the drift check and checkpoints all read it.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from .partition import Span
+from .fsdp_internals import is_unit
+from .group import Group
+from .parameter_state import Left, ParameterState, state_of
+from .pieces import cut_like as cut_like
+from .pieces import is_fully_sharded as is_fully_sharded
+from .pieces import local_piece as local_piece
+from .pieces import local_spans as local_spans
 from .sharding import Shard, shards_of
-from .topology import Groups
+from .topology import ALONE, Groups
 
 
 @dataclass(eq=False)
@@ -26,6 +36,22 @@ class Weight:
         shape = self.parameter.shape
         return tuple(shape if self.shard is None else self.shard.whole_shape(shape))
 
+    @property
+    def state(self) -> ParameterState:
+        return state_of(self.parameter)
+
+    def copies(self, groups: Groups) -> Group:
+        """Return the ranks that hold the same elements as this one."""
+        if is_fully_sharded(self.parameter):
+            return ALONE if self.shard else groups.tp
+        return groups.dp_cp if self.shard else groups.stage
+
+    def left_to_average(self, left: int, groups: Groups) -> Group:
+        """Return the ranks over which a gradient that has come so far is still to be averaged."""
+        if left == Left.EVERYTHING:
+            return self.copies(groups)
+        return ALONE if left == Left.NOTHING or self.shard else groups.tp
+
 
 def weights_of(model: nn.Module) -> list[Weight]:
     """Return the parameters of `model`, in the order of `model.parameters()`."""
@@ -36,8 +62,8 @@ def weights_of(model: nn.Module) -> list[Weight]:
         )
     found: dict[int, Weight] = {}
     for prefix, module in model.named_modules():
-        if hasattr(module, "set_reshard_after_forward"):
-            module.reshard()  # FSDP2 leaves gathered stand-ins in place after a lone forward
+        if is_unit(module):
+            module.reshard()  # stock FSDP2 leaves gathered stand-ins in place after a lone forward
         for name, parameter in module._parameters.items():
             if parameter is None:
                 continue
@@ -71,28 +97,10 @@ def check_layout(weights: list[Weight], groups: Groups) -> None:
             )
 
 
-def is_fully_sharded(tensor: Tensor) -> bool:
-    """Say whether this is a DTensor, without paying for the import of that class."""
-    return hasattr(tensor, "device_mesh")
-
-
-def local_piece(tensor: Any) -> Tensor:
-    """Return the elements that this rank stores. Writing to them changes `tensor`."""
-    return tensor._local_tensor if is_fully_sharded(tensor) else tensor
-
-
-def local_spans(tensor: Any) -> list[Span]:
-    """Return where `local_piece(tensor)` lies along each dim of `tensor`."""
-    spans = [Span(0, size) for size in tensor.shape]
-    for axis, placement in enumerate(getattr(tensor, "placements", ())):
-        if placement.is_shard():
-            mesh, outer = tensor.device_mesh, spans[placement.dim]
-            step = -(-outer.size // mesh.size(axis))
-            chunk = Span(0, step).shifted(step * mesh.get_local_rank(axis))
-            spans[placement.dim] = chunk.within(Span(0, outer.size)).shifted(outer.start)
-    return spans
-
-
-def cut_like(whole: Tensor, tensor: Tensor) -> Tensor:
-    """Return the view of `whole` that corresponds to `local_piece(tensor)`."""
-    return whole[tuple(slice(*span) for span in local_spans(tensor))]
+@contextmanager
+def replacing_parameters(model: nn.Module, call: str) -> Iterator[None]:
+    """Record the parameters that `model` loses in the block. An optimizer may still hold them."""
+    before = set(model.parameters())
+    yield
+    for parameter in before.difference(model.parameters()):
+        state_of(parameter).replaced_by = call

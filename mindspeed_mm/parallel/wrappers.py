@@ -15,10 +15,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from . import marks
 from .arrivals import keep_in_step
 from .communicators import form_communicator
-from .fsdp_internals import reduce_unused_parameters
+from .fsdp_internals import adapt_unit
 from .topology import Groups
 from .weights import Weight, is_fully_sharded, weights_of
 
@@ -85,13 +84,10 @@ def fully_shard(
     form_communicator(group, groups.stage_host, device)
     mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=("dp_cp",))
     for unit in [*_units(model, blocks, weights), model]:
-        inside = [weight for weight in weights_of(unit) if weight.parameter not in ignored]
-        owners = [o for w in inside if not is_fully_sharded(w.parameter) for o in w.owners]
         wrapped = fsdp.fully_shard(unit, mesh=mesh, ignored_params=ignored, **options)
         if group.backend != "nccl":  # the others do not all have an averaging reduction
             wrapped.set_force_sum_reduction_for_comms(True)
-        reduce_unused_parameters(wrapped)
-        marks.follow_fsdp(unit, owners)
+        adapt_unit(wrapped)
 
 
 def _refuse(options: dict[str, Any], *names: str) -> None:

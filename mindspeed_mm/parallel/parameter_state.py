@@ -1,0 +1,106 @@
+"""The part of a parameter's record that lasts from call to call: how far its gradient is reduced.
+
+Averaging a gradient again changes nothing but the time. So a gradient counts as reduced only on
+evidence: it is still the tensor that was reduced, and autograd has not computed another since.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from torch import Tensor
+
+from .pieces import local_piece
+
+
+class Left(IntEnum):
+    """What a gradient has yet to be averaged over."""
+
+    NOTHING = 0
+    TP = 1  # DDP or FSDP has done the rest
+    EVERYTHING = 2
+
+
+class ParameterState:
+    """It is an attribute of the parameter, where an optimizer's hook can find it.
+
+    A weak reference to a parameter or its gradient would stop `Module.to` from swapping them.
+
+    Attributes:
+        used: whether the reduced gradient has been clipped or stepped on.
+        is_placeholder: whether the gradient is only the zeros that FSDP sends for an unused one.
+        is_held_back: whether FSDP holds a gradient that it was told not to reduce yet.
+        overflowed: says if this rank's shard was not finite before any overflow was spread.
+        replaced_by: the call that gave the model another parameter in place of this one.
+    """
+
+    def __init__(self) -> None:
+        self.used = self.is_placeholder = self.is_held_back = False
+        self.overflowed: Callable[[], bool] = bool
+        self.replaced_by: str | None = None
+        self._left, self._computed = Left.EVERYTHING, True
+        self._storage: weakref.ref | None = None
+        self._version = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # so that `torch.load` takes a saved parameter as mere weights
+
+    def __call__(self, _: Tensor) -> None:
+        """The hook for a new gradient. Unlike one after accumulation, `autograd.grad` runs it."""
+        self._computed, self.is_placeholder = True, False
+
+    __torch_unserializable__ = True  # `torch.save` need not warn that it leaves the hook out
+
+    def watch(self, tensor: Tensor) -> None:
+        """Notice new gradients of the parameter, or of FSDP's gathered copy, frozen or not."""
+        if self not in (tensor._backward_hooks or {}).values():
+            trains = tensor.requires_grad
+            tensor.requires_grad_().register_hook(self)
+            tensor.requires_grad_(trains)
+
+    def mark(self, parameter: Tensor, left: Left) -> None:
+        """Record that the parameter's present gradient, if any, has only `left` to be averaged."""
+        self.watch(parameter)
+        self._left, self._computed, self.used = left, False, False
+        if (grad := parameter.grad) is not None:
+            self._storage, self._version = weakref.ref(_storage(grad)), _version(grad)
+
+    def left_to_reduce(self, grad: Tensor, after_unscaling: bool = False) -> Left:
+        """Return what may be left to do.
+
+        Args:
+            after_unscaling: whether to take a change in place, between the reduction and the first
+                use, for one that all ranks have made alike.
+        """
+        if self._computed or not self._has_storage_of(grad):
+            return Left.EVERYTHING
+        trusted = not self.used and (after_unscaling or self._left == Left.TP)
+        return self._left if trusted or _version(grad) == self._version else Left.EVERYTHING
+
+    def surely_left(self, grad: Tensor) -> Left:
+        """Return what is left for certain. A user may scale or replace a reduced gradient."""
+        if self._computed and not (self._has_storage_of(grad) and _version(grad) == self._version):
+            return Left.EVERYTHING
+        return self._left
+
+    def _has_storage_of(self, grad: Tensor) -> bool:
+        return self._storage is not None and self._storage() is _storage(grad)
+
+
+def state_of(parameter: Tensor) -> ParameterState:
+    state = vars(parameter).get("_state")
+    if not isinstance(state, ParameterState):
+        state = vars(parameter)["_state"] = ParameterState()
+    return state
+
+
+def _storage(grad: Tensor) -> Any:
+    return (grad._values() if grad.is_sparse else local_piece(grad)).untyped_storage()
+
+
+def _version(grad: Tensor) -> int:
+    return grad._version + local_piece(grad)._version
