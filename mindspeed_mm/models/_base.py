@@ -13,10 +13,12 @@ from torch import Tensor
 from mindspeed_mm.models.common.tiles import set_tile_tokens
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.replicated import ReplicatedInputs
 
 from ._blocks import Blocks
 from ._config import ModelConfig
-from ._inputs import check_inputs
+from ._entry import compare_inputs
+from ._inputs import check_shapes
 from ._keys import matches
 from ._saving import save_pretrained
 
@@ -61,6 +63,7 @@ class PretrainedModel(ParallelLayer):
         self.config = config
         self.generation_config: dict[str, Any] | None = None
         self._companions: dict[str, bytes] = {}
+        self._replicated_inputs = ReplicatedInputs()
 
     @classmethod
     def config_class(cls) -> type[ModelConfig]:
@@ -141,4 +144,5 @@ class PretrainedModel(ParallelLayer):
 
     def check_inputs(self, **inputs: tuple[Tensor | None, str]) -> dict[str, int]:
         """Check `name=(tensor, "b 3 h w")` on all ranks of the replica; return the axes' sizes."""
-        return check_inputs(self.parallel, inputs)
+        compare_inputs(self, {name: x for name, (x, _) in inputs.items()})
+        return check_shapes(inputs)

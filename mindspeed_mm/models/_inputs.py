@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,24 +10,19 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from mindspeed_mm.backends.host import keep_host_values
-from mindspeed_mm.parallel import ParallelContext
 
 Inputs = Mapping[str, tuple[Tensor | None, str]]
 
 
-def check_inputs(parallel: ParallelContext, inputs: Inputs) -> dict[str, int]:
-    """Check each tensor against its pattern and against the other ranks'. Return the axes' sizes.
+def check_shapes(inputs: Inputs) -> dict[str, int]:
+    """Check each tensor against its pattern. Return the axes' sizes.
 
     In a pattern such as "b 3 h w | b s", a name stands for the same size in all inputs.
-    Once the ranks are known to hold the same inputs, any further check raises on all of them.
     """
-    parallel.check_usable()
-    given = {name: x for name, (x, _) in inputs.items() if x is not None}
-    if parallel.groups.replica_host.size > 1 and all(map(has_values, given.values())):
-        parallel.survey(lambda: (None, {f"input {k}": _describe(x) for k, x in given.items()}))
     sizes: dict[str, int] = {}
-    for name, x in given.items():
-        sizes = _match(name, x, inputs[name][1], sizes)
+    for name, (x, pattern) in inputs.items():
+        if x is not None:
+            sizes = _match(name, x, pattern, sizes)
     return sizes
 
 
@@ -37,15 +31,6 @@ def has_values(x: Any) -> bool:
     if torch.compiler.is_compiling():
         return False
     return not (isinstance(x, Tensor) and (x.is_meta or is_fake(x)))
-
-
-def _describe(x: Any) -> str:
-    if not isinstance(x, Tensor):
-        return type(x).__name__
-    # Floats may differ in their last bits, where each rank has run an encoder of its own.
-    if x.is_floating_point():
-        return f"{list(x.shape)} {x.dtype}"
-    return f"{list(x.shape)} {x.dtype} with checksum {zlib.crc32(x.cpu().numpy().tobytes()):08x}"
 
 
 def _match(name: str, x: Any, pattern: str, sizes: dict[str, int]) -> dict[str, int]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
+from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models.common.attention._joint import in_rank_order, joined
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DualStreamBlock, SingleStreamBlock
@@ -99,6 +100,7 @@ class FluxTransformer2DModel(Denoiser):
         values = config.patch_size**2 * (config.out_channels or config.in_channels)
         self.proj_out = nn.Linear(dim, values, dtype=dtype)
 
+    @entry_point
     def forward(
         self,
         hidden_states: Tensor,

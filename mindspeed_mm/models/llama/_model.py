@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
 from ._config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
@@ -23,6 +24,7 @@ class _CausalLM(TextGenerator):
     def decoder(self) -> Decoder:
         return self.model
 
+    @entry_point
     def forward(
         self,
         input_ids: Tensor | None = None,

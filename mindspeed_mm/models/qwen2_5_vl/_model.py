@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.backends.host import keep_host_values
+from mindspeed_mm.models._entry import compare_inputs, entry_point
 from mindspeed_mm.models.common.image_tokens import place_features
 from mindspeed_mm.models.llama import Decoder, TextGenerator
 from mindspeed_mm.models.llama._generator import Prediction
@@ -47,6 +48,7 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
     def decoder(self) -> Decoder:
         return self.language_model
 
+    @entry_point
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -103,6 +105,8 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         self, pixel_values: Tensor, image_grid_thw: Tensor, mm_token_type_ids: Tensor | None = None
     ) -> Tensor:
         """Take what the processor returns beside the text. Return [image tokens, d], whole."""
+        inputs = {"pixel_values": pixel_values, "image_grid_thw": image_grid_thw}
+        compare_inputs(self, inputs, only_when_due=True)
         return self._encode({_IMAGE: (pixel_values, image_grid_thw)})[_IMAGE]
 
     def prompt_positions(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mindspeed_mm import backends
 from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._blocks import Blocks
+from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models._inputs import hidden_keys
 from mindspeed_mm.models._outputs import PooledOutput
 from mindspeed_mm.models._positions import LearnedGrid
@@ -145,6 +146,7 @@ class SiglipVisionModel(_Tower):
         self.position_embedding = _Positions(self.positioning.count, dim, dtype=dtype)
         self.head = _AttentionPool(config, self.parallel) if config.vision_use_head else None
 
+    @entry_point
     def forward(self, pixel_values: Tensor, interpolate_pos_encoding: bool = False) -> PooledOutput:
         """Encode [b, channels, height, width] as [b, patches, d], and pool that to [b, d]."""
         self.check_inputs(pixel_values=(pixel_values, f"b {self.config.num_channels} height width"))
@@ -175,6 +177,7 @@ class SiglipTextModel(_Tower):
         self.position_embedding = _Positions(config.max_position_embeddings, dim, dtype=dtype)
         self.head = nn.Linear(dim, config.projection_size or dim, dtype=dtype)
 
+    @entry_point
     def forward(
         self,
         input_ids: Tensor,
@@ -223,6 +226,7 @@ class SiglipModel(PretrainedModel):
         nn.init.constant_(self.logit_scale, math.log(10))
         nn.init.constant_(self.logit_bias, -10)
 
+    @entry_point
     def forward(
         self,
         input_ids: Tensor,

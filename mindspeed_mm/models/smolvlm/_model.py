@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models._inputs import has_values, hidden_keys
 from mindspeed_mm.models.common.image_tokens import pixel_shuffle, place_features
 from mindspeed_mm.models.common.patches import patchify
@@ -67,6 +68,7 @@ class Idefics3ForConditionalGeneration(TextGenerator):
     def decoder(self) -> Decoder:
         return self.text_model
 
+    @entry_point
     def encode_images(
         self, pixel_values: Tensor, pixel_attention_mask: Tensor | None = None
     ) -> Tensor:
@@ -98,6 +100,7 @@ class Idefics3ForConditionalGeneration(TextGenerator):
         patch_size = self.vision_model.patch_embedding.patch_size
         return patchify(pixel_mask.flatten(0, 1)[:, None].bool(), patch_size, crop=True).any(-1)
 
+    @entry_point
     def forward(
         self,
         input_ids: Tensor | None = None,

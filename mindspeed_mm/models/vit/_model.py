@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
+from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models._inputs import hidden_keys
 from mindspeed_mm.models._labels import count_labels
 from mindspeed_mm.models._outputs import Logits, LossAndLogits, PooledOutput
@@ -129,6 +130,7 @@ class ViTModel(PretrainedModel):
         for parameter in (self.cls_token, self.positions):
             nn.init.normal_(parameter, std=self.parallel.settings.init_method_std)
 
+    @entry_point
     def forward(
         self,
         pixel_values: Tensor,
@@ -169,6 +171,7 @@ class ViTForImageClassification(PretrainedModel):
         dtype = self.parallel.params_dtype
         self.classifier = nn.Linear(config.hidden_size, config.num_labels, dtype=dtype)
 
+    @entry_point
     def forward(
         self,
         pixel_values: Tensor,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
+from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DiTBlock
 from mindspeed_mm.models.common.ffn import FeedForward
@@ -145,6 +146,7 @@ class WanTransformer3DModel(Denoiser):
         values = (config.out_channels or config.in_channels) * math.prod(config.patch_size)
         self.proj_out = nn.Linear(dim, values, dtype=dtype)
 
+    @entry_point
     def forward(
         self,
         hidden_states: Tensor,

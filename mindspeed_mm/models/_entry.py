@@ -1,0 +1,83 @@
+"""The one message at a model's entry, in which the ranks of a replica compare their arguments.
+
+Once they are known to have made the same call, any further check raises on all of them.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from torch import Tensor
+
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.checksums import checksum
+from mindspeed_mm.parallel.replicated import can_talk
+
+from ._inputs import has_values
+
+if TYPE_CHECKING:
+    from ._base import PretrainedModel
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# Set inside an entry, so that a model's towers do not compare what it has compared already.
+_entered: ContextVar[ParallelContext | None] = ContextVar("entered", default=None)
+
+
+def entry_point(method: Method) -> Method:
+    """Make a model's method raise on all ranks if one calls it wrongly, or unlike the others."""
+    signature = inspect.signature(method)
+    _, *parameters = signature.parameters.values()
+    names = [each.name for each in parameters]
+    defaults = {each.name: each.default for each in parameters}
+
+    def checked(self: PretrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if not can_talk(self.parallel):
+            return method(self, *args, **kwargs)
+
+        def bind() -> None:
+            try:
+                signature.bind(self, *args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{type(self).__name__}.{method.__name__}(): {error}") from None
+
+        compare_inputs(self, defaults | dict(zip(names, args, strict=False)) | kwargs, bind)
+        token = _entered.set(self.parallel)
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            _entered.reset(token)
+
+    # torch.compile limits its graphs by code object, so the families must not share one.
+    checked.__code__ = checked.__code__.replace(co_name=method.__name__)
+    return cast(Method, functools.update_wrapper(checked, method))
+
+
+def compare_inputs(
+    model: PretrainedModel,
+    inputs: Mapping[str, Any],
+    check: Callable[[], object] = lambda: None,
+    *,
+    only_when_due: bool = False,
+) -> None:
+    """Raise on all ranks of the replica if they differ in `inputs`, or `check` raises on one."""
+    parallel = model.parallel
+    parallel.check_usable()
+    if not can_talk(parallel) or _entered.get() is parallel:
+        return
+    if all(map(has_values, inputs.values())):
+        inputs = {name: _comparable(x) for name, x in inputs.items()}
+        model._replicated_inputs.survey(
+            parallel, inputs, lambda: (check(), {}), only_when_due=only_when_due
+        )
+
+
+def _comparable(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.is_cpu and not x.is_floating_point():
+        # Integers on the host cost no wait for the device, so every call compares their values.
+        return str(checksum(x, read=True))
+    return int(x) if isinstance(x, float) and x.is_integer() else x
