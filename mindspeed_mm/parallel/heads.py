@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import index
 
@@ -17,6 +18,11 @@ class Heads:
 
     query: Span
     ratio: int = 1
+
+    @classmethod
+    def joined(cls, runs: Sequence[Heads]) -> Heads:
+        """Return consecutive runs as one."""
+        return cls(Span(runs[0].query.start, runs[-1].query.stop), runs[0].ratio)
 
     def static(self) -> Heads:
         """Return these heads as constants of a compiled graph.

@@ -98,6 +98,17 @@ def test_eight_ranks_where_nothing_divides(algorithm):
     )
 
 
+@pytest.mark.parametrize(("layout", "groups"), [({"cp": 2}, None), ({"tp": 2, "cp": 2}, 4)])
+def test_more_groups_of_heads_than_matmuls(layout, groups):
+    several = [
+        Case(length=9, heads=26, kv_heads=13, head_dim=4, fused=True, **EVERYTHING),
+        Case(length=6, heads=13, head_dim=4, key="all", call="checkpoint"),
+        Case(length=6, heads=13, head_dim=4, norm="across"),
+    ]
+    schedule = Schedule(overlap=True, head_groups=groups)
+    run_ranks(compare_each, several, **layout, schedule=schedule, device="cpu")
+
+
 @pytest.mark.parametrize(
     ("case", "layout"),
     [

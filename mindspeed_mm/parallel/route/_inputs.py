@@ -31,9 +31,17 @@ class Projected:
         return self._ready[SIDE][0] if SIDE in self._ready else None
 
     def _by_group(self, role: int, x: Tensor) -> Sequence[Tensor]:
-        if len(self._groups) == 1 or role == SIDE:
-            return [x]
-        return x.split([(g.query if role == QUERY else g.key_value).size for g in self._groups], 2)
+        return [x] if role == SIDE else _split(x, role, self._groups)
+
+
+def _split(x: Tensor, role: int, groups: Sequence[Heads]) -> Sequence[Tensor]:
+    sizes = [(heads.query if role == QUERY else heads.key_value).size for heads in groups]
+    return x.split(sizes, 2) if len(sizes) > 1 else [x]
+
+
+def _first_and_rest(groups: Sequence[Heads]) -> Sequence[Heads]:
+    """Only the first group has to leave early. One wide matmul is faster for the others."""
+    return groups if len(groups) <= 2 else (groups[0], Heads.joined(groups[1:]))
 
 
 class _ProjectedOnDemand(Projected):
@@ -48,6 +56,7 @@ class _ProjectedOnDemand(Projected):
     ) -> None:
         super().__init__(groups)
         self._part, self._early = part, dict[int, Tensor]()
+        self._rest: dict[int, list[Tensor]] = {}  # the later groups, which are asked for in order
         queries, keys = gatherings[0], gatherings[-1]
         self._readers = [
             [(keys if role in (KEY, VALUE) else queries).reader(matmul) for matmul in pieces]
@@ -63,7 +72,13 @@ class _ProjectedOnDemand(Projected):
 
     def heads(self, role: int, group: int) -> Tensor:
         if len(self._readers[role]) > 1:
-            return self._part.prepare(role, self._groups[group], self._multiplied(role, group))
+            if group == 0:
+                return self._part.prepare(role, self._groups[0], self._multiplied(role, 0))
+            if group == 1:
+                rest = self._groups[1:]
+                x = self._part.prepare(role, Heads.joined(rest), self._multiplied(role, 1))
+                self._rest[role] = list(_split(x, role, rest))
+            return self._rest[role].pop(0)
         if role not in self._ready:
             self._prepare_all(role)
         return self._ready[role][group]
@@ -112,7 +127,7 @@ def _gather_and_project(part: Projections, groups: Sequence[Heads], *tokens: Ten
     # Wherever a rank without hooks reads the weights before the waits, all must.
     by_group = len(groups) > 1 or schedule.recomputes_head_groups(part.parallel)
     if in_flight or (by_group and not torch.compiler.is_compiling()):
-        matmuls = part.matmuls(groups, in_flight)
+        matmuls = part.matmuls(_first_and_rest(groups), in_flight)
     if matmuls.pieces is None:
         return Projected(groups, matmuls.whole(*whole_chunks(gatherings)))
     return _ProjectedOnDemand(part, groups, gatherings, matmuls.pieces)

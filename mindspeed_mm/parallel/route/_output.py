@@ -28,19 +28,22 @@ def project_out(
         return arrived[group][stream]
 
     return [
-        _sum_over_groups(output, core.groups, partial(features, stream), side)
+        _sum_over_groups(output, core, partial(features, stream), side)
         for stream, (output, side) in enumerate(zip(outputs, sides, strict=True))
     ]
 
 
 def _sum_over_groups(
-    output: Output, groups: Sequence[Heads], features: Callable[[int], Tensor], side: Tensor | None
+    output: Output, core: Core, features: Callable[[int], Tensor], side: Tensor | None
 ) -> Tensor:
     """Multiply each group's result as it arrives, and sum over the groups and the TP ranks."""
+    groups = core.groups
     in_pieces = (len(groups) > 1 or side is not None) and not torch.compiler.is_compiling()
     if not (in_pieces and output.is_plain()):
         pieces = [features(group) for group in range(len(groups))]
         return output.project(concatenated(pieces if side is None else [*pieces, side], 2))
+    if len(groups) > 2 and not core.recomputes:  # there the copy would raise the peak memory
+        groups, features = _rest_and_last(groups, features)
     matmuls = output.matmuls(groups)
     # The side is here already, so it comes first.
     order = [*([] if side is None else [len(groups)]), *range(len(groups))]
@@ -58,6 +61,18 @@ def _sum_over_groups(
         return total.unflatten(0, by_step[order[0]][step].shape[:2])
 
     return output.complete(steps.reduce_scatter(term))
+
+
+def _rest_and_last(
+    groups: Sequence[Heads], features: Callable[[int], Tensor]
+) -> tuple[Sequence[Heads], Callable[[int], Tensor]]:
+    """Only the last group is still in flight. One wide matmul is faster for the others."""
+    last = len(groups) - 1
+
+    def joined(index: int) -> Tensor:
+        return features(last) if index else torch.cat([features(g) for g in range(last)], 2)
+
+    return (Heads.joined(groups[:last]), groups[last]), joined
 
 
 def hides_the_scatter(core: Core, output: Output, source: Input) -> bool:
