@@ -117,7 +117,7 @@ def _forms(module: nn.Module) -> dict[str, Any]:
     """Return all that is not a value of each parameter, including what it is tied to."""
     first_names: dict[int, str] = {}
     return {
-        name: (type(p), p.shape, p.dtype, p.device, first_names.setdefault(id(p), name))
+        name: (is_fully_sharded(p), p.shape, p.dtype, p.device, first_names.setdefault(id(p), name))
         for name, p in sorted(module.named_parameters(remove_duplicate=False))
     }
 

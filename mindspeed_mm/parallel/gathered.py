@@ -75,8 +75,12 @@ def gathered_parameters(module: nn.Module) -> Iterator[None]:
             yield
             return
         stand_ins = stack.enter_context(ExitStack())
+        has_gradients = any(
+            isinstance(w.parameter, _HidesGradient) or w.parameter.grad is not None for w in weights
+        )
         for weight in sharded:
-            stand_ins.enter_context(_standing_in(weight, _whole_copy(weight, device)))
+            stand_in = _stand_in(weight, _whole_copy(weight, device), has_gradients)
+            stand_ins.enter_context(_standing_in(weight, stand_in))
         for caller in _modules_around(module, sharded):
             stack.enter_context(caller.register_forward_pre_hook(_refuse_forward, prepend=True))
         with sharing_edits(module, groups, device) as edited, _left_alone(sharded):
@@ -134,13 +138,30 @@ def _whole_copy(weight: Weight, device: torch.device) -> Tensor:
     return whole.to(parameter.device)
 
 
-@contextmanager
-def _standing_in(weight: Weight, whole: Tensor) -> Iterator[None]:
-    """Give the owners of `weight` the parameter and the `Shard` that they have on one device."""
-    stand_in = nn.Parameter(whole, whole.is_floating_point() or whole.is_complex())
-    if stand_in.requires_grad:
+class _HidesGradient(nn.Parameter):
+    """With `grad=None`, clipping and `zero_grad` would pass over the gradient of the shard."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise RuntimeError(
+            "The gradients of sharded parameters are out of reach inside gathered_parameters. "
+            "Reduce, clip, read or zero them outside the block."
+        )
+
+    grad = property(_refuse, _refuse)
+
+
+def _stand_in(weight: Weight, whole: Tensor, has_gradients: bool) -> nn.Parameter:
+    kind = _HidesGradient if has_gradients else nn.Parameter
+    stand_in = kind(whole, whole.is_floating_point() or whole.is_complex())
+    if stand_in.requires_grad:  # so that it has the hook if the block unfreezes it
         stand_in.register_post_accumulate_grad_hook(partial(_refuse_gradient, weight.name))
     stand_in.requires_grad_(weight.parameter.requires_grad)
+    return stand_in
+
+
+@contextmanager
+def _standing_in(weight: Weight, stand_in: nn.Parameter) -> Iterator[None]:
+    """Give the owners of `weight` the parameter and the `Shard` that they have on one device."""
     declared = [(owner, name, shards_of(owner).get(name)) for owner, name in weight.owners]
     for owner, name, shard in declared:
         owner._parameters[name] = stand_in

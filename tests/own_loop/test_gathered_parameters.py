@@ -94,6 +94,7 @@ def test_one_rank_saves_and_one_rank_loads(wrapper, layout, tmp_path):
 def test_submodules_ties_and_nested_blocks(wrapper, layout):
     def check(parallel):
         model, plain = twins(parallel, wrapper)
+        backward(model, 0)
         model(batch(0)[0])  # FSDP's root stays gathered
         for name in ("head", "blocks.0.down"):  # neither is one of FSDP's units
             with gathered_parameters(model.get_submodule(name)):
@@ -199,6 +200,9 @@ def test_mistakes_raise_on_every_rank_and_change_no_shard(wrapper, layout):
             r"blocks\.0\.down\.weight was added, removed",
             lambda: dist.get_rank() or setattr(down, "weight", nn.Parameter(torch.ones(1))),
         )
+        backward(model, 0)
+        refused("gradients .* are out of reach", model.zero_grad)
+        refused("gradients .* are out of reach", lambda: parallel.clip_grad_norm_(model, 1.0))
         assert_same(model, plain)
         refused(r"shard of blocks\.0\.down\.weight was changed", lambda: stale.detach().mul_(2))
 
