@@ -32,8 +32,8 @@ def differentiable(owner: nn.Module, parameter: Tensor) -> Tensor:
         runs = group._training_state.name in ("FORWARD", "PRE_BACKWARD")
         if runs and not is_fully_sharded(parameter):
             return parameter.to(piece.dtype, copy=True)  # FSDP frees its copy after forward
-        piece = piece.view_as(piece)
         if piece.requires_grad and torch.is_grad_enabled():
+            piece = piece.view_as(piece)
             piece.register_hook(partial(_wait_for_fsdp, group, record))
         return piece
     return parameter

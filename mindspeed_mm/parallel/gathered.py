@@ -121,6 +121,9 @@ def _gather_pieces(tensor: Any) -> Tensor:
     """Undo FSDP's cut. As in FSDP, a piece's gradient is the mean over the ranks."""
     if not is_fully_sharded(tensor):
         return tensor
+    if torch.is_inference_mode_enabled():  # which DTensor does not support
+        with torch.inference_mode(False), torch.no_grad():
+            return _gather_pieces(tensor)
     from torch.distributed.tensor import Partial  # takes a second to import
 
     mesh = tensor.device_mesh
@@ -133,7 +136,7 @@ def _whole_copy(weight: Weight, device: torch.device) -> Tensor:
     parameter = weight.parameter
     if parameter.is_meta:
         return torch.empty(weight.whole_shape, dtype=parameter.dtype, device="meta")
-    local = _gather_pieces(parameter.detach().to(device))  # a new model is still on the host
+    local = _gather_pieces(parameter).detach().to(device)  # a new model is still on the host
     whole = local.clone() if weight.shard is None else weight.shard.gather(local)
     return whole.to(parameter.device)
 

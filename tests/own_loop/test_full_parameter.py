@@ -85,6 +85,8 @@ def test_a_penalty_with_a_backward_pass_of_its_own(wrapper, layout):
             with torch.no_grad():
                 model(batch(0)[0])  # FSDP's root stays gathered
             actual = penalty(model, full_parameter, 1 + parallel.dp_rank)
+            with torch.inference_mode():
+                assert penalty(model, full_parameter, 1 + parallel.dp_rank) == actual
             assert_close(actual, penalty(plain, plain_parameter, 1 + parallel.dp_rank))
             actual.backward()
             penalty(plain, plain_parameter, (1 + parallel.dp_size) / 2).backward()

@@ -74,7 +74,7 @@ def test_one_rank_saves_and_one_rank_loads(wrapper, layout, tmp_path):
     def check(parallel):
         model, plain = twins(parallel, wrapper)
         inner = getattr(model, "module", model)
-        with gathered_parameters(model):
+        with torch.inference_mode(), gathered_parameters(model):
             state = inner.state_dict()
         if dist.get_rank() == 0:
             torch.save(state, tmp_path / "model.pt")
