@@ -17,8 +17,8 @@ from torch import Tensor
 
 from .group import Group
 from .state_dicts import FIRST_VALUES, loaded_values
-from .topology import ALONE, Groups
-from .weights import Weight, is_fully_sharded, local_piece, local_spans
+from .topology import Groups
+from .weights import Weight, local_piece, local_spans
 
 _SPREAD_VALUES = 16
 _FEWEST_VALUES = 6  # fewer could be in proportion by chance
@@ -88,15 +88,9 @@ def _unequal_copies(
     """The first holder's term cancels those of the others, if their digests are equal."""
     terms = []
     for weight, sample in zip(weights, samples, strict=True):
-        holders = _holders_of_copies(weight, groups)
+        holders = weight.copies(groups)
         terms.append(sample.digest * (1 if holders.rank else 1 - holders.size))
     return _with_nonzero_sum(weights, terms, groups.stage_host)
-
-
-def _holders_of_copies(weight: Weight, groups: Groups) -> Group:
-    if is_fully_sharded(weight.parameter):
-        return ALONE if weight.shard else groups.tp
-    return groups.dp_cp if weight.shard else groups.stage
 
 
 def _repeated_draws(

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 
+from .parameter_state import state_of
 from .weights import is_fully_sharded
 
 
@@ -33,6 +34,7 @@ def differentiable(owner: nn.Module, parameter: Tensor) -> Tensor:
         if runs and not is_fully_sharded(parameter):
             return parameter.to(piece.dtype, copy=True)  # FSDP frees its copy after forward
         if piece.requires_grad and torch.is_grad_enabled():
+            state_of(piece).watch(piece)  # its gradient is then more than FSDP's zeros
             piece = piece.view_as(piece)
             piece.register_hook(partial(_wait_for_fsdp, group, record))
         return piece

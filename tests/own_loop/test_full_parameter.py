@@ -95,18 +95,22 @@ def test_a_penalty_with_a_backward_pass_of_its_own(wrapper, layout):
     run_ranks(check, **layout, **SETTINGS)
 
 
-@pytest.mark.parametrize(("wrapper", "layout"), LAYOUTS[:2])
-def test_a_head_that_the_forward_pass_never_uses(wrapper, layout):
+@pytest.mark.parametrize("early", [False, True], ids=["taken after", "taken before"])
+@pytest.mark.parametrize(("wrapper", "layout"), LAYOUTS[:3])
+def test_a_head_that_the_forward_pass_never_uses(wrapper, layout, early):
     def check(parallel):
         model, plain = twins(parallel)
-        plain.spare, model.spare = nn.Embedding(5, 7).double(), VocabParallelEmbedding(5, 7)
+        plain.blocks[0].spare = nn.Embedding(5, 7).double()
+        model.blocks[0].spare = VocabParallelEmbedding(5, 7)
         model.load_state_dict(plain.state_dict())
         if wrapper != "plain":
             options = {"find_unused_parameters": False} if wrapper == "ddp" else {}
             model = getattr(parallel, wrapper)(model, **options)
 
         def loss(net, whole, seed):
-            return (net(batch(seed)[0]) @ whole(net, "spare.weight").T).sin().sum()
+            head = whole(net, "blocks.0.spare.weight") if early else None
+            states = net(batch(seed)[0])
+            return (states @ (head if early else whole(net, "blocks.0.spare.weight")).T).sin().sum()
 
         loss(model, full_parameter, parallel.dp_rank).backward()
         for replica in range(parallel.dp_size):
