@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,10 @@ import torch
 
 from .checksums import Checksum, checksum
 from .context import ParallelContext
+from .history import Report, history_of, survey_with_history
 from .spot_checks import SpotCheck
 
 Inputs = Mapping[str, Any]
-Report = Callable[[], tuple[Any, Mapping[str, Any]]]
 
 _USUAL_CAUSES = (
     "The usual causes are a seed or generator that differs between ranks, and a data loader that "
@@ -40,7 +41,7 @@ class ReplicatedInputs:
 
     Shapes, dtypes and Python values are compared in every message. The elements of tensors are
     compared on calls 1, 2, 4, 8, ..., or on all under `always_compare_inputs`, since reading them
-    waits for the device. A recomputation is not counted, and reads none.
+    waits for the device. A recomputation reads none. Neither it nor a failed report is counted.
     """
 
     def __init__(self) -> None:
@@ -55,6 +56,7 @@ class ReplicatedInputs:
         along_cp: Inputs | None = None,
         along_tp: Inputs | None = None,
         only_when_due: bool = False,
+        check: Callable[[Sequence[Any]], object] = lambda reports: None,
     ) -> Sequence[Any]:
         """Do `parallel.survey(report)`, and raise on all ranks if they differ in `inputs`.
 
@@ -62,29 +64,39 @@ class ReplicatedInputs:
 
         Args:
             inputs: by name, tensors, scalars, None, and lists and mappings of them.
-            along_cp, along_tp: inputs that only the ranks of each such group must share.
+            along_cp, along_tp: inputs that only the ranks of each such group must share. All
+                three are read after `report`, which may fill them.
             only_when_due: whether calls that read no elements send no message either.
+            check: is given all reports before the inputs are compared, for a better error.
         """
-        talks = can_talk(parallel)
-        due = talks and self._is_due(parallel)
-        if not talks or (only_when_due and not due):
-            return [report()[0]] * parallel.groups.replica_host.size
-        by_axes = {"all": inputs, "cp": along_cp or {}, "tp": along_tp or {}}
+        ranks = parallel.groups.replica_host.size
+
+        def alone() -> Sequence[Any]:
+            check(reports := [report()[0]] * ranks)
+            return reports
+
+        if not can_talk(parallel):
+            return alone()
+        # A rank that has failed on its way here may not count this call, so none does yet.
+        counted, always = copy.copy(self._spot_check), parallel.settings.always_compare_inputs
+        due = not is_recomputing() and (counted.is_due() or always)
+        if only_when_due and not due:
+            self._spot_check = counted
+            history_of(parallel).surveys += 1
+            return alone()
+        groups = {"all": inputs, "cp": along_cp, "tp": along_tp}
 
         def with_checksums() -> tuple[Any, Mapping[str, Any]]:
             own, facts = report()
-            return (own, [_digest(named, due) for named in by_axes.values()]), facts
+            return (own, [_digest(named or {}, due) for named in groups.values()]), facts
 
-        reports, digests = zip(*parallel.survey(with_checksums), strict=True)
-        for (axes, named), by_rank in zip(by_axes.items(), zip(*digests, strict=True), strict=True):
+        reports, digests = zip(*survey_with_history(parallel, with_checksums), strict=True)
+        check(reports)
+        self._spot_check = counted
+        for (axes, named), by_rank in zip(groups.items(), zip(*digests, strict=True), strict=True):
             if _first_difference(parallel, axes, by_rank) is not None:
-                _raise_by_name(parallel, axes, named, due)
+                _raise_by_name(parallel, axes, named or {}, due)
         return reports
-
-    def _is_due(self, parallel: ParallelContext) -> bool:
-        if is_recomputing():
-            return False
-        return self._spot_check.is_due() or parallel.settings.always_compare_inputs
 
 
 def _digest(inputs: Inputs, read: bool) -> Checksum | tuple[str]:

@@ -17,9 +17,10 @@ from torch import Tensor
 from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.context import describe_tokens
+from mindspeed_mm.parallel.history import RANDOM_STATE, survey_with_history
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 
-from ._seeds import generator_fingerprint
+from ._seeds import generator_fingerprint, note_seed
 
 # Odd 64-bit multipliers from the golden ratio, SplitMix64 and MurmurHash3, as signed numbers.
 _A, _B, _C, _D = (
@@ -48,6 +49,7 @@ def random_bits(x: Tensor, cut: Cut, partition: Partition | None) -> Tensor:
     home = _home_of_words(x, {sequence_dim, batch_dim})
     # A tensor, so that the draw is part of a compiled graph. Recomputation replays it.
     seed = torch.randint(2**62, (), device="cpu") + parallel.pp_rank * 2**40
+    note_seed(parallel, seed)
 
     def indices(dim: int, start: int) -> Tensor:
         shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
@@ -138,10 +140,9 @@ def _locate(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayout:
     def report() -> tuple[int, dict[str, str]]:
         _dims(x, cut)
         facts = describe_tokens(x if cut.features is None else x[..., :0], dim)
-        name = "random state (call set_random_seed with one seed on all ranks)"
-        return x.shape[dim], facts | {name: generator_fingerprint()}
+        return x.shape[dim], facts | {RANDOM_STATE: generator_fingerprint()}
 
-    return axes.observed(parallel.survey(report), parallel.tp_size, "input")
+    return axes.observed(survey_with_history(parallel, report), parallel.tp_size, "input")
 
 
 def to_uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:

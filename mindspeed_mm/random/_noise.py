@@ -11,6 +11,7 @@ from mindspeed_mm.parallel.tokens import TokenAxes
 from mindspeed_mm.parallel.topology import ALONE
 
 from ._hashing import Cut, high_half, random_bits, to_normal
+from ._seeds import spot_check_generator
 
 _WHOLE = TokenAxes(ALONE, ALONE)
 
@@ -65,8 +66,9 @@ def randint_per_sample(
 
 
 def _sample_bits(batch_size: int, parallel: ParallelContext | None) -> Tensor:
-    """Return uniform int32 on the context's device, without communication."""
+    """Return uniform int32 on the context's device."""
     parallel = get_parallel_context() if parallel is None else parallel
     parallel.check_usable()
+    spot_check_generator(parallel)
     samples = torch.empty(batch_size, device=parallel.device)
     return random_bits(samples, Cut(parallel, _WHOLE, 0), Partition((batch_size,)))

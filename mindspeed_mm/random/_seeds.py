@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import random
+import threading
 import zlib
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.host import host_values
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.history import RANDOM_STATE, history_of, survey_with_history
+from mindspeed_mm.parallel.replicated import can_talk, is_recomputing
 
 
 def set_random_seed(seed: int) -> None:
@@ -31,3 +38,27 @@ def draw_seed() -> int:
 def generator_fingerprint() -> str:
     """Return a short text that is equal on ranks whose next `draw_seed` is equal."""
     return f"{zlib.crc32(torch.get_rng_state().numpy().tobytes()):08x}"
+
+
+def spot_check_generator(parallel: ParallelContext) -> None:
+    """Before draws 1, 2, 4, 8, ... that send nothing else, compare the replica's generators."""
+    if not _draws_with_the_others(parallel):
+        return
+    history = history_of(parallel)
+    counted = copy.copy(history.silent_draws)
+    if counted.is_due() or parallel.settings.always_compare_inputs:
+        survey_with_history(parallel, lambda: (None, {RANDOM_STATE: generator_fingerprint()}))
+    history.silent_draws = counted  # after an error, the next draw is compared again
+
+
+def note_seed(parallel: ParallelContext, seed: torch.Tensor) -> None:
+    """Have the replica's next survey compare a seed, for a draw that must send nothing."""
+    if _draws_with_the_others(parallel) and (value := host_values(seed)) is not None:
+        history_of(parallel).note_seed(value.tobytes())
+
+
+def _draws_with_the_others(parallel: ParallelContext) -> bool:
+    """A data loader's processes and threads are not in step with the other ranks."""
+    if not can_talk(parallel) or is_recomputing():
+        return False
+    return get_worker_info() is None and threading.current_thread() is threading.main_thread()

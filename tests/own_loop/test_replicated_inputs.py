@@ -52,14 +52,17 @@ def test_nested_values_and_huge_tensors():
 
 
 def calls_that_raise(parallel, inputs, count):
+    """Before each of `count` right calls, try a wrong one on a copy."""
     raised = []
     for call in range(1, count + 1):
         try:
-            inputs.survey(parallel, {"same": torch.ones(2), "ids": torch.tensor([dist.get_rank()])})
+            ids = torch.tensor([dist.get_rank()])
+            copy.deepcopy(inputs).survey(parallel, {"same": torch.ones(2), "ids": ids})
         except ValueError as error:
             assert "input ids differs" in str(error) and "data loader" in str(error)
             assert "[0] on rank 0, but [1] torch.int64 holding [1] on rank 1" in str(error)
             raised.append(call)
+        inputs.survey(parallel, {})
     return raised
 
 
@@ -71,7 +74,7 @@ def test_which_calls_compare_elements(always, calls):
     assert run_ranks(program, cp=2, always_compare_inputs=always) == [calls, calls]
 
 
-def test_recomputation_does_not_count_and_a_copy_counts_on():
+def test_recomputation_does_not_count():
     def program(parallel):
         inputs = ReplicatedInputs()
 
@@ -80,7 +83,7 @@ def test_recomputation_does_not_count_and_a_copy_counts_on():
             return x * x
 
         checkpoint(square, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
-        return calls_that_raise(parallel, copy.deepcopy(inputs), 4)
+        return calls_that_raise(parallel, inputs, 4)
 
     assert run_ranks(program, cp=2) == [[1, 3], [1, 3]]
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
+from ._tokens import Tokens, block_surveys, partitions_of
 from .activations import get_activation_layer
 from .attention import AttnType, JointAttention, ParallelAttention
 from .attention._added_key import AddedKeyAttention
@@ -84,6 +86,7 @@ class DiTBlock(ParallelLayer):
         self.norm3 = AdaptiveLayerNorm(dim, norm_eps, parallel=self.parallel)
         self.mlp = _feed_forward(dim, inner_dim, activation_fn, bias, dropout, self.layer_options)
 
+    @raises_on_all_ranks(block_surveys)
     def forward(
         self,
         x: Tensor,
@@ -107,7 +110,10 @@ class DiTBlock(ParallelLayer):
                 f"The block has added_key_dim={self.added_key_dim}, so it takes "
                 f"{'no' if self.added_key_dim is None else 'an'} added_key."
             )
-        partition = self.token_layout(x, partition).partition
+        tokens = Tokens("input", x, partition, rotary_pos_emb, {"modulation": modulation}, 2)
+        (partition,) = partitions_of(
+            self, [tokens], text=text, mask=mask, text_mask=text_mask, added_key=added_key
+        )
         shift, scale, gate, *for_mlp = spread(self.modulation(modulation), self.sequence_dim)
         normed = self.norm1(x, shift, scale)
         update = self.attn(normed, None, mask, self.layout, rotary_pos_emb, partition=partition)
@@ -163,6 +169,7 @@ class DualStreamBlock(ParallelLayer):
         )
         self.mlp, self.text_mlp = _feed_forward(*mlp, options), _feed_forward(*mlp, options)
 
+    @raises_on_all_ranks(block_surveys)
     def forward(
         self,
         image: Tensor,
@@ -185,8 +192,10 @@ class DualStreamBlock(ParallelLayer):
         if text_condition is None and condition.dim() == 3:
             raise ValueError("A condition per image token needs a text_condition for the text.")
         text_condition = condition if text_condition is None else text_condition
-        cut = self.token_layout(image, partition).partition
-        text_cut = self.token_layout(text, text_partition).partition
+        for_text = {} if text_condition is condition else {"text_condition": text_condition}
+        images = Tokens("image", image, partition, rotary_pos_emb, {"condition": condition})
+        texts = Tokens("text", text, text_partition, text_rotary_pos_emb, for_text)
+        cut, text_cut = partitions_of(self, [images, texts], mask=mask)
         dim = self.sequence_dim
         values = spread(self.modulation(condition, partition=cut), dim)
         text_values = spread(self.text_modulation(text_condition, partition=text_cut), dim)
@@ -214,7 +223,8 @@ class DualStreamBlock(ParallelLayer):
 class SingleStreamBlock(ParallelLayer):
     """Attention and a feed-forward layer side by side on one sequence, as in Flux's later blocks.
 
-    The two share one gather of the tokens, one `proj_out` and so one reduction.
+    The two share one gather of the tokens, one `proj_out` and so one reduction. `JoinedStreams`
+    makes the one sequence from a text and an image.
     """
 
     def __init__(
@@ -253,6 +263,7 @@ class SingleStreamBlock(ParallelLayer):
             dim + inner_dim, dim, bias, parts=parts, **self.layer_options
         )
 
+    @raises_on_all_ranks(block_surveys)
     def forward(
         self,
         x: Tensor,
@@ -263,12 +274,11 @@ class SingleStreamBlock(ParallelLayer):
         partition: Partition | None = None,
     ) -> Tensor:
         """Update this rank's tokens. `condition` is [b, c], or per token and cut like `x`."""
-        cut = self.token_layout(x, partition).partition
+        tokens = Tokens("input", x, partition, rotary_pos_emb, {"condition": condition})
+        (cut,) = partitions_of(self, [tokens], mask=mask)
         shift, scale, gate = spread(self.modulation(condition, partition=cut), self.sequence_dim)
         normed, mlp = self.norm(x, shift, scale), Side(self.proj_mlp, self.activation)
-        update = self.attn.attend_beside(
-            mlp, self.proj_out, normed, mask, self.layout, rotary_pos_emb, cut
-        )
+        update = self.attn(normed, mask, self.layout, rotary_pos_emb, cut, mlp, self.proj_out)
         return _finite(gated_residual(x, update, gate))
 
 

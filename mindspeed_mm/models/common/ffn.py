@@ -12,10 +12,12 @@ from mindspeed_mm import backends
 from mindspeed_mm.backends.elementwise import fuses_swiglu, stacked_swiglu
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.asynchronous import after_checkpointed_collectives
+from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._hooks import is_plain
 from ._matmul import Matmul
+from ._tokens import Tokens, partitions_of
 from .activations import ACTIVATIONS, get_activation_layer
 from .dropout import Dropout
 from .linear import ColumnParallelLinear, RowParallelLinear
@@ -77,10 +79,11 @@ class FeedForward(ParallelLayer):
         if tile_tokens is not None:
             self._check_tiles()
 
+    @raises_on_all_ranks(lambda self, _: Surveys.ALWAYS if self._gathers else Surveys.NEVER)
     def forward(self, hidden_states: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map this rank's tokens, [s, ..., dim], to [s, ..., dim_out]."""
         if partition is None and self._gathers:
-            partition = self.token_layout(hidden_states, None).partition
+            (partition,) = partitions_of(self, [Tokens("sequence", hidden_states)])
         if self.tile_tokens is None:
             return self._whole(hidden_states, partition)
         return self._in_tiles(hidden_states, partition, self.tile_tokens)
@@ -90,12 +93,14 @@ class FeedForward(ParallelLayer):
         return self.sequence_parallel and self.parallel.tp_size > 1
 
     def _whole(self, x: Tensor, partition: Partition | None) -> Tensor:
-        widen, dropout, narrow, *final_dropout = self.net
+        widen, dropout, narrow, *further = self.net
         inner = widen(x, partition=partition)
-        if dropout.training and dropout.p:
-            inner = dropout(inner, partition=partition)
+        if not is_plain(dropout, Dropout) or (dropout.training and dropout.p):
+            inner = _call(dropout, inner, partition)
         out = narrow(inner, partition=partition)
-        return final_dropout[0](out, partition=partition) if final_dropout else out
+        for module in further:
+            out = _call(module, out, partition)
+        return out
 
     def _in_tiles(self, x: Tensor, partition: Partition | None, tile_tokens: int) -> Tensor:
         """Tile i is the i-th piece of every rank's tokens, so the ranks share each tile's work."""
@@ -116,11 +121,16 @@ class FeedForward(ParallelLayer):
     def _check_tiles(self) -> None:
         check_tile_tokens(self.tile_tokens)
         check_repeatable(self.net)
-        if self.training and self.net[1].p:
+        if self.training and getattr(self.net[1], "p", 0) > 0:
             raise ValueError(
                 f"tile_tokens={self.tile_tokens} cannot go with dropout={self.net[1].p}: the mask "
                 "would depend on the tiles. Set tile_tokens=None or dropout=0."
             )
+
+
+def _call(module: nn.Module, x: Tensor, partition: Partition | None) -> Tensor:
+    """Call a module of the user's choice, which knows of partitions only if it is one of ours."""
+    return module(x, partition=partition) if isinstance(module, ParallelLayer) else module(x)
 
 
 class _Widen(nn.Module):
@@ -142,7 +152,8 @@ class _Widen(nn.Module):
 
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         proj = self.proj
-        fused = self.activation_fn == "swiglu" and x.dim() > 1 and fuses_swiglu(x)
+        is_swiglu = self.gated and is_plain(self.activation, nn.SiLU)
+        fused = is_swiglu and x.dim() > 1 and fuses_swiglu(x)
         if fused and is_plain(proj, ColumnParallelLinear) and proj._is_token_wise:
             return proj._map_tokens(x, partition, _swiglu_of_product)
         inner = proj(x, partition=partition)
@@ -150,7 +161,7 @@ class _Widen(nn.Module):
             return self.activation(inner)
         half = inner.shape[-1] // 2
         value, gate = inner.split_with_sizes((half, half), -1)
-        if self.activation_fn == "swiglu":
+        if is_swiglu:
             return backends.swiglu(gate, value)
         return value * self.activation(gate)
 

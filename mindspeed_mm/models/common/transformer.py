@@ -5,9 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from .attention import ParallelAttention
+from .attention._call import attention_surveys
 from .attention._masks import CumulativeLengths
 from .attention._parallel import KeyValueCache
 from .attention._projections import Rope
@@ -101,6 +103,7 @@ class TransformerLayer(ParallelLayer):
         )
         self.dropout = Dropout(dropout, **self.layer_options) if dropout else None
 
+    @raises_on_all_ranks(attention_surveys)
     def forward(
         self,
         x: Tensor,

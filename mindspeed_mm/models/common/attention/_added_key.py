@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.parts import Core
 
+from ._call import attention_surveys
 from ._inputs import Call, Rotary, swapped
 from ._masks import CumulativeLengths
 from ._parallel import KeyValueCache, ParallelAttention
@@ -51,6 +53,7 @@ class AddedKeyAttention(ParallelAttention):
         if self.use_qk_norm:
             self.added_k_norm = copy.deepcopy(self.k_norm)
 
+    @raises_on_all_ranks(attention_surveys)
     def forward(
         self,
         query: Tensor,
@@ -66,10 +69,10 @@ class AddedKeyAttention(ParallelAttention):
         added_key: Tensor | None = None,
     ) -> Tensor:
         """Attend to `key` under `mask` and, if there is one, to all of `added_key`."""
-        inputs = (query, key, input_layout, rotary_pos_emb)
-        call = self._check(*inputs, partition, key_partition, mask, cu_seqlens)
         if cache is not None:
             raise ValueError("Attention with an added key takes no cache.")
+        inputs = (query, key, input_layout, rotary_pos_emb, partition, key_partition)
+        call = self._check(*inputs, mask, cu_seqlens, replicated={"added_key": added_key})
         core = self._core(call.x, call.queries, call.keys, mask, cu_seqlens)
         if added_key is not None:
             core = self._with_added_key(core, call, swapped(added_key, input_layout))

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mindspeed_mm import backends
-from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.calls import Surveys, replicated_inputs
+from mindspeed_mm.parallel.history import RANDOM_STATE
+from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
+from mindspeed_mm.parallel.topology import ALONE
 from mindspeed_mm.random._seeds import generator_fingerprint
 
 from ._masks import CumulativeLengths, describe_mask, host_lengths
@@ -30,43 +36,93 @@ class Held(NamedTuple):
     tokens: int
     rotary_rows: int | None = None
     form: str = ""
+    grid: Sequence[int] | None = None  # the frames, height and width that the caller states
+
+
+@dataclass
+class Replicated:
+    """The inputs of a call that ranks must share, by name. See `ReplicatedInputs`."""
+
+    everywhere: dict[str, Any] = field(default_factory=dict)
+    along_cp: dict[str, Any] = field(default_factory=dict)
+    along_tp: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, name: str, value: Any, sharded_over: TokenAxes) -> None:
+        """Add tokens, which the ranks share along each axis that does not shard them."""
+        if sharded_over.size == 1:
+            self.everywhere[name] = value
+        elif sharded_over.cp.size == 1 or sharded_over.tp.size == 1:
+            (self.along_cp if sharded_over.cp.size == 1 else self.along_tp)[name] = value
+
+
+def attention_surveys(layer: ParallelLayer, keywords: Mapping[str, Any]) -> Surveys:
+    """A decoding step sends no message that it can do without."""
+    silent = keywords.get("cache") is not None and layer.token_axes.size == 1
+    return Surveys.NEVER if silent else Surveys.ALWAYS
 
 
 def locate(
-    parallel: ParallelContext,
+    layer: ParallelLayer,
+    method: str,
     streams: Sequence[Stream],
     inspect: Callable[[], Sequence[Held]],
-    common: Callable[[], dict[str, Any]] | None,
+    common: Callable[[Replicated], dict[str, Any]] | None,
 ) -> list[TokenLayout]:
-    """Check a call, and return where the tokens of each stream are.
+    """Check a call of a layer's `method`, and return where the tokens of each stream are.
 
     The ranks talk only if none was given a partition, or one that is needed is missing.
 
     Args:
         inspect: checks this rank's arguments, and returns what it has of each stream.
-        common: returns what must be the same on all ranks. None if that is not worth a message.
+        common: returns the facts that must be the same on all ranks, and notes the inputs that
+            must. None if that is not worth a message.
     """
-    tp = parallel.tp_size
+    parallel = layer.parallel
     needed = any(s.partition is None and s.axes.size > 1 for s in streams)
     unchecked = all(s.partition is None for s in streams) and parallel.groups.replica_host.size > 1
     if not (needed or (unchecked and common is not None)):
-        return _place_all(streams, inspect(), tp)
+        return _place_all(streams, inspect(), parallel.tp_size)
+    return ask(layer, method, streams, inspect, common)
+
+
+def ask(
+    layer: ParallelLayer,
+    method: str,
+    streams: Sequence[Stream],
+    inspect: Callable[[], Sequence[Held]],
+    common: Callable[[Replicated], dict[str, Any]] | None,
+    surveys: Surveys = Surveys.ALWAYS,
+) -> list[TokenLayout]:
+    """Do `locate` by a message between the hosts, which breaks a compiled graph."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(ask)(layer, method, streams, inspect, common, surveys)
+    parallel, tp, shared = layer.parallel, layer.parallel.tp_size, Replicated()
+    layouts: list[TokenLayout] = []
 
     def report() -> tuple[Sequence[Held], dict[str, Any]]:
         mine = inspect()
         for stream, held in zip(streams, mine, strict=True):
             if stream.partition is not None:
                 _place(stream, held, tp)
-        return mine, {} if common is None else common()
+        return mine, {} if common is None else common(shared)
 
-    layouts = []
-    for stream, ranks in zip(streams, zip(*parallel.survey(report), strict=True), strict=True):
-        tokens, rotary_rows, forms = zip(*ranks, strict=True)
-        parallel.require_same_along_cp([{stream.name: form} for form in forms])
-        layout = stream.axes.observed(tokens, tp, stream.name)
-        for rank, rows in enumerate(rotary_rows):
-            _check_rotary(rows, layout, rank // tp % stream.axes.cp.size, stream.name)
-        layouts.append(layout)
+    def find_layouts(reports: Sequence[Any]) -> None:
+        for stream, ranks in zip(streams, zip(*reports, strict=True), strict=True):
+            by_rank = [Held(*held) for held in ranks]
+            parallel.require_same_along_cp([{stream.name: held.form} for held in by_rank])
+            layouts.append(stream.axes.observed([held.tokens for held in by_rank], tp, stream.name))
+            for rank, held in enumerate(by_rank):
+                _check_fit(held, layouts[-1], rank // tp % stream.axes.cp.size, stream.name)
+
+    replicated_inputs(layer, method).survey(
+        parallel,
+        shared.everywhere,
+        report,
+        along_cp=shared.along_cp,
+        along_tp=shared.along_tp,
+        only_when_due=surveys is Surveys.WHEN_DUE,
+        check=find_layouts,
+    )
     return layouts
 
 
@@ -83,16 +139,24 @@ def _place(stream: Stream, held: Held, tp_size: int) -> TokenLayout:
     else:
         layout = stream.axes.place(stream.partition, tp_size)
         layout.check(held.tokens, stream.name)
-    _check_rotary(held.rotary_rows, layout, stream.axes.cp.rank, stream.name)
+    _check_fit(held, layout, stream.axes.cp.rank, stream.name)
     return layout
 
 
-def _check_rotary(rows: int | None, layout: TokenLayout, cp_rank: int, name: str) -> None:
+def _check_fit(held: Held, layout: TokenLayout, cp_rank: int, name: str) -> None:
+    rows = held.rotary_rows
     if rows is not None and rows != layout.over_cp.sizes[cp_rank]:
         raise ValueError(
             f"rotary_pos_emb for the {name} covers {rows} positions on CP rank {cp_rank}, whose "
             f"chunk has {layout.over_cp.sizes[cp_rank]} of {layout.length} tokens. Put positions "
-            "on dim 0, and cut them with parallel.split_sequence(table, 0, over='cp')."
+            "on dim 0, and cut them with parallel.split_sequence(table, 0, over='cp'). For "
+            "tokens of several streams, use JoinedStreams.join_tables."
+        )
+    if held.grid is not None and math.prod(held.grid) not in (layout.length, *layout.over_cp.sizes):
+        frames, height, width = held.grid
+        raise ValueError(
+            f"frames={frames} x height={height} x width={width} is neither the sequence's "
+            f"{layout.length} tokens nor one of its chunks, {layout.over_cp.sizes}."
         )
 
 
@@ -105,10 +169,24 @@ def common_facts(
         "dtype": str(query.dtype),
         "mask": describe_mask(mask),
         "cu_seqlens": host_lengths(cu_seqlens),
-        "random state (call set_random_seed with one seed on all ranks)": (
-            generator_fingerprint() if random else None
-        ),
+        RANDOM_STATE: generator_fingerprint() if random else None,
     }
+
+
+def kernel_settings(layer: Any) -> dict[str, Any]:
+    """Return what decides, beside a call's arguments, which keys count and by how much."""
+    return {name: getattr(layer, name) for name in ("causal", "sliding_window", "softmax_scale")}
+
+
+def table_facts(
+    name: str, table: Any, rope: Any, axes: TokenAxes, shared: Replicated
+) -> dict[str, Any]:
+    """Return what the rotary tables of a stream have in common, and note who shares one."""
+    same = isinstance(table, Tensor) and getattr(rope, "same_for_all_heads", False)
+    if same:
+        shared.add(f"rotary_pos_emb of the {name}", table, TokenAxes(axes.cp, ALONE))
+    form = f"{['*', *table.shape[1:]]} {table.dtype}".replace("'", "") if same else "given"
+    return {f"form of the {name}'s rotary tables": None if table is None else form}
 
 
 def check_kernel_options(dropout: float, fa_layout: str, window: int | None) -> None:

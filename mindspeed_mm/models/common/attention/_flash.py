@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition, route
 from mindspeed_mm.parallel.attention import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.tokens import TokenAxes
 from mindspeed_mm.parallel.topology import ALONE
 
-from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
+from ._call import (
+    Held,
+    Replicated,
+    Stream,
+    check_kernel_options,
+    common_facts,
+    inspect_heads,
+    kernel_settings,
+    locate,
+)
 from ._masks import CumulativeLengths, Scores, build_mask, describe_mask, note_masks
 
 
@@ -49,6 +61,15 @@ class FlashAttention(ParallelLayer):
             context_parallel = self.parallel.groups.ring.size > 1
         self.context_parallel = context_parallel
 
+    def _surveys(self, keywords: Mapping[str, Any]) -> Surveys:
+        on_chunks = self._axes(keywords.get("context_parallel")).size > 1
+        return Surveys.ALWAYS if on_chunks else Surveys.NEVER
+
+    def _axes(self, context_parallel: bool | None) -> TokenAxes:
+        on_chunks = self.context_parallel if context_parallel is None else context_parallel
+        return TokenAxes(self.parallel.groups.cp if on_chunks else ALONE, ALONE)
+
+    @raises_on_all_ranks(_surveys)
     def forward(
         self,
         query: Tensor,
@@ -59,10 +80,12 @@ class FlashAttention(ParallelLayer):
         cu_seqlens: CumulativeLengths | None = None,
         partition: Partition | None = None,
         key_partition: Partition | None = None,
+        context_parallel: bool | None = None,
     ) -> Tensor:
         """Map [s, b, h, e] to [s, b, h e]. Keys and values may have fewer heads.
 
         The mask covers the whole sequence, and the heads that this rank passes in.
+        `context_parallel` takes the place of the module's for this call.
         """
         self.parallel.check_usable()
         note_masks(self, "forward", attention_mask, cu_seqlens)
@@ -82,16 +105,21 @@ class FlashAttention(ParallelLayer):
             form = f"{queries.form}, with the mask {describe_mask(attention_mask)}"
             return [queries._replace(form=form), keys]
 
-        axes = TokenAxes(self.parallel.groups.cp if self.context_parallel else ALONE, ALONE)
+        def common(shared: Replicated) -> dict[str, Any]:
+            shared.along_cp.update(kernel_settings(self), attention_mask=attention_mask)
+            return common_facts(query, query.shape[1], None, cu_seqlens, dropout > 0)
+
+        axes = self._axes(context_parallel)
         if axes.size == 1:
             queries, keys = (axes.balanced(held.tokens) for held in inspect())
         else:
             keys_cut = partition if key_partition is None else key_partition
             queries, keys = locate(
-                self.parallel,
+                self,
+                "forward",
                 [Stream("query", axes, partition), Stream("key", axes, keys_cut)],
                 inspect if torch.compiler.is_compiling() else inspect_with_mask,
-                lambda: common_facts(query, query.shape[1], None, cu_seqlens, dropout > 0),
+                common,
             )
         mask = build_mask(
             attention_mask,

@@ -9,33 +9,30 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from mindspeed_mm.models.common.streams import in_rank_order, joined
 from mindspeed_mm.parallel import ParallelContext, Partition, route
+from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.topology import ALONE
 
-from ._call import Held, Stream, common_facts, locate
+from ._call import (
+    Held,
+    Replicated,
+    Stream,
+    attention_surveys,
+    common_facts,
+    kernel_settings,
+    locate,
+    table_facts,
+)
 from ._inputs import Call, inspect_inputs, swapped
 from ._masks import Scores, build_mask
 from ._options import layout_name, projection_options
 from ._parallel import ParallelAttention
 from ._projections import Rope
-
-
-def joined(first: Partition, second: Partition) -> Partition:
-    """Return the partition in which each rank holds its runs of both."""
-    return Partition(tuple(a + b for a, b in zip(first.sizes, second.sizes, strict=True)))
-
-
-def in_rank_order(x: Tensor, dim: int, first: Partition, second: Partition) -> Tensor:
-    """Reorder an axis that holds one sequence after another to the order of `joined`."""
-    if len(first) == 1:
-        return x
-    ranks = zip(first.spans, second.spans, strict=True)
-    return torch.cat([s.of(x, dim) for a, b in ranks for s in (a, b.shifted(first.total))], dim)
 
 
 class JointAttention(ParallelLayer):
@@ -92,6 +89,7 @@ class JointAttention(ParallelLayer):
             for width in (dim, dim if text_dim is None else text_dim)
         )
 
+    @raises_on_all_ranks(attention_surveys)
     def forward(
         self,
         image: Tensor,
@@ -110,6 +108,7 @@ class JointAttention(ParallelLayer):
             rotary_pos_emb: the table for this rank's CP chunk of the image.
             text_rotary_pos_emb: the same for the text, which is not rotated without one.
         """
+        self._refuse_ignored_overrides()
         rotary, text_rotary, dim = rotary_pos_emb, text_rotary_pos_emb, self.sequence_dim
         images, texts = self._locate(
             image, text, mask, rotary, text_rotary, partition, text_partition
@@ -127,6 +126,31 @@ class JointAttention(ParallelLayer):
         order = -1 if self.text_first else 1
         image, text = self._attend(streams[::order], mask)[::order]
         return image, texts.gather(text, dim) if self.whole_text else text
+
+    def _refuse_ignored_overrides(self) -> None:
+        """The streams' layers are not called. Their stages are, with the image's core for both."""
+        core = "core_attention_flash"
+        if core in self._modules or core in self.__dict__ or self.text._replaces(core):
+            raise ValueError(
+                "JointAttention has one core for both streams, which is "
+                "image.core_attention_flash. Override only that one."
+            )
+        for name, value in kernel_settings(self.text).items():
+            if value and value != getattr(self.image, name):
+                raise ValueError(
+                    f"text.{name}={value} has no effect, since JointAttention has one core for "
+                    f"both streams. Set image.{name}."
+                )
+        if self.parallel.cp_size > 1 and (self.image.causal or self.image.sliding_window):
+            raise ValueError(
+                "Under context parallelism, JointAttention cannot be causal or windowed, since "
+                "its tokens are not in their natural order. Pass a mask instead."
+            )
+        if any(type(x).forward is not ParallelAttention.forward for x in (self.image, self.text)):
+            raise ValueError(
+                "JointAttention never calls the forward of its image and text layers. Override "
+                "function_before_core_attention or function_after_core_attention instead."
+            )
 
     def _attend(
         self, streams: list[tuple[ParallelAttention, Call]], mask: Tensor | None
@@ -167,13 +191,21 @@ class JointAttention(ParallelLayer):
                 )
             return held
 
-        def common() -> dict[str, Any]:
-            batch = swapped(image, self.layout).shape[1]
-            return common_facts(image, batch, mask, None, self.image._draws)
+        def common(shared: Replicated) -> dict[str, Any]:
+            batch, axes = swapped(image, self.layout).shape[1], self.token_axes
+            shared.everywhere.update(kernel_settings(self.image), mask=mask)
+            shared.add("image", image, axes)
+            shared.add("text", text, text_axes)
+            return (
+                common_facts(image, batch, mask, None, self.image._draws)
+                | {"text's dtype": str(text.dtype)}
+                | table_facts("image", rotary, self.image.rope, axes, shared)
+                | table_facts("text", text_rotary, self.text.rope, text_axes, shared)
+            )
 
         text_axes = TokenAxes(ALONE, ALONE) if self.whole_text else self.token_axes
         streams = [
             Stream("image", self.token_axes, partition),
             Stream("text", text_axes, text_partition),
         ]
-        return locate(self.parallel, streams, inspect, common)
+        return locate(self, "forward", streams, inspect, common)

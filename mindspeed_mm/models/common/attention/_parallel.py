@@ -5,18 +5,19 @@ Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's s
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.parallel import ParallelContext, Partition, route
 from mindspeed_mm.parallel.attention import QKV, KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
@@ -24,10 +25,22 @@ from mindspeed_mm.parallel.parts import Core, Input
 from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.topology import ALONE
 
-from ._call import Held, Stream, check_kernel_options, common_facts, inspect_heads, locate
+from ._call import (
+    Held,
+    Replicated,
+    Stream,
+    attention_surveys,
+    check_kernel_options,
+    common_facts,
+    inspect_heads,
+    kernel_settings,
+    locate,
+    table_facts,
+)
 from ._inputs import Call, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
 from ._masks import CumulativeLengths, Scores, build_mask, note_masks
 from ._output import OutputProjection, OverriddenOutput, project_out
+from ._overrides import OPTIONAL_MODULES, overridden_core, refuse_uncalled
 from ._projections import InputProjections, OverriddenProjections, Rope, Side
 from ._qk_norm import build_qk_norm
 from ._structure import compare_structure
@@ -66,6 +79,8 @@ class ParallelAttention(ParallelLayer):
         qk_norm_across_heads: whether the RMS norm spans all heads, not each head alone.
         softmax_scale: what the scores are multiplied by; 1/sqrt(head size) if None.
     """
+
+    _added_modules: tuple[str, ...] = ()  # optional ones that were assigned after building
 
     def __init__(
         self,
@@ -131,6 +146,21 @@ class ParallelAttention(ParallelLayer):
             self.q_norm = build_qk_norm(q, self.head_dim, *norm, self.parallel)
             self.k_norm = build_qk_norm(kv, self.head_dim, *norm, self.parallel)
         self._build_output(q, proj_out_bias, dropout)
+        self._added_modules = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in OPTIONAL_MODULES and name not in self._modules:
+            self._added_modules += (name,)
+        super().__setattr__(name, value)
+        if name in _STAGES and name in self._modules:
+            # Python finds a method of the class before torch looks among the submodules.
+            self.__dict__.pop(name, None)
+            if isinstance(value, nn.Module):
+                self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self.__dict__.pop(name, None)
 
     def _build_output(self, features: list[Span], bias: bool, dropout: float) -> None:
         self.proj_out = RowParallelLinear(
@@ -166,6 +196,7 @@ class ParallelAttention(ParallelLayer):
             width, features, bias, parts=parts, parallel=self.parallel, sequence_parallel=False
         )
 
+    @raises_on_all_ranks(attention_surveys)
     def forward(
         self,
         query: Tensor,
@@ -202,6 +233,7 @@ class ParallelAttention(ParallelLayer):
 
     # MindSpeed-MM's stages, which subclasses override. Each runs one part of the route.
 
+    @raises_on_all_ranks(attention_surveys)
     def function_before_core_attention(
         self,
         query: Tensor,
@@ -213,7 +245,8 @@ class ParallelAttention(ParallelLayer):
         key_partition: Partition | None = None,
     ) -> QKV:
         """Project, split heads, normalise and rotate. The results are [s/cp, b, h/tp, e]."""
-        call = self._check(query, key, input_layout, rotary_pos_emb, partition, key_partition)
+        inputs = (query, key, input_layout, rotary_pos_emb, partition, key_partition)
+        call = self._check(*inputs, method="function_before_core_attention")
         overridden = self._replaces("get_query_key_value_tensors")
         return route.project(InputProjections(self, call, overridden).reading(call))
 
@@ -232,6 +265,7 @@ class ParallelAttention(ParallelLayer):
             return q, k, v
         return q, self.proj_k(source), self.proj_v(source)
 
+    @raises_on_all_ranks(attention_surveys)
     def core_attention_flash(
         self,
         query: Tensor,
@@ -258,13 +292,18 @@ class ParallelAttention(ParallelLayer):
                 )
             return held
 
+        def common(shared: Replicated) -> dict[str, Any]:
+            shared.everywhere.update(kernel_settings(self), mask=mask)
+            return common_facts(query, query.shape[1], mask, cu_seqlens, self._draws)
+
         note_masks(self, "core", mask, cu_seqlens)
         query_axes, key_axes = (TokenAxes(a.cp, ALONE) for a in (self.token_axes, self._key_axes))
         queries, keys = locate(
-            self.parallel,
+            self,
+            "core_attention_flash",
             [Stream("query", query_axes, partition), Stream("key", key_axes, key_partition)],
             inspect,
-            lambda: common_facts(query, query.shape[1], mask, cu_seqlens, self._draws),
+            common,
         )
         core = self._softmax_core(query, queries, keys, mask, cu_seqlens)
         return route.attend(core, query, key, value)
@@ -294,6 +333,8 @@ class ParallelAttention(ParallelLayer):
         return output.finish(out)
 
     def _projections(self, call: Call, side: Side | None = None) -> Input:
+        if self._added_modules and self._is_as_shipped():
+            refuse_uncalled(self, self._added_modules)
         compare_structure(self, call, lambda: [name for name in _STAGES if self._replaces(name)])
         if self._replaces("function_before_core_attention"):
             return OverriddenProjections(self, call, side).reading(call)
@@ -311,10 +352,8 @@ class ParallelAttention(ParallelLayer):
         """Return the core for tokens with the batch and the device of `like`, [s, b, ...]."""
         if not self._replaces("core_attention_flash"):
             return self._softmax_core(like, queries, keys, mask, cu_seqlens)
-        # An override may not know of partitions; the stage that it calls then finds them again.
-        stage = self.core_attention_flash
-        packing: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
-        return Core(self.local_heads, lambda q, k, v: stage(q, k, v, mask, **packing))
+        attend = overridden_core(self.core_attention_flash, queries, keys, mask, cu_seqlens)
+        return Core(self.local_heads, attend)
 
     def _softmax_core(
         self,
@@ -351,6 +390,11 @@ class ParallelAttention(ParallelLayer):
         """Say whether a subclass, the instance or a patch of this class has replaced a stage."""
         return stage in self.__dict__ or getattr(type(self), stage) is not _STAGES[stage]
 
+    def _is_as_shipped(self) -> bool:
+        """Say whether no code of the user's could call a module that we do not."""
+        ours = type(self).__module__.startswith(f"{__package__}.")
+        return ours and not any(self._replaces(stage) for stage in _STAGES)
+
     # Checking a call
 
     def _recall_partition(self, chunk: Tensor) -> Partition:
@@ -381,10 +425,25 @@ class ParallelAttention(ParallelLayer):
         mask: Tensor | None = None,
         cu_seqlens: CumulativeLengths | None = None,
         cache: KeyValueCache | None = None,
+        *,
+        method: str = "forward",
+        replicated: Mapping[str, Any] | None = None,
+        grid: Sequence[int] | None = None,
     ) -> Call:
-        """Check a call on all ranks, and find where its queries and keys are."""
+        """Check a call on all ranks, and find where its queries and keys are.
+
+        Args:
+            replicated: further inputs that all ranks must share.
+            grid: the frames, height and width that the caller states for the queries.
+        """
         if cache is not None and (mask is not None or cu_seqlens is not None or self.cp_size > 1):
             raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
+        if cache is not None and self._replaces("core_attention_flash"):
+            raise ValueError(
+                "This layer's core_attention_flash is overridden, but a cache takes the place of "
+                "the core. Call the layer without cache=, or move the change into "
+                "function_before_core_attention or function_after_core_attention."
+            )
         note_masks(self, "forward", mask, cu_seqlens)
         axes = self.token_axes
         if key is None:
@@ -392,21 +451,27 @@ class ParallelAttention(ParallelLayer):
         else:
             keys = Stream("key", self._key_axes, key_partition)
 
-        def common() -> dict[str, Any]:
-            batch = swapped(query, layout).shape[1]
-            return common_facts(query, batch, mask, cu_seqlens, self._draws) | {
+        def inspect() -> list[Held]:
+            held = inspect_inputs(self, query, key, layout, rotary)
+            return held if grid is None else [held[0]._replace(grid=grid), held[1]]
+
+        def common(shared: Replicated) -> dict[str, Any]:
+            batch, tables = swapped(query, layout).shape[1], rotary_pair(rotary)
+            shared.everywhere.update(kernel_settings(self), mask=mask, **replicated or {})
+            shared.add("query", query, axes)
+            shared.add("key", key, keys.axes)
+            facts = common_facts(query, batch, mask, cu_seqlens, self._draws) | {
                 "presence of a key": key is not None,
                 "key's dtype": None if key is None else str(key.dtype),
                 "input_layout": layout,
-                "presence of rotary tables": [table is not None for table in rotary_pair(rotary)],
             }
+            facts |= table_facts("query", tables[0], self.rope, axes, shared)
+            if tables[1] is tables[0]:
+                return facts
+            return facts | table_facts("key", tables[1], self.rope, keys.axes, shared)
 
-        layouts = locate(
-            self.parallel,
-            [Stream("query", axes, partition), keys],
-            lambda: inspect_inputs(self, query, key, layout, rotary),
-            common if cache is None else None,
-        )
+        streams = [Stream("query", axes, partition), keys]
+        layouts = locate(self, method, streams, inspect, common if cache is None else None)
         if axes.tp.size > 1 and not torch.compiler.is_compiling():
             self._last_partition = layouts[0].partition
         return Call(query, key, layout, rotary, *layouts)

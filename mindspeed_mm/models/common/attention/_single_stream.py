@@ -27,17 +27,23 @@ class SingleStreamAttention(ParallelAttention):
     def _draws(self) -> bool:
         return self.training and self.attention_dropout > 0
 
-    def attend_beside(
+    def forward(  # type: ignore[override]
         self,
-        side: Side,
-        proj_out: RowParallelLinear,
         x: Tensor,
         mask: Tensor | None,
         layout: str,
         rotary: Tensor | None,
         partition: Partition,
+        side: Side,
+        proj_out: RowParallelLinear,
     ) -> Tensor:
         """Return `proj_out` of the attended heads and the side's features, laid end to end."""
+        if self._replaces("function_after_core_attention") or "proj_out" in self._modules:
+            raise ValueError(
+                "A single-stream block projects attention's result together with its feed-forward "
+                "branch, so its attention has no function_after_core_attention and no proj_out. "
+                "Hook or replace the block's proj_out instead."
+            )
         call = self._check(x, None, layout, rotary, partition, None, mask)
         core = self._core(call.x, call.queries, call.keys, mask)
         output = OutputProjection(proj_out, None, call, self.head_dim, layout)

@@ -18,11 +18,13 @@ from torch import Tensor
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.attention import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.collectives import repartition
 from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.tokens import TokenLayout
 
+from ._call import attention_surveys
 from ._inputs import Rotary
 from ._masks import CumulativeLengths, Scores, build_mask, describe_mask
 from ._parallel import AttnType, ParallelAttention
@@ -140,11 +142,21 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         shared += [is_qkv_concat, attention_type, is_kv_concat, fa_layout, rope]
         super().__init__(*shared, **options)
         self.sparse1d, self.sparse_n, self.sparse_group = sparse1d, sparse_n, sparse_group
-        if sparse1d and (sparse_n is None or sparse_n < 1):
-            raise ValueError(f"sparse1d=True needs sparse_n of 1 or more, got {sparse_n}.")
-        groups = sparse_n if sparse1d and sparse_n else 1
-        self._pattern = _Pattern(groups, groups if sparse_group else 1)
-        self._is_sparse = groups > 1 and self.attention_type is AttnType.self_attn
+        self._check_pattern()
+
+    @property
+    def _pattern(self) -> _Pattern:
+        groups = self.sparse_n if self.sparse1d and self.sparse_n else 1
+        return _Pattern(groups, groups if self.sparse_group else 1)
+
+    @property
+    def _is_sparse(self) -> bool:
+        return self._pattern.groups > 1 and self.attention_type is AttnType.self_attn
+
+    def _check_pattern(self) -> None:
+        """Each call checks again, since the attributes may be assigned."""
+        if self.sparse1d and (self.sparse_n is None or self.sparse_n < 1):
+            raise ValueError(f"sparse1d=True needs sparse_n of 1 or more, got {self.sparse_n}.")
         if self._is_sparse and (
             self.sliding_window or self.whole_key or not self.split_kv_in_forward
         ):
@@ -154,6 +166,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
                 "attention_type=AttnType.cross_attn."
             )
 
+    @raises_on_all_ranks(attention_surveys)
     def forward(  # type: ignore[override]
         self,
         query: Tensor,
@@ -176,16 +189,14 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             frames, height, width: the video, whole or one CP chunk of it. The groups do not
                 depend on them, so they may be left out; if given, they are checked.
         """
-        call = self._check(query, key, input_layout, rotary_pos_emb, partition, key_partition, mask)
-        queries = call.queries
-        lengths = (queries.length, *queries.over_cp.sizes)
-        stated = self.sparse1d and (frames, height, width) != _UNSTATED_GRID
-        if stated and frames * height * width not in lengths:
-            raise ValueError(
-                f"frames={frames} x height={height} x width={width} is neither the sequence's "
-                f"{queries.length} tokens nor one of its chunks, {queries.over_cp.sizes}."
-            )
-        return self._run(call, self._core(call.x, queries, call.keys, mask))
+        self._check_pattern()
+        grid = (frames, height, width)
+        call = self._check(
+            *(query, key, input_layout, rotary_pos_emb, partition, key_partition, mask),
+            replicated={"sparse pattern": (self.sparse1d, self.sparse_n, self.sparse_group)},
+            grid=grid if self.sparse1d and grid != _UNSTATED_GRID else None,
+        )
+        return self._run(call, self._core(call.x, call.queries, call.keys, mask))
 
     def _softmax_core(
         self,

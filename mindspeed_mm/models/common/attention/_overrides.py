@@ -1,0 +1,75 @@
+"""What users put in the place of an attention layer's parts. It takes effect, or is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from mindspeed_mm.parallel.tokens import TokenLayout
+
+from ._flash import FlashAttention
+from ._masks import CumulativeLengths
+
+# The modules that only some layers have, each with what makes a layer call it.
+OPTIONAL_MODULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "q_norm": ("use_qk_norm=True", lambda layer: layer.use_qk_norm),
+    "k_norm": ("use_qk_norm=True", lambda layer: layer.use_qk_norm),
+    "proj_qkv": ("is_qkv_concat=True", lambda layer: layer.is_qkv_concat),
+    "proj_kv": ("is_kv_concat=True", lambda layer: layer.is_kv_concat),
+    "proj_q": ("is_qkv_concat=False", lambda layer: not layer.is_qkv_concat),
+    **dict.fromkeys(
+        ("proj_k", "proj_v"),
+        (
+            "is_qkv_concat=False and is_kv_concat=False",
+            lambda layer: not (layer.is_qkv_concat or layer.is_kv_concat),
+        ),
+    ),
+}
+
+
+def refuse_uncalled(layer: Any, added: tuple[str, ...]) -> None:
+    """Raise if one of the optional modules that were `added` to a layer would never run."""
+    for name in added:
+        remedy, is_called = OPTIONAL_MODULES[name]
+        if layer._modules.get(name) is not None and not is_called(layer):
+            raise ValueError(
+                f"A module was assigned to {name}, which this {type(layer).__name__} never calls. "
+                f"Build the layer with {remedy}, and assign the module then."
+            )
+
+
+def overridden_core(
+    stage: Callable[..., Tensor],
+    queries: TokenLayout,
+    keys: TokenLayout,
+    mask: Tensor | None,
+    cu_seqlens: CumulativeLengths | None,
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Return the call of a user's `core_attention_flash` on this rank's CP chunks."""
+    # An override may not know of partitions; the stage that it calls then finds them again.
+    options: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
+    if isinstance(stage, FlashAttention) and queries.axes.cp.size > 1:
+        options |= _on_chunks(stage, queries, keys)
+    return lambda q, k, v: stage(q, k, v, mask, **options)
+
+
+def _on_chunks(flash: FlashAttention, queries: TokenLayout, keys: TokenLayout) -> dict[str, Any]:
+    """Return the keywords that keep `flash` from taking a CP chunk for the whole sequence."""
+    sharded_keys = keys.axes.cp.size > 1
+    if not sharded_keys and (flash.causal or flash.sliding_window):
+        raise ValueError(
+            "A causal or windowed FlashAttention cannot be the core for keys that are whole over "
+            "CP. Keep the layer's own core, and build the layer with causal= or sliding_window=."
+        )
+    if type(flash).forward is FlashAttention.forward:
+        cuts = {"partition": queries.over_cp, "key_partition": keys.over_cp} if sharded_keys else {}
+        return {"context_parallel": sharded_keys, **cuts}
+    if flash.context_parallel != sharded_keys:
+        raise ValueError(
+            f"core_attention_flash is a {type(flash).__name__}, which gets this rank's CP chunk of "
+            f"the queries and {'of' if sharded_keys else 'all'} the keys. Build it with "
+            f"context_parallel={sharded_keys}."
+        )
+    return {}

@@ -1,0 +1,113 @@
+"""Join sharded sequences, such as a prompt and an image, into one without moving a token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context
+
+__all__ = ["JoinedStreams"]
+
+
+class JoinedStreams:
+    """One sequence in which each rank holds its own tokens of every stream, end to end.
+
+    The joined sequence thus alternates between the streams from rank to rank. Attention does not
+    mind that, if it is not causal or windowed and its table and mask are put in the same order.
+    No method communicates.
+
+    Args:
+        partitions: how each stream is sharded, as from `parallel.partition(length)`.
+
+    Attributes:
+        partition: that of the joined sequence, for the blocks that are called on it.
+    """
+
+    def __init__(
+        self,
+        *partitions: Partition,
+        parallel: ParallelContext | None = None,
+        sequence_parallel: bool | None = None,
+        sequence_dim: int = 0,
+    ) -> None:
+        if not partitions:
+            raise ValueError("JoinedStreams needs a partition for each stream, but got none.")
+        parallel = get_parallel_context() if parallel is None else parallel
+        axes = parallel.token_axes("all", sequence_parallel)
+        self._layouts = [axes.place(partition, parallel.tp_size) for partition in partitions]
+        self._dim = sequence_dim
+        self.partition = joined(*(layout.partition for layout in self._layouts))
+
+    def join(self, *streams: Tensor) -> Tensor:
+        """Join this rank's tokens of each stream, or values per token that are sharded alike."""
+        self._check_count(streams, "tensors")
+        for index, (x, layout) in enumerate(zip(streams, self._layouts, strict=True)):
+            layout.check(x.shape[self._dim], f"stream at index {index}")
+        return torch.cat(streams, self._dim)
+
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Undo `join`."""
+        sizes = [layout.span.size for layout in self._layouts]
+        if x.shape[self._dim] != sum(sizes):
+            raise ValueError(
+                f"The input has {x.shape[self._dim]} tokens here, but this rank holds {sizes} of "
+                "the streams. Split before you gather, and gather each stream by its own partition."
+            )
+        return tuple(span.of(x, self._dim) for span in Partition(tuple(sizes)).spans)
+
+    def join_tables(self, *tables: Tensor) -> Tensor:
+        """Join the rotary tables for this rank's CP chunk of each stream into the joined chunk's.
+
+        Concatenating them is wrong under sequence parallelism, where a chunk has several ranks.
+        """
+        self._check_count(tables, "tables")
+        for index, (table, layout) in enumerate(zip(tables, self._layouts, strict=True)):
+            if table.shape[0] != layout.chunk.size:
+                raise ValueError(
+                    f"The table at index {index} covers {table.shape[0]} positions, but this "
+                    f"rank's CP chunk of that stream has {layout.chunk.size}. Pass the tables in "
+                    "the order of the streams, cut by parallel.split_sequence(table, 0, over='cp')."
+                )
+        return in_rank_order(torch.cat(tables), 0, *(layout.over_tp for layout in self._layouts))
+
+    def reorder_mask(self, mask: Tensor) -> Tensor:
+        """Turn a mask over the whole streams, end to end, into that of the joined sequence."""
+        partitions, length = [layout.partition for layout in self._layouts], self.partition.total
+        dims = (-1,) if mask.dim() == 2 else (-2, -1)
+        if mask.dim() not in (2, 3, 4) or any(mask.shape[d] not in (1, length) for d in dims):
+            raise ValueError(
+                f"The mask has the shape {list(mask.shape)}, but the streams have "
+                f"{[partition.total for partition in partitions]} tokens. Pass [batch, {length}], "
+                f"[batch, {length}, {length}] or 4-D. A mask is never split over ranks."
+            )
+        for dim in dims:
+            mask = mask if mask.shape[dim] == 1 else in_rank_order(mask, dim, *partitions)
+        return mask
+
+    def _check_count(self, given: Sequence[Tensor], what: str) -> None:
+        if len(given) != len(self._layouts):
+            raise ValueError(
+                f"Got {len(given)} {what} for {len(self._layouts)} streams. Pass one for each."
+            )
+
+
+def joined(*partitions: Partition) -> Partition:
+    """Return the partition in which each rank holds its runs of all."""
+    by_rank = zip(*[partition.sizes for partition in partitions], strict=True)
+    return Partition(tuple(sum(sizes) for sizes in by_rank))
+
+
+def in_rank_order(x: Tensor, dim: int, *partitions: Partition) -> Tensor:
+    """Reorder an axis that holds one sequence after another to the order of `joined`."""
+    if len(partitions[0]) == 1:
+        return x
+    starts = [span.start for span in Partition(tuple(p.total for p in partitions)).spans]
+    runs = [
+        partition.span(rank).shifted(start).of(x, dim)
+        for rank in range(len(partitions[0]))
+        for partition, start in zip(partitions, starts, strict=True)
+    ]
+    return torch.cat(runs, dim)
