@@ -28,7 +28,7 @@ from .sharding import named_shards
 from .topology import Groups
 from .weights import Weight, is_fully_sharded, weights_of
 
-_guards: list[Guard] = []
+_guards: list[Guard] = []  # those that see each `Optimizer.load_state_dict`
 
 
 class Guard:
@@ -42,8 +42,9 @@ class Guard:
             register_module_module_registration_hook(self._on_new_child),
             register_optimizer_step_pre_hook(self._before_step),
         ]
-        _guards.append(self)
-        _watch_loading()
+        if groups.tp.size > 1:
+            _guards.append(self)
+            _watch_loading()
 
     def watch(self, module: nn.Module) -> None:
         self._modules.add(module)
