@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from mindspeed_mm.parallel import liveness
 from mindspeed_mm.parallel.slurm import adopt_slurm_task
 from mindspeed_mm.testing._failure import (
     Failure,
@@ -27,7 +28,13 @@ from mindspeed_mm.testing._failure import (
     raise_first_failure,
 )
 from mindspeed_mm.testing._pool import can_fork_ranks
-from mindspeed_mm.testing._worker import LOOPBACK, host_store, leave_groups, rank_environment
+from mindspeed_mm.testing._worker import (
+    LOOPBACK,
+    host_store,
+    leave_groups,
+    leave_when_dismissed,
+    rank_environment,
+)
 
 __all__ = ["launch", "launched_world_size"]
 
@@ -35,6 +42,7 @@ T = TypeVar("T")
 
 _FAILURE_GRACE = 5.0  # seconds for the other ranks to report, and to answer their clients
 _EXIT_GRACE = 10.0
+_VERDICT_LIFE = 120.0  # seconds for which a rank's wait explains its death, by a watchdog
 
 
 def launched_world_size() -> int | None:
@@ -57,7 +65,8 @@ def launch(
     The ranks find torchrun's variables, pointing at loopback, and no process group yet. With one
     rank the call is made in this process. So it is under torchrun or srun, whose size then holds.
 
-    The first exception on any rank is raised here, a few seconds later and with no rank left.
+    The first exception on any rank is raised here, a few seconds later and with no rank left. If
+    ranks have waited in vain for another, a `RankError` names that one and where they waited.
     SIGTERM and SIGINT are passed on to every rank. A second signal kills them.
 
     Args:
@@ -125,6 +134,7 @@ class _Job:
         self._ranks: list[_Rank] = []
         self._outcomes: dict[int, Any] = {}
         self._dead: list[int] = []
+        self._verdicts: dict[int, tuple[float, str]] = {}  # whom each rank has last waited for
 
     def start(
         self, function: Callable, args: tuple, size: int, port: int, preload: Sequence[str]
@@ -154,6 +164,9 @@ class _Job:
         if self._signals and (self._dead or not failures_among(self._outcomes)):
             raise SystemExit(128 + self._signals[0])
         if self._dead:  # whatever the others raised then is about their broken connections
+            when, verdict = self._verdicts.get(self._dead[0], (0.0, ""))
+            if verdict and time.monotonic() < when + _VERDICT_LIFE:
+                raise RankError(verdict)
             process = self._ranks[self._dead[0]].process
             process.join(_EXIT_GRACE)
             raise RankError(describe_death(self._dead[0], process.exitcode or 0))
@@ -195,9 +208,14 @@ class _Job:
 
     def _receive(self, number: int) -> None:
         try:
-            self._outcomes[number] = self._ranks[number].connection.recv()
+            message = self._ranks[number].connection.recv()
         except (EOFError, ConnectionError):
             self._dead.append(number)
+            return
+        if isinstance(message, str):
+            self._verdicts[number] = time.monotonic(), message
+        else:
+            self._outcomes[number] = message
 
 
 def _imports_of(function: object) -> list[str]:
@@ -215,19 +233,27 @@ def _rank(function: Callable, args: tuple, environment: dict[str, str], link: Co
     os.environ.update(environment)
     if "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(environment["WORLD_SIZE"])))
+    lock = threading.Lock()
+
+    def send(message: str | bytes | Failure) -> None:
+        with lock:
+            link.send(message)
+
+    liveness.listeners.append(send)
     try:
         result = function(*args)
         outcome = pickle.dumps(result if environment["RANK"] == "0" else None)
     except BaseException as error:
         sys.stdout.flush()
-        link.send(Failure.of(error))
+        send(Failure.of(error))
+        liveness.leave_all("has stopped")
         os._exit(1)  # closes our connections at once, so that the peers stop waiting
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     sys.stdout.flush()
-    link.send(outcome)
-    link.recv()  # a peer may still be reading what we sent
-    leave_groups()
+    liveness.leave_all("has returned")
+    send(outcome)
+    leave_when_dismissed(link)
 
 
 def _die_with_launcher() -> None:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .group import Group
+from .liveness import MissingRankError, raise_if_rank_is_missing
 
 T = TypeVar("T")
 
@@ -28,6 +29,8 @@ def share(group: Group, compute: Callable[[], T], device: torch.device | str = "
     failure = None
     try:
         message = json.dumps({"value": compute()})
+    except MissingRankError:  # telling the others would be a second wait for the same rank
+        raise
     except Exception as error:
         failure = error
         message = json.dumps({"error": _builtin_base(error).__name__, "text": str(error)})
@@ -42,6 +45,15 @@ def share(group: Group, compute: Callable[[], T], device: torch.device | str = "
 
 def true_on_all(group: Group, flag: bool) -> bool:
     return flag if group.backend == "fake" else all(share(group, lambda: flag))
+
+
+def all_reduce_(x: torch.Tensor, group: Group, operation: Any = dist.ReduceOp.SUM) -> None:
+    """Reduce `x` in place, with an error that names a rank that does not come."""
+    try:
+        dist.all_reduce(x, operation, group.process_group)
+    except RuntimeError as error:
+        raise_if_rank_is_missing(error)
+        raise
 
 
 def require_same(group: Group, facts: Sequence[Mapping[str, Any]], remedy: str) -> None:
@@ -66,8 +78,12 @@ def _all_gather_bytes(
     packet = len(data).to_bytes(_HEADER_BYTES, "little") + data[:room].ljust(room)
     sent = torch.frombuffer(bytearray(packet), dtype=torch.uint8).to(device).repeat(group.size, 1)
     received = torch.empty_like(sent)
-    # One hop, where an all-gather would go round a ring.
-    dist.all_to_all_single(received, sent, group=group.process_group)
+    try:
+        # One hop, where an all-gather would go round a ring.
+        dist.all_to_all_single(received, sent, group=group.process_group)
+    except RuntimeError as error:
+        raise_if_rank_is_missing(error)
+        raise
     by_rank = dict(zip(sorted(group.ranks), received.cpu().numpy(), strict=True))
     packets = [by_rank[rank].tobytes() for rank in group.ranks]
     sizes = [int.from_bytes(packet[:_HEADER_BYTES], "little") for packet in packets]

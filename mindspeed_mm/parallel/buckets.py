@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .group import Group
+from .liveness import raise_if_rank_is_missing
 
 BUCKET_BYTES = 32 * 2**20
 
@@ -53,7 +54,11 @@ class Average:
         self._means = [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)]
 
     def wait(self) -> list[Tensor]:
-        self._work.wait()
+        try:
+            self._work.wait()
+        except RuntimeError as error:
+            raise_if_rank_is_missing(error, "all-reduce")
+            raise
         return self._means
 
 

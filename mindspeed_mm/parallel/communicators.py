@@ -12,6 +12,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
+from .agreement import all_reduce_
 from .group import Group
 
 _formed: WeakSet[dist.ProcessGroup] = WeakSet()
@@ -23,6 +24,6 @@ def form_communicator(group: Group, hosts: Group, device: torch.device) -> None:
         return
     assert group.process_group is not None
     _formed.add(group.process_group)
-    dist.all_reduce(torch.zeros(1, dtype=torch.int32, device="cpu"), group=hosts.process_group)
+    all_reduce_(torch.zeros(1, dtype=torch.int32, device="cpu"), hosts)
     place = "cpu" if group.backend == "gloo" else device
-    dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=place), group=group.process_group)
+    all_reduce_(torch.zeros(1, dtype=torch.int32, device=place), group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -25,6 +26,7 @@ from .fsdp_internals import forget_meshes
 from .gathered import full_parameter, gathered_parameters
 from .group import AXES, Group, GroupFactory
 from .guard import Guard
+from .liveness import Monitor
 from .materialize import materialize
 from .overlapped_gradients import sending_early
 from .partition import Partition
@@ -53,6 +55,7 @@ class ParallelContext:
         self.on_destroy = ExitStack()  # what must end while the groups are still alive
         self._factory: GroupFactory | None = None
         self._guard: Guard | None = None
+        self._monitor: Monitor | None = None
         self._owns_world = False
         self._destroyed = False
 
@@ -83,7 +86,9 @@ class ParallelContext:
 
     def _connect(self, grid: Tensor | None, backend: str | None, timeout: timedelta) -> None:
         self.timeout = timeout
-        self.groups, grid, self._factory = connect(self.settings, grid, backend, timeout)
+        self.groups, grid, self._factory, self._monitor = connect(
+            self.settings, grid, backend, timeout
+        )
         groups = [getattr(self.groups, axis).process_group for axis in AXES]
         self.mesh = DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=AXES)
         if self.groups.stage.size > 1:
@@ -93,7 +98,7 @@ class ParallelContext:
             form_communicator(group, self.groups.stage_host, self.device)
 
     def destroy(self) -> None:
-        """Close this context's groups. A process group that was borrowed stays alive."""
+        """Free this context's groups, threads and sockets. A borrowed process group lives on."""
         try:
             self.on_destroy.close()
         finally:
@@ -109,7 +114,12 @@ class ParallelContext:
             self._guard.close()
         if self._factory is not None:
             self._destroyed = True
-            self._factory.close()
+            if self._monitor is not None:
+                closing = None if self._owns_world else self._factory.process_groups
+                self._monitor.leave("has destroyed its context", closing)
+                del closing  # or it would keep the groups' threads alive
+            failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
+            self._factory.close(abruptly=isinstance(failing, Exception))
             forget_meshes()
         if self._owns_world and dist.is_initialized():
             self._owns_world = False

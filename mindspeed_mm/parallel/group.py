@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
+
+from .process_groups import closed_stand_in, disconnect, free, open_groups
 
 AXES = ("pp", "dp", "cp", "tp")
 
@@ -50,6 +53,13 @@ class GroupFactory:
         self._backend = backend
         self._timeout = timeout
         self._made: dict[tuple[tuple[int, ...], bool, str], Any] = {}
+        self._handed_out: list[Group] = []
+        self._owner = os.getpid()
+
+    @property
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        """Those that this rank is a member of."""
+        return [group for group in self._made.values() if isinstance(group, dist.ProcessGroup)]
 
     def along(
         self, grid: Tensor, axes: str, *, ring: int = 1, host: bool = False, lane: str = ""
@@ -66,7 +76,9 @@ class GroupFactory:
         others = " ".join(name for name in names if name not in axes.split())
         rows = rearrange(grid, f"pp dp (ring ulysses) tp -> ({others}) ({axes})", ring=ring)
         made = [(tuple(row), self._process_group(row, host, lane)) for row in rows.tolist()]
-        return next(Group.of(group, row) for row, group in made if dist.get_rank() in row)
+        own = next(Group.of(group, row) for row, group in made if dist.get_rank() in row)
+        self._handed_out.append(own)
+        return own
 
     def _process_group(self, ranks: list[int], host: bool, lane: str) -> Any:
         # Axes that cover the same ranks share a process group: each one costs connections.
@@ -76,10 +88,27 @@ class GroupFactory:
             self._made[key] = dist.new_group(list(key[0]), self._timeout, backend)
         return self._made[key]
 
-    def close(self) -> None:
-        made, self._made = self._made, {}
-        for (ranks, *_), group in made.items():
-            # Whoever ended the default group has ended these with it.
-            alive = dist.is_initialized() and dist.get_rank() in ranks
-            if alive and group in dist.distributed_c10d._world.pg_map:
-                dist.destroy_process_group(group)
+    def close(self, *, abruptly: bool = False) -> None:
+        """Free the groups' threads and sockets, also where layers and wrappers still refer to them.
+
+        Args:
+            abruptly: whether to break off collectives that are under way, instead of waiting.
+        """
+        if os.getpid() != self._owner:  # a forked child has the sockets, but not the threads
+            return
+        groups, self._made = self.process_groups, {}
+        _destroy(groups, abruptly)
+        while self._handed_out:
+            group = self._handed_out.pop()
+            assert group.process_group is not None
+            object.__setattr__(group, "process_group", closed_stand_in(group.process_group))
+        if groups:
+            free(groups)
+
+
+def _destroy(groups: list[dist.ProcessGroup], abruptly: bool) -> None:
+    for group in groups:
+        if abruptly:
+            disconnect(group)
+        if group in open_groups():  # whoever ended the default group has ended these with it
+            dist.destroy_process_group(group)

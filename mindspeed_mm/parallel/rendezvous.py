@@ -15,6 +15,8 @@ import torch.distributed as dist
 
 from mindspeed_mm.backends.devices import set_library_timeouts
 
+from .liveness.diagnosis import name_ranks
+
 
 def start_process_group(backend: str, timeout: timedelta) -> None:
     set_library_timeouts(backend, timeout)
@@ -32,15 +34,19 @@ def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: tim
     """Return a name that is new to `store`: rank 0's ticket, with which it answers all others."""
     ticket = store.add("tickets", 1)
     if rank:
-        attempt = store.get(f"answer {ticket}").decode()
+        try:
+            attempt = store.get(f"answer {ticket}").decode()
+        except dist.DistStoreError as error:
+            raise TimeoutError(_late([0], timeout)) from error
+        store.set(f"joined {attempt} {rank}", "")
         store.add(f"joined {attempt}", 1)
         return attempt
     answered, deadline = 0, time.monotonic() + timeout.total_seconds()
     while (joined := 1 + store.add(f"joined {ticket}", 0)) < world_size:
         if time.monotonic() > deadline:
+            late = [r for r in range(1, world_size) if not store.check([f"joined {ticket} {r}"])]
             raise TimeoutError(
-                f"Only {joined} of {world_size} ranks joined within {timeout.total_seconds():g} s. "
-                "Check the other ranks' logs, or raise the timeout."
+                f"Only {joined} of {world_size} ranks joined. {_late(late, timeout)}"
             )
         drawn = store.add("tickets", 0)
         for other in range(answered + 1, drawn + 1):
@@ -48,3 +54,10 @@ def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: tim
         answered = drawn
         time.sleep(0.01)
     return str(ticket)
+
+
+def _late(ranks: list[int], timeout: timedelta) -> str:
+    return (
+        f"The job has waited {timeout.total_seconds():g} s for {name_ranks(ranks)} in "
+        "initialize_model_parallel. Check the logs there, or raise the timeout."
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .agreement import require_same, share
 from .group import AXES, Group, GroupFactory
+from .liveness import Monitor
 from .settings import Settings
 
 ALONE = Group()
@@ -36,17 +38,26 @@ class Groups:
 
 def connect(
     settings: Settings, grid: Tensor | None, backend: str | None, timeout: timedelta
-) -> tuple[Groups, Tensor, GroupFactory]:
+) -> tuple[Groups, Tensor, GroupFactory, Monitor | None]:
     """Make the groups of a [pp, dp, cp, tp] grid of ranks. Without one, TP runs fastest."""
-    factory = GroupFactory(backend, timeout)
+    factory, monitor = GroupFactory(backend, timeout), None
     try:
         ranks = torch.arange(dist.get_world_size(), device="cpu")
-        _agree(settings, factory.along(ranks.view(1, -1, 1, 1), "dp", host=True))
+        world = factory.along(ranks.view(1, -1, 1, 1), "dp", host=True)
+        _agree(settings, world)
         if grid is None:
             cp, tp = settings.context_parallel_size, settings.tensor_model_parallel_size
             grid = ranks.view(settings.pipeline_model_parallel_size, -1, cp, tp)
-        return _groups(factory, grid, grid.shape[2] // settings.ulysses_size), grid, factory
+        groups = _groups(factory, grid, grid.shape[2] // settings.ulysses_size)
+        if world.size > 1 and world.backend != "fake":
+            # A store may outlive the job's attempts, and the user's seed must not choose the name.
+            name = share(world, lambda: secrets.token_hex(8))[0]
+            monitor = Monitor.start(name, timeout.total_seconds())
+            share(world, lambda: None)  # all have connected and reported, so any may leave
+        return groups, grid, factory, monitor
     except BaseException:
+        if monitor is not None:
+            monitor.leave("could not make its context")
         factory.close()
         raise
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from .group import Group
+from .liveness import raise_if_rank_is_missing
 
 Pending = Callable[[], Tensor]  # waits for a tensor that is in flight, and returns it
 
@@ -35,22 +36,25 @@ def has_point_to_point(group: Group, like: Tensor) -> bool:
 
 def all_gather(flat: Tensor, group: Group) -> Pending:
     operators = _differentiable if torch.compiler.is_compiling() else _functional
-    return _awaited(operators.all_gather_into_tensor(flat, group.size, group.name))
+    return _awaited(operators.all_gather_into_tensor(flat, group.size, group.name), "all-gather")
 
 
 def reduce_scatter(flat: Tensor, group: Group) -> Pending:
     operators = _differentiable if torch.compiler.is_compiling() else _functional
-    return _awaited(operators.reduce_scatter_tensor(flat, "sum", group.size, group.name))
+    received = operators.reduce_scatter_tensor(flat, "sum", group.size, group.name)
+    return _awaited(received, "reduce-scatter")
 
 
 def all_reduce(x: Tensor, operation: str, group: Group) -> Pending:
-    return _awaited(_functional.all_reduce(x.contiguous(), operation, group.name))
+    return _awaited(_functional.all_reduce(x.contiguous(), operation, group.name), "all-reduce")
 
 
 def all_to_all(flat: Tensor, outgoing: list[int], incoming: list[int], group: Group) -> Pending:
     if torch.compiler.is_compiling():
-        return _awaited(all_to_all_single_autograd(flat, incoming, outgoing, group.name))  # type: ignore[arg-type]
-    return _awaited(_functional.all_to_all_single(flat, incoming, outgoing, group.name))
+        received = all_to_all_single_autograd(flat, incoming, outgoing, group.name)  # type: ignore[arg-type]
+    else:
+        received = _functional.all_to_all_single(flat, incoming, outgoing, group.name)
+    return _awaited(received, "all-to-all")
 
 
 def even_all_to_all(flat: Tensor, group: Group) -> Pending:
@@ -59,7 +63,7 @@ def even_all_to_all(flat: Tensor, group: Group) -> Pending:
     if not flat.numel():  # no rank has anything to send
         return lambda: received
     work = dist.all_to_all_single(received, flat, group=group.process_group, async_op=True)
-    return _Requests([work], flat, received).wait
+    return _Requests([work], flat, received, "all-to-all").wait
 
 
 def send_and_receive(
@@ -81,23 +85,41 @@ def send_and_receive(
     if result.is_meta:  # a batch asks for its device's back end, and a plan has no device
         works = [request.op(request.tensor, request.peer, request.group) for request in requests]
     else:
-        works = dist.batch_isend_irecv(requests)
-    return _Requests(works, requests, result).wait
+        try:
+            works = dist.batch_isend_irecv(requests)
+        except RuntimeError as error:
+            raise_if_rank_is_missing(error, "send and receive")
+            raise
+    return _Requests(works, requests, result, "send and receive").wait
 
 
-def _awaited(received: Tensor) -> Pending:
-    return lambda: _functional.wait_tensor(received)
+def _awaited(received: Tensor, collective: str) -> Pending:
+    def wait() -> Tensor:
+        try:
+            return _functional.wait_tensor(received)
+        except RuntimeError as error:
+            raise_if_rank_is_missing(error, collective)
+            raise
+
+    return wait
 
 
 class _Requests:
     """Keeps what is being sent alive until the wait, and no longer."""
 
-    def __init__(self, works: Sequence[dist.Work | None], sent: object, received: Tensor) -> None:
+    def __init__(
+        self, works: Sequence[dist.Work | None], sent: object, received: Tensor, collective: str
+    ) -> None:
         self._works, self._sent, self._received = works, sent, received
+        self._collective = collective
 
     def wait(self) -> Tensor:
-        for work in self._works:
-            if work is not None:
-                work.wait()
+        try:
+            for work in self._works:
+                if work is not None:
+                    work.wait()
+        except RuntimeError as error:
+            raise_if_rank_is_missing(error, self._collective)
+            raise
         self._works, self._sent = (), None
         return self._received

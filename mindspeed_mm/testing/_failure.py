@@ -20,13 +20,19 @@ class Failure:
     time: float
     traceback: str
     exception: bytes | None  # None if it cannot be pickled
+    waited: bool  # whether it only says that another rank did not come
+    verdict: str | None  # which one, if the ranks could tell
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        from mindspeed_mm.parallel import liveness  # the command line imports us before torch
+
         when = time.monotonic()
+        error = liveness.explained(error)
+        verdict = str(error) if isinstance(error, liveness.MissingRankError) else None
         frames = error.__traceback__ and error.__traceback__.tb_next  # from below the catcher
         text = "".join(traceback.format_exception(type(error), error, frames))
-        return cls(when, text, _pickled(error))
+        return cls(when, text, _pickled(error), bool(verdict) or liveness.lost_peer(error), verdict)
 
 
 def failures_among(outcomes: Mapping[int, object]) -> dict[int, Failure]:
@@ -39,13 +45,28 @@ def raise_first_failure(outcomes: Mapping[int, object], world_size: int) -> None
     failures = failures_among(outcomes)
     if not failures:
         return
-    rank, failure = min(failures.items(), key=lambda item: item[1].time)
+    rank, failure = min(failures.items(), key=lambda item: (item[1].waited, item[1].time))
+    if failure.waited and (verdict := _who_was_missing(outcomes, world_size)):
+        raise RankError(verdict) from RankError(f"Rank {rank} waited here:\n{failure.traceback}")
     others = sorted(failures.keys() - {rank})
     heading = f"Rank {rank} of {world_size} failed" + (f", and then {others}" if others else "")
     cause = RankError(f"{heading}:\n{failure.traceback}")
     if failure.exception is None:
         raise cause
     raise pickle.loads(failure.exception) from cause
+
+
+def _who_was_missing(outcomes: Mapping[int, object], world_size: int) -> str | None:
+    failures = failures_among(outcomes)
+    if verdict := next((each.verdict for each in failures.values() if each.verdict), None):
+        return verdict
+    # Without a context, the ranks keep no track of each other.
+    states = [
+        f"rank {rank} {'has returned' if rank in outcomes else 'is still running, or paused'}"
+        for rank in range(world_size)
+        if rank not in failures
+    ]
+    return f"A collective failed for lack of a rank: {'; '.join(states)}." if states else None
 
 
 def describe_death(rank: int, exit_code: int) -> str:

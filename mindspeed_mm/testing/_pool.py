@@ -26,6 +26,8 @@ from ._parcel import Surroundings, pack
 from ._worker import Task, host_store, log_file
 
 _GRACE = 0.5  # seconds for the other ranks to report once one has failed
+_VERDICT_TIMEOUT = 5.0
+_LOGS = ("out", "err", "stack", "verdict")
 _CLEANUP_TIMEOUT = 20.0
 _IMPORT_TIMEOUT = 600.0
 _WORTH_A_RESTART = 0.2  # seconds of importing that cost each rank more than being forked again
@@ -55,7 +57,7 @@ class _Rank:
         self.number, self.pid, self.connection = number, pid, connection
         self._logs = {
             kind: log_file(folder, number, kind).open(encoding="utf-8", errors="replace")
-            for kind in ("out", "err", "stack")
+            for kind in _LOGS
         }
 
     def relay_output(self) -> None:
@@ -64,6 +66,10 @@ class _Rank:
 
     def crash_report(self) -> str:
         return self._logs["stack"].read()
+
+    def verdicts(self) -> list[str]:
+        """Return what the rank has noted since the last call, about whom it waits for."""
+        return self._logs["verdict"].read().splitlines()
 
     def current_stack(self) -> str:
         os.kill(self.pid, signal.SIGUSR1)
@@ -179,7 +185,7 @@ class Pool:
         if wait([rank.connection for rank in self._ranks], timeout=0):  # one has died while idle
             self._stop_ranks()
         for number in range(len(self._ranks), count):
-            for kind in ("out", "err", "stack"):
+            for kind in _LOGS:
                 log_file(self._folder, number, kind).write_bytes(b"")
             ours, theirs = Pipe()
             with theirs:
@@ -190,6 +196,7 @@ class Pool:
     def _gather(self, ranks: list[_Rank], task: Task) -> dict[int, Any]:
         """Hand out the task and collect the outcomes: all of them, unless one is a failure."""
         for rank in ranks:
+            rank.verdicts()  # those of earlier tasks
             with contextlib.suppress(ConnectionError):  # a death is reported below
                 rank.connection.send(task)
         outcomes: dict[int, Any] = {}
@@ -211,9 +218,9 @@ class Pool:
         try:
             return rank.connection.recv()
         except (EOFError, ConnectionError):
-            report = rank.crash_report()
+            report, verdicts = rank.crash_report(), rank.verdicts()
             death = describe_death(rank.number, self._stop(rank))
-            raise RankError(f"{death}\n{report}".strip()) from None
+            raise RankError("\n".join([*verdicts[-1:], death, report]).strip()) from None
 
     def _clean_up(self, ranks: list[_Rank]) -> bool:
         """Have the ranks leave their groups, and tell whether they are fit for another task."""
@@ -242,10 +249,24 @@ def _describe_hang(ranks: list[_Rank], outcomes: dict[int, Any], timeout: float)
     reports = [
         f"Rank {rank.number} has returned."
         if rank.number in outcomes
-        else f"Rank {rank.number} is at:\n{rank.current_stack()}"
+        else f"Rank {rank.number} is at:\n{rank.current_stack() or 'It does not respond.'}"
         for rank in ranks
     ]
-    return "\n\n".join([f"The ranks did not finish within timeout={timeout:g} s.", *reports])
+    verdict = _first_verdict([rank for rank in ranks if rank.number not in outcomes])
+    heading = f"The ranks did not finish within timeout={timeout:g} s. {verdict}"
+    return "\n\n".join([heading.strip(), *reports])
+
+
+def _first_verdict(ranks: list[_Rank]) -> str:
+    """Each rank that is not paused notes one at the timeout, which is empty if it cannot tell."""
+    deadline = time.monotonic() + _VERDICT_TIMEOUT
+    while ranks and time.monotonic() < deadline:
+        time.sleep(0.05)
+        noted = {rank: rank.verdicts() for rank in ranks}
+        if verdict := next((line for lines in noted.values() for line in lines if line), None):
+            return verdict
+        ranks = [rank for rank in ranks if not noted[rank]]
+    return ""
 
 
 _pool: Pool | None = None

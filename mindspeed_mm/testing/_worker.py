@@ -7,6 +7,8 @@ import pickle
 import signal
 import socket
 import sys
+import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,14 +20,17 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm import backends
+from mindspeed_mm.parallel import liveness
 from mindspeed_mm.parallel.context import destroy_all
 from mindspeed_mm.parallel.fsdp_internals import forget_meshes
+from mindspeed_mm.parallel.process_groups import disconnect, open_groups
 from mindspeed_mm.random import set_random_seed
 
 from ._failure import Failure
 from ._parcel import Surroundings
 
 LOOPBACK = "127.0.0.1"
+_LINGER = 1.0  # seconds for which a rank that has returned keeps its connections
 
 
 @dataclass(frozen=True)
@@ -40,24 +45,53 @@ class Task:
 
 
 def log_file(folder: Path, rank: int, kind: str) -> Path:
-    """Where a rank writes its "out", "err" or "stack"."""
+    """Where a rank writes its "out", "err" or "stack", or the "verdict" on whom it waits for."""
     return folder / f"rank{rank}.{kind}"
 
 
 def serve(connection: Connection, rank: int, folder: Path) -> None:
     """Answer each task with its pickled result or a `Failure`, until the caller hangs up."""
     _redirect_output(rank, folder)
+    verdicts = log_file(folder, rank, "verdict")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            outcome = _run(connection.recv(), rank)
+            task = connection.recv()
+            with _noting_waits(verdicts, task.timeout):
+                outcome = _run(task, rank)
             sys.stdout.flush()
             sys.stderr.flush()
             connection.send(outcome)
-            # Groups stay open until every rank is through. Closing them now would bury the
-            # first cause of a failure under the peers' broken connections.
-            connection.recv()
-            leave_groups()
+            if isinstance(outcome, Failure):
+                # Closing the groups now would bury the cause under the peers' broken connections.
+                connection.poll(None)
+            leave_when_dismissed(connection)
             connection.send(None)
+
+
+def leave_when_dismissed(connection: Connection) -> None:
+    """Leave the groups once every rank is through, or soon: another may be waiting for this one."""
+    connection.poll(_LINGER)  # a peer may still be connecting to a group that we have just made
+    leave_groups()
+    connection.recv()
+
+
+@contextlib.contextmanager
+def _noting_waits(file: Path, timeout: float) -> Iterator[None]:
+    """Write down whom this rank waits for when the time is up, or before a watchdog ends it."""
+
+    def note(verdict: str | None) -> None:
+        with file.open("a", encoding="utf-8") as log:
+            log.write(f"{verdict or ''}\n")
+
+    timer = threading.Timer(timeout, lambda: note(liveness.what_is_awaited()))
+    liveness.listeners.append(note)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        liveness.listeners.remove(note)
 
 
 def _redirect_output(rank: int, folder: Path) -> None:
@@ -81,7 +115,9 @@ def _run(task: Task, rank: int) -> bytes | Failure:
         call = pickle.loads(task.call)
         _reset_torch()
         sys.argv[1:] = []  # pytest's own, if we are a copy of its process
-        return cloudpickle.dumps(call())
+        result = cloudpickle.dumps(call())
+        liveness.leave_all("has returned")
+        return result
     except BaseException as error:  # pytest's skip and fail are no Exceptions
         return Failure.of(error)
 
@@ -93,9 +129,11 @@ def host_store() -> dist.TCPStore:
     """
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    store = dist.TCPStore(
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    store.set(liveness.HOSTED_APART, "")
+    return store
 
 
 def rank_environment(rank: int, world_size: int) -> dict[str, str]:
@@ -141,9 +179,12 @@ def _reset_torch() -> None:
 
 def leave_groups() -> None:
     # Freeing a gloo group waits out a poll, so the last references are dropped side by side.
-    references = [[group] for group in dist.distributed_c10d._world.pg_map]
+    references = [[group] for group in open_groups()]
     destroy_all()
     if dist.is_initialized():
+        for group in open_groups():  # the program's own, to which it may still refer
+            disconnect(group)
+        del group
         dist.destroy_process_group()
     with ThreadPoolExecutor(max(len(references), 1)) as threads:
         threads.map(list.clear, references)

@@ -1,0 +1,149 @@
+"""What torch has no public call for: read a process group's progress, and really let go of it.
+
+`destroy_process_group` leaves a gloo group's threads and sockets to the last reference, and a model
+that was built on the group holds one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+_UNUSED_TAG = 2**31 - 7
+
+
+@dataclass(frozen=True)
+class Channel:
+    """One back end of one process group. It does not keep the group alive."""
+
+    name: str  # the same on all members
+    device: torch.device
+    library: str
+    timeout: float | None
+    ranks: list[int] = field(compare=False)
+
+    @property
+    def blocks_host(self) -> bool:
+        """Gloo raises in the waiting thread. NCCL and HCCL let the host run ahead of the device."""
+        return self.library == "gloo"
+
+
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Channel]] = weakref.WeakKeyDictionary()
+
+
+def open_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def started_collectives(groups: Iterable[dist.ProcessGroup]) -> dict[Channel, int]:
+    """Return how many collectives this rank has started on each group. It waits for nothing.
+
+    NCCL and HCCL count alike on all members. Gloo also counts sends and receives, which may differ.
+    """
+    counts = {}
+    for group in groups:
+        # Another thread may be making or destroying the group, and some back ends do not count.
+        with contextlib.suppress(KeyError, RuntimeError, AttributeError):
+            if group not in _channels:
+                _channels[group] = _channels_of(group)
+            for channel in _channels[group]:
+                backend: Any = group._get_backend(channel.device)
+                counts[channel] = backend._get_sequence_number_for_group()
+    return counts
+
+
+def _channels_of(group: dist.ProcessGroup) -> list[Channel]:
+    ranks = dist.get_process_group_ranks(group)
+    channels = {}
+    for device in group._device_types if len(ranks) > 1 else ():
+        backend: Any = group._get_backend(device)
+        library = backend.name().lower()
+        if library in ("gloo", "nccl", "hccl"):
+            timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+            name = f"{library} {group.group_name} {min(ranks)}"
+            seconds = timeout and timeout.total_seconds()
+            channels[name] = Channel(name, device, library, seconds, ranks)
+    return list(channels.values())
+
+
+def rendezvous_store() -> tuple[dist.Store, dist.Store]:
+    """Return the default group's store, and the store underneath all its prefixes."""
+    store = root = dist.distributed_c10d._get_default_store()
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    return store, root
+
+
+def disconnect(group: dist.ProcessGroup) -> None:
+    """Close a gloo group's sockets, so that every wait on it or for it raises, here and elsewhere.
+
+    Gloo has no `abort`, but it closes all connections of a group when one receive times out.
+    """
+    if not _has_gloo(group):
+        return
+    nothing = [torch.empty(1, device="cpu")]
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):  # at once, if that connection is closed already
+            group.recv(nothing, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _has_gloo(group: dist.ProcessGroup) -> bool:
+    backends: list[Any] = [group._get_backend(d) for d in group._device_types if d.type == "cpu"]
+    return any(backend.name() == "gloo" for backend in backends)
+
+
+def closed_stand_in(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Return a group without a back end, on which calls raise. None would mean the whole world."""
+    return dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
+
+
+def free(groups: list[dist.ProcessGroup]) -> None:
+    """Empty `groups`, which were destroyed, and take them from meshes and wrappers."""
+    if any(map(_has_gloo, groups)):  # a plan's fake groups hold nothing
+        _replace_in_holders({id(group): closed_stand_in(group) for group in groups})
+    references = [weakref.ref(group) for group in groups]
+    groups.clear()
+    for reference in references:
+        if (held_by_caller := reference()) is not None:
+            disconnect(held_by_caller)
+
+
+def _replace_in_holders(stand_ins: dict[int, dist.ProcessGroup]) -> None:
+    # The user may have made any of these on our groups, so only the collector knows them all.
+    kinds: list[type] = [DeviceMesh, DistributedDataParallel]
+    if fsdp := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_common"):
+        kinds.append(fsdp.DataParallelMeshInfo)
+    classes = tuple(each for kind in kinds for each in _with_subclasses(kind))
+    for holder in gc.get_referrers(*classes):
+        if type(holder) not in classes:
+            continue
+        fields = vars(holder)
+        if "reducer" in fields and id(fields.get("process_group")) in stand_ins:
+            # The reducer also keeps its last collective, and with that the group's connections.
+            fields["reducer"] = fields["logger"] = _ClosedReducer()
+        for table in (fields, fields.get("_pg_registry", {})):
+            table.update({key: stand_ins[id(x)] for key, x in table.items() if id(x) in stand_ins})
+
+
+class _ClosedReducer:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError(
+            "The context of this DDP wrapper was destroyed. Wrap its `module` in a live context."
+        )
+
+
+def _with_subclasses(kind: Any) -> Iterator[type]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _with_subclasses(subclass)
