@@ -2,6 +2,7 @@
 
 from .attend import attention, block_backward, block_forward
 from .autocast import autocast_inputs
+from .derivatives import plain_operators
 from .devices import (
     cache_budget,
     collective_library,
@@ -51,6 +52,7 @@ __all__ = [
     "linear",
     "merge_blocks",
     "paged_attention",
+    "plain_operators",
     "preferred_block_size",
     "profiler_range",
     "rms_norm",

@@ -1,17 +1,18 @@
 """The attention call, and its block form for ring attention."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .autocast import autocast_inputs
+from .derivatives import final_gradients, may_fuse
 from .devices import forked_generator
 from .dispatch import choose_kernel, fused_kernel
 from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result, Scores
-from .mask import AttentionMask, check_fits
+from .mask import AttentionMask, check_fits, restored, saved_for_backward
 from .padding import plan_padded
 from .tiling import Strip, only_tile, plan_strips, tiled_backward, tiled_forward
 from .tracing import profiler_range
@@ -184,9 +185,11 @@ def _run(
     v: Tensor,
     mask: AttentionMask,
 ) -> Tensor:
+    if not may_fuse():  # with no scores too, so that every rank has the same derivatives
+        return kernel.forward(q, k, v, mask, options).out
     tile = only_tile(strips, q.shape[0], k.shape[0])
     if tile is None or not kernel.has_derivative:
-        return _TiledAttention.apply(q, k, v, mask.tensor, kernel, strips, options)
+        return _TiledAttention.apply(q, k, v, saved_for_backward(mask), kernel, strips, options)
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     options = Options(options.scale, options.dropout, options.layout, needs_lse=trains)
     with profiler_range(kernel.name):  # the operator's own derivative costs no Python
@@ -217,11 +220,18 @@ class _TiledAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask_tensor, out, lse = ctx.saved_tensors
         kernel, strips, options, states = ctx.plan
-        grads = tiled_backward(kernel, strips, grad, (q, k, v), options, Result(out, lse, states))
+        if mask_tensor is not None and not torch.compiler.is_compiling():
+            strips = [
+                [replace(tile, mask=restored(tile.mask, mask_tensor, tile.box)) for tile in strip]
+                for strip in strips
+            ]
+        result = Result(out, lse, states)
+        with torch.no_grad():
+            grads = tiled_backward(kernel, strips, grad, (q, k, v), options, result)
         # A mask that is trained takes the quadratic kernel, so it comes here only without scores.
         grad_mask = torch.zeros_like(mask_tensor) if ctx.needs_input_grad[3] else None
-        return (*grads, grad_mask, None, None, None)
+        sources = grad, q, k, v, mask_tensor
+        return (*final_gradients((*grads, grad_mask), sources), None, None, None)

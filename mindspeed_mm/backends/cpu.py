@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .cpu_pages import attend_to_pages as attend_to_pages
+from .derivatives import first_order_only
 from .kernel import Case, Gradients, Kernel, Options, Result, additive, at_least_float32
 from .mask import AttentionMask
 from .tracing import strides_are_hidden
@@ -26,7 +27,7 @@ class CpuFlashKernel(Kernel):
             attn_mask=_bias(mask.tensor, q.dtype),
             scale=options.scale,
         )
-        return Result(out.permute(2, 0, 1, 3), lse.permute(2, 0, 1))
+        return Result(first_order_only(out).permute(2, 0, 1, 3), lse.permute(2, 0, 1))
 
     def backward(
         self,

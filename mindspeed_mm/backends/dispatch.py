@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 
 from . import cpu, cuda, npu
+from .derivatives import is_transformed, plain_operators_enabled
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Scores
 from .mask import AttentionMask
@@ -71,13 +72,22 @@ def fused_kernel(case: Case, trains_mask: bool = False) -> Kernel | str:
     kind = type_of(case.device)
     if kind not in BACKENDS:
         return f"there is no fused kernel for {kind} devices"
+    if plain_operators_enabled():
+        return "plain_operators() is in effect"
+    if is_transformed():
+        return (
+            "torch.func and forward-mode autograd need plain operators, as second derivatives do "
+            "(a call inside plain_operators() accepts that)"
+        )
     if trains_mask:
         return "the mask requires a gradient"
     return BACKENDS[kind].choose_kernel(case)
 
 
 def choose_kernel(case: Case, trains_mask: bool = False) -> Kernel:
-    """Return the kernel to run, after a warning or an error if it is the quadratic one."""
+    """Return the kernel to run, after a warning or an error if it falls to the quadratic one."""
+    if plain_operators_enabled():
+        return QUADRATIC
     choice = fused_kernel(case, trains_mask)
     if isinstance(choice, str):
         _report_fallback(choice)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from . import cuda, npu
+from .derivatives import is_transformed, may_fuse
 from .dispatch import BACKENDS
+from .reads import note_read
 
 _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 
@@ -23,6 +24,10 @@ def _on_npu(x: Tensor) -> bool:
     return _backend(x) is npu
 
 
+def _fuses_on_npu(x: Tensor) -> bool:
+    return _backend(x) is npu and may_fuse()
+
+
 def _is_one_generated_token(x: Tensor, width: int) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
@@ -31,7 +36,7 @@ def _is_one_generated_token(x: Tensor, width: int) -> bool:
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """Normalise the last axis in at least float32, cast back, then multiply by the weight."""
-    if _on_npu(x) and (fused := npu.rms_norm(x, weight, eps)) is not None:
+    if _fuses_on_npu(x) and (fused := npu.rms_norm(x, weight, eps)) is not None:
         return fused
     if weight is not None and x.dtype == weight.dtype == torch.float32:  # nothing to cast back
         width = x.shape[-1]
@@ -71,10 +76,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
             f"Rotation needs an even head width and tables of that full width, but x is "
             f"{list(x.shape)}, cos is {list(cos.shape)} and sin is {list(sin.shape)}."
         )
-    if _on_npu(x) and (fused := npu.rotate(x, cos, sin, interleaved)) is not None:
+    if torch.is_grad_enabled():
+        note_read(cos, sin)
+    if _fuses_on_npu(x) and (fused := npu.rotate(x, cos, sin, interleaved)) is not None:
         return fused
     trains_table = cos.requires_grad or sin.requires_grad
-    if x.requires_grad and not trains_table and _takes_own_derivative(x, cos, sin):
+    if x.requires_grad and not trains_table and _takes_own_derivative():
         return _Rotation.apply(x, cos, sin, interleaved, 1)
     turned = torch.addcmul(x * cos, _quarter_turn(x, interleaved), sin)
     return turned if turned.dtype == x.dtype else turned.to(x.dtype)
@@ -89,18 +96,9 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     return torch.cat((-second, first), -1)
 
 
-def _takes_own_derivative(*tensors: Tensor) -> bool:
+def _takes_own_derivative() -> bool:
     """Whether a hand-written backward pays. A compiler fuses the passes by itself."""
-    return torch.is_grad_enabled() and not _is_transformed(*tensors)
-
-
-def _is_transformed(*tensors: Tensor) -> bool:
-    """Whether a compiler, `torch.func` or forward-mode autograd has to see plain operators."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or any(unpack_dual(x).tangent is not None for x in tensors)
-    )
+    return torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_transformed())
 
 
 def _rounded(
@@ -139,7 +137,7 @@ class _Rotation(torch.autograd.Function):
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     """Return x + gate update, computed in the widest dtype and returned in that of `x`."""
-    if x.shape == update.shape and _takes_own_derivative(x, update, gate):
+    if x.shape == update.shape and _takes_own_derivative():
         return _GatedSum.apply(x, update, gate)
     return torch.addcmul(x, update, gate).to(x.dtype)
 
@@ -169,7 +167,7 @@ class _GatedSum(torch.autograd.Function):
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return silu(gate) * up."""
     if (
-        _on_npu(gate)
+        _fuses_on_npu(gate)
         and gate.shape == up.shape
         and gate.dtype == up.dtype
         and npu.takes_swiglu(gate)
@@ -180,7 +178,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def fuses_swiglu(x: Tensor) -> bool:
     """Say whether `stacked_swiglu` pays for products of tokens like these."""
-    return _on_npu(x) and npu.takes_swiglu(x) and not _is_transformed(x)
+    return _fuses_on_npu(x) and npu.takes_swiglu(x) and not torch.compiler.is_compiling()
 
 
 def stacked_swiglu(gate_and_up: Tensor) -> Tensor:

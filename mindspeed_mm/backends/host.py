@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .reads import note_read
+
 _Layout = tuple[Any, ...]
 
 
@@ -31,6 +33,7 @@ _copies: WeakKeyDictionary[Any, _Copies] = WeakKeyDictionary()
 
 def note_reader(reader: Hashable, *tensors: object) -> None:
     """Say that a layer is given these. If it was before, a new pass has begun, and reads anew."""
+    note_read(*tensors)
     for tensor in tensors:
         if not isinstance(tensor, Tensor) or tensor.is_cpu or not _is_readable(tensor):
             continue

@@ -1,6 +1,6 @@
 """Attention masks that stay symbolic until a kernel needs a tensor."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -129,6 +129,23 @@ def without_tensor(mask: AttentionMask) -> AttentionMask:
     return AttentionMask(None, mask.before, mask.after, mask.segments)
 
 
+def saved_for_backward(mask: AttentionMask) -> Tensor | None:
+    """Return the tensor for `save_for_backward`, unless only inference mode can change it."""
+    tensor = mask.tensor
+    frozen = tensor is not None and not torch.compiler.is_compiling() and tensor.is_inference()
+    return None if frozen else tensor
+
+
+def restored(mask: AttentionMask, saved: Tensor | None, box: Box | None = None) -> AttentionMask:
+    """Return the mask, or that of a block, with the tensor that autograd has handed back.
+
+    A saved-tensor hook may have kept a copy, and then autograd does not check the original.
+    """
+    if mask.tensor is None or saved is None:
+        return mask
+    return replace(mask, tensor=saved if box is None else _block_of(saved, box))
+
+
 def padding_of(mask: AttentionMask, sq: int) -> Padding | None:
     """Say whether the tensor is key padding under a band or segments, or a block of such a mask.
 
@@ -191,11 +208,7 @@ def crop(mask: AttentionMask, box: Box, sq: int, sk: int) -> AttentionMask | Non
     corner = right - bottom  # the diagonal that the block's own band is measured from
     before = corner - low if low > left - (bottom - 1) else None
     after = high - corner if high < right - 1 - top else None
-    tensor = mask.tensor
-    if tensor is not None:
-        tensor = tensor[..., left:right]
-        if tensor.shape[2] != 1:
-            tensor = tensor[:, :, top:bottom]
+    tensor = None if mask.tensor is None else _block_of(mask.tensor, box)
     segments = None if mask.segments is None else _crop_segments(mask.segments, box)
     padding = padding_of(mask, sq)
     if padding is not None and padding.spans is not None:
@@ -203,6 +216,11 @@ def crop(mask: AttentionMask, box: Box, sq: int, sk: int) -> AttentionMask | Non
         padding = Padding(tuple((a, b) if a < b else (0, 0) for a, b in spans))
     cropped = AttentionMask(tensor, before, after, segments, padding=padding)
     return cropped if visible_boxes(cropped, height, width) else None
+
+
+def _block_of(tensor: Tensor, box: Box) -> Tensor:
+    tensor = tensor[..., box.left : box.right]
+    return tensor if tensor.shape[2] == 1 else tensor[:, :, box.top : box.bottom]
 
 
 def _crop_segments(segments: Segments, box: Box) -> Segments | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .derivatives import first_order_only
 from .kernel import (
     HALF_DTYPES,
     SILENT_LSE,
@@ -68,7 +69,7 @@ class FusionKernel(Kernel):
             scale=options.scale,
             **arguments,
         )
-        out = _from_layout(out, layout, q)
+        out = _from_layout(first_order_only(out), layout, q)
         if blind is not None:
             out = out.masked_fill(blind[..., None], 0)
         lse = row_max.detach()[..., 0]
@@ -300,8 +301,8 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
     if x.dtype not in _DTYPES or not 2 <= x.dim() <= 8 or x.numel() == 0:
         return None
     if weight is not None and weight.dtype == x.dtype and weight.dim() == 1:
-        return torch.ops.npu.npu_rms_norm(x, weight, eps)[0]
-    normed = torch.ops.npu.npu_rms_norm(x, x.new_ones(x.shape[-1]), eps)[0]
+        return first_order_only(torch.ops.npu.npu_rms_norm(x, weight, eps)[0])
+    normed = first_order_only(torch.ops.npu.npu_rms_norm(x, x.new_ones(x.shape[-1]), eps)[0])
     return normed if weight is None else normed * weight
 
 
@@ -320,8 +321,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | N
         return None
     mode = "interleave" if interleaved else "half"
     if x.dtype == cos.dtype == sin.dtype:
-        return torch.ops.npu.npu_rotary_mul(x, cos, sin, mode)
-    return torch.ops.npu.npu_rotary_mul(x.to(wide), cos.to(wide), sin.to(wide), mode).to(x.dtype)
+        return first_order_only(torch.ops.npu.npu_rotary_mul(x, cos, sin, mode))
+    turned = torch.ops.npu.npu_rotary_mul(x.to(wide), cos.to(wide), sin.to(wide), mode)
+    return first_order_only(turned).to(x.dtype)
 
 
 def takes_swiglu(x: Tensor) -> bool:
@@ -330,4 +332,4 @@ def takes_swiglu(x: Tensor) -> bool:
 
 def swiglu(x: Tensor, dim: int) -> Tensor:
     """Return silu(first half) * second half of a contiguous tensor."""
-    return torch.ops.npu.npu_swiglu(x, dim)
+    return first_order_only(torch.ops.npu.npu_swiglu(x, dim))

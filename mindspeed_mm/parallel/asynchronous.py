@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.backends import profiler_range
+from mindspeed_mm.backends.derivatives import is_transformed
 
 from .group import Group
+from .linear_maps import linear_map
+from .recompute import current_saver
 from .transport import Pending
 
 
@@ -37,6 +40,9 @@ class Collective:
         """Start under autograd. Call the result once, to wait."""
         if self.group.size == 1:
             return lambda: x
+        if is_transformed():  # a tangent or a batch cannot pass between the two nodes
+            result = linear_map(x, self._complete, self.adjoint()._complete)
+            return lambda: result
         # A compiler derives the backward from the operators, and places the waits itself.
         if torch.compiler.is_compiling() or not (x.requires_grad and torch.is_grad_enabled()):
             return self.launch(x)
@@ -54,6 +60,9 @@ class Collective:
                 return finish()
 
         return wait
+
+    def _complete(self, x: Tensor) -> Tensor:
+        return self.launch(x)()
 
 
 class _Start(torch.autograd.Function):
@@ -78,20 +87,23 @@ class _Wait(torch.autograd.Function):
 
     A checkpoint recomputes when the first saved tensor is read, and stops at the last one. The
     link is saved and read so that all ranks repeat the same collectives at the same point, whatever
-    a hook on one of them saves.
+    a hook on one of them saves. Elsewhere it is not, so a second backward needs no `retain_graph`.
     """
 
     @staticmethod
     def forward(ctx: Any, link: Tensor, collective: Collective, in_flight: list[Pending]) -> Tensor:
         ctx.collective, ctx.in_flight = collective, in_flight
-        ctx.save_for_backward(link)
+        ctx.saves = current_saver() is not None
+        if ctx.saves:
+            ctx.save_for_backward(link)
         return in_flight.pop()().detach()  # autograd forbids in-place ops on a Function's views
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (link,) = ctx.saved_tensors
+        if ctx.saves:
+            (_,) = ctx.saved_tensors
         ctx.in_flight.append(ctx.collective.adjoint().start(grad))
-        return link.detach(), None, None
+        return grad.new_empty(0), None, None
 
 
 def after_checkpointed_collectives(x: Tensor) -> Tensor:
@@ -100,7 +112,8 @@ def after_checkpointed_collectives(x: Tensor) -> Tensor:
     What their waits save belongs to them, so an outer checkpoint needs a tensor of its own.
     """
     needed = x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return _SavesALink.apply(x) if needed else x
+    in_checkpoint = needed and current_saver() is not None and not is_transformed()
+    return _SavesALink.apply(x) if in_checkpoint else x
 
 
 class _SavesALink(torch.autograd.Function):

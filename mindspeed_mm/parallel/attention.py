@@ -13,7 +13,9 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.derivatives import may_fuse
 from mindspeed_mm.backends.mask import Box, crop, has_band
+from mindspeed_mm.backends.reads import note_read
 
 from . import schedule
 from .collectives import all_gather
@@ -106,6 +108,7 @@ class SoftmaxCore(Core):
         )
 
     def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        note_read(self.mask.tensor)
         if self.keys_are_whole:
             return self._attend_locally(heads, self._chunk, q, k, v)
         share = heads.dealt(self.ulysses.size)[self.ulysses.rank]
@@ -174,7 +177,8 @@ class SoftmaxCore(Core):
         """Whether kernels that return the log-sum-exp can do the job."""
         tensor = self.mask.tensor
         trains_mask = tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-        return not (self.options.dropout or trains_mask or torch.compiler.is_compiling())
+        needs_autograd = trains_mask or torch.compiler.is_compiling() or not may_fuse()
+        return not (self.options.dropout or needs_autograd)
 
     def _kept(self, heads: Heads, step: Hashable = None) -> Kept | None:
         return None if self._kept_results is None else self._kept_results[heads.query, step]

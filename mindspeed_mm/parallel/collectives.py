@@ -13,6 +13,7 @@ from . import transport
 from .asynchronous import Collective
 from .exchange import Exchange, Pieces
 from .group import Group
+from .linear_maps import identity, linear_map
 from .partition import Partition, Span
 from .transport import Pending
 
@@ -77,7 +78,7 @@ def all_reduce_max(x: Tensor, group: Group) -> Tensor:
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
     """Return `x`, and multiply its gradient by `factor`."""
-    return x if factor == 1 else _ScaleGradient.apply(x, factor)
+    return x if factor == 1 else linear_map(x, identity, lambda grad: grad * factor)
 
 
 class _CompiledAllReduce(torch.autograd.Function):
@@ -91,14 +92,3 @@ class _CompiledAllReduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return transport.all_reduce(grad, "sum", ctx.group)(), None
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return x.view_as(x) if torch.compiler.is_compiling() else x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None

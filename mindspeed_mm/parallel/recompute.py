@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from mindspeed_mm.backends import derivatives
+from mindspeed_mm.backends.reads import Reads, note_read
 
 T = TypeVar("T")
 
@@ -25,19 +30,19 @@ class _Keeper:
 
     def __enter__(self) -> None:
         self._calls, self._outer = 0, _keeper.set(self)
-        self._saver = _current_saver()
+        self._saver = current_saver()
 
     def __exit__(self, *_: object) -> None:
         _keeper.reset(self._outer)
 
     def kept_results(self) -> KeptResults | None:
-        if _current_saver() is not self._saver:
+        if current_saver() is not self._saver:
             return None  # an inner checkpoint, whose second pass will run without this keeper
         self._calls += 1
         return self._results[self._calls]
 
 
-def _current_saver() -> object:
+def current_saver() -> object:
     """Return the hook that takes the tensors saved for backward. Each checkpoint has its own."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks and hooks[0]
@@ -60,15 +65,55 @@ def recompute(
     With `keep_attention`, the second run skips the attention kernels and the ring, for the price
     of one saved activation per attention layer. Attention that has dropout or a trained mask, is
     being compiled, or is inside a further checkpoint, runs again all the same.
+
+    Backward raises if a tensor among the arguments, or a mask or table that a layer has read, was
+    changed in place in the meantime.
     """
-    if not torch.is_grad_enabled():
+    # A transform has ended by the time of backward, so its pass could not be repeated.
+    if not torch.is_grad_enabled() or derivatives.is_transformed():
         return function(*args, **kwargs)
-    if not keep_attention or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return checkpoint(function, *args, use_reentrant=False, **kwargs)
-    keeper = _Keeper()
+    return checkpoint(_Repeatable(function, keep_attention), *args, use_reentrant=False, **kwargs)
 
-    def keeping(*args: Any, **kwargs: Any) -> T:
-        with keeper:
-            return function(*args, **kwargs)
 
-    return checkpoint(keeping, *args, use_reentrant=False, **kwargs)
+class _Repeatable:
+    """A function whose later calls compute what the first one did, or raise."""
+
+    def __init__(self, function: Callable[..., Any], keep_attention: bool) -> None:
+        self._function, self._keeper = function, _Keeper() if keep_attention else nullcontext()
+        self._plain, self._reads = derivatives.plain_operators_enabled(), Reads()
+        self._others: tuple[list[Any], dict[str, Any]] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._others is None:
+            with self._reads.recording():
+                # The checkpoint saves, checks and hands back the positional tensors itself.
+                others = [None if isinstance(arg, Tensor) else arg for arg in args]
+                self._others = _snapshot((others, kwargs))
+                with self._keeper:
+                    return self._function(*args, **kwargs)
+        self._reads.check_unchanged()
+        others, kwargs = _snapshot(self._others)
+        pairs = zip(args, others, strict=True)
+        arguments = [arg if isinstance(arg, Tensor) else other for arg, other in pairs]
+        with self._keeper, derivatives.plain_operators(self._plain):
+            return self._function(*arguments, **kwargs)
+
+
+def _snapshot(value: Any) -> Any:
+    """Copy an argument's lists and dicts, which the caller may refill, and note its tensors."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind(map(_snapshot, value))
+    if kind is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, Tensor):
+        note_read(value)
+    elif isinstance(value, dict | UserDict):
+        _snapshot(list(value.values()))
+    elif isinstance(value, list | tuple):
+        _snapshot(list(value))
+    elif is_dataclass(kind):
+        _snapshot([getattr(value, field.name, None) for field in fields(value)])
+    return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.derivatives import final_gradients
 from mindspeed_mm.backends.kernel import at_least_float32
-from mindspeed_mm.backends.mask import may_have_blind_rows
+from mindspeed_mm.backends.mask import may_have_blind_rows, restored, saved_for_backward
 
 from . import transport
 from .asynchronous import Collective
@@ -146,13 +148,17 @@ class _RingAttention(torch.autograd.Function):
             result.extend(ring.forward(q, k, v))
         out, lse = (x.detach() for x in result)
         ctx.ring = ring
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, out, lse, saved_for_backward(ring.mask))
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (*ctx.ring.backward(grad, *ctx.saved_tensors), None, None)
+        q, k, v, out, lse, mask_tensor = ctx.saved_tensors
+        ring = copy.copy(ctx.ring)
+        ring.mask = restored(ring.mask, mask_tensor)
+        with torch.no_grad():
+            grads = ring.backward(grad, q, k, v, out, lse)
+        return (*final_gradients(grads, (grad, q, k, v)), None, None)
 
 
 def ring_attention(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from ..derivatives import first_order_only
 from ..kernel import HALF_DTYPES, Case, Gradients, Kernel, Options, Result
 from ..mask import AttentionMask, blind_rows
 from ..tracing import run_when_traced
@@ -54,7 +55,7 @@ class CudnnKernel(Kernel):
             scale=options.scale,
         )[:2]
         if out.requires_grad:
-            out = _GradientLaidOutAlike.apply(out)
+            out = _GradientLaidOutAlike.apply(first_order_only(out))
         out = out.permute(2, 0, 1, 3)
         return Result(out, lse[..., 0].permute(2, 0, 1) if options.needs_lse else lse)
 

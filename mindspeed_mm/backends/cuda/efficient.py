@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..derivatives import first_order_only
 from ..kernel import Gradients, Kernel, Options, Result, repeat_heads, sum_over_groups
 from ..mask import AttentionMask
 from .alignment import aligned, aligned_bias, unpadded
@@ -28,7 +29,7 @@ class EfficientKernel(Kernel):
             mask.after is not None,
             scale=options.scale,
         )
-        out = unpadded(out, q.shape[3]).permute(2, 0, 1, 3)
+        out = unpadded(first_order_only(out), q.shape[3]).permute(2, 0, 1, 3)
         return Result(out, lse[..., : q.shape[0]].permute(2, 0, 1), (seed, offset))
 
     def backward(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..derivatives import first_order_only
 from ..kernel import Gradients, Kernel, Options, Result, is_packed_window, packed_bounds
 from ..mask import AttentionMask
 from ..pages import PagedCache, PagedPlan
@@ -37,7 +38,8 @@ class FlashKernel(Kernel):
         )
         if mask.segments is not None:
             lse = lse.reshape(heads, batch, sq).transpose(0, 1)
-        return Result(_from_flash(out, batch, head_dim), lse.permute(2, 0, 1), (rng_state, unused))
+        out = _from_flash(first_order_only(out), batch, head_dim)
+        return Result(out, lse.permute(2, 0, 1), (rng_state, unused))
 
     def backward(
         self,

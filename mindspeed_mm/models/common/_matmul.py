@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.derivatives import is_transformed
 from mindspeed_mm.parallel.steps import concatenated
 
 Factors = tuple[Tensor, Sequence[Tensor]]  # a matmul's input, and the gradients of its results
@@ -94,7 +95,7 @@ class Matmul:
         all tokens first, and computes that of the weight while they are in flight.
         """
         trains = self.weight.requires_grad and torch.is_grad_enabled()
-        return self._split_backward() if trains else self
+        return self._split_backward() if trains and not is_transformed() else self
 
     def _split_backward(self) -> Matmul:
         (weight,) = backends.autocast_inputs(self.weight)
@@ -139,13 +140,23 @@ class _InputGradient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         grads = grad.flatten(1, -2).unbind()[::-1]
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[1] and _is_read(ctx):
             ctx.factors[ctx.call] = x.flatten(0, -2), grads
         grad_x = None
         if ctx.needs_input_grad[0]:
             pairs = zip(grads, weight.tensor_split(len(grads)), strict=True)
             grad_x = _sum_of_products(pairs).view(x.shape)
         return grad_x, grad.new_empty(0), None, None, None, None
+
+
+def _is_read(ctx: Any) -> bool:
+    """Say whether an `_InputGradient` may leave its factors for the `_WeightGradient`.
+
+    Under `create_graph` they lead back to the node that holds them, so unread they would never be
+    freed. torch has no public way to ask whether this backward pass wants the weight's gradient.
+    """
+    link_node, _ = ctx.next_functions[1]
+    return not torch.is_grad_enabled() or torch._C._will_engine_execute_node(link_node)
 
 
 class _WeightGradient(torch.autograd.Function):

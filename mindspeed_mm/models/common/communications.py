@@ -7,7 +7,6 @@ not given are balanced when cutting, and asked of the other ranks when joining.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +14,11 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_mm.parallel import Partition, get_parallel_context
 from mindspeed_mm.parallel.agreement import require_same, share
-from mindspeed_mm.parallel.collectives import all_gather, scale_gradient
+from mindspeed_mm.parallel.collectives import all_gather, reduce_scatter, scale_gradient
 from mindspeed_mm.parallel.context import describe_tokens
 from mindspeed_mm.parallel.exchange import Exchange, Pieces
 from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.linear_maps import linear_map
 
 __all__ = [
     "all_to_all",
@@ -101,22 +101,20 @@ def _split(
     x: Tensor, group: Group, dim: int, grad_scale: str | None, sizes: Sizes, shift: bool
 ) -> Tensor:
     partition = _cut(x, dim, group, sizes)
-    chunk = _Split.apply(x, dim, group, partition, _factor(grad_scale, group))
-    start = partition.span(group.rank).start
-    return chunk - x.detach().narrow(dim, start - 1, 1) if shift and start else chunk
+    span, factor = partition.span(group.rank), _factor(grad_scale, group)
 
+    def own_chunk(whole: Tensor) -> Tensor:
+        return span.of(whole, dim).clone(memory_format=torch.contiguous_format)
 
-class _Split(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, dim: int, group: Group, cut: Partition, factor: float
-    ) -> Tensor:
-        ctx.gather, ctx.factor = (dim, group, cut), factor
-        return cut.span(group.rank).of(x, dim).clone(memory_format=torch.contiguous_format)
+    def chunk_of_mean(whole: Tensor) -> Tensor:
+        return reduce_scatter(whole, dim, group, partition) / group.size
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return all_gather(grad * ctx.factor, *ctx.gather), None, None, None, None
+    def gathered(grad: Tensor) -> Tensor:
+        return all_gather(grad * factor, dim, group, partition)
+
+    # The ranks have the same input, but what a second derivative sends this way may differ.
+    chunk = linear_map(x, chunk_of_mean, gathered, shortcut=own_chunk)
+    return chunk - x.detach().narrow(dim, span.start - 1, 1) if shift and span.start else chunk
 
 
 def _factor(grad_scale: str | None, group: Group) -> float:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindspeed_mm.backends.derivatives import is_transformed
 from mindspeed_mm.backends.devices import supports_async_assert
 from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.models._inputs import has_values
@@ -241,10 +242,20 @@ def _cross_entropy(
     logits: Tensor, labels: Tensor, columns: Span, group: Group, ignore_index: int
 ) -> Tensor:
     # Two numbers per token and rank are all that travels, in one collective.
-    summary = _Summarize.apply(logits, *_local_index(labels.long(), columns))
+    summarize = _summarize_plainly if is_transformed() else _Summarize.apply
+    summary = summarize(logits, *_local_index(labels.long(), columns))
     one_each = Partition((1,) * group.size)
     log_sums, chosen = all_gather(summary[None], 0, group, one_each).unbind(1)
     return (log_sums.logsumexp(0) - chosen.sum(0)).masked_fill(labels == ignore_index, 0)
+
+
+def _summarize_plainly(logits: Tensor, index: Tensor, foreign: Tensor) -> Tensor:
+    """`_Summarize` in operators that `torch.func` and forward-mode autograd can follow."""
+    wide = at_least_float32(logits)
+    if not wide.shape[-1]:
+        return torch.stack((wide.sum(-1) - torch.inf, wide.sum(-1)))
+    chosen = wide.gather(-1, index[..., None])[..., 0]
+    return torch.stack((wide.logsumexp(-1), chosen.masked_fill(foreign, 0)))
 
 
 class _Summarize(torch.autograd.Function):
@@ -268,7 +279,9 @@ class _Summarize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         logits, index, foreign = ctx.saved_tensors
         of_log_sum, of_chosen = grad[..., None]
-        result = logits.softmax(-1, dtype=grad.dtype).mul_(of_log_sum)
+        result = logits.softmax(-1, dtype=grad.dtype)
+        # A second derivative reads the softmax again.
+        result = result * of_log_sum if torch.is_grad_enabled() else result.mul_(of_log_sum)
         if logits.shape[-1]:
             result.scatter_add_(-1, index[..., None], of_chosen.masked_fill(foreign[..., None], 0))
         return result.to(logits.dtype), None, None
