@@ -11,6 +11,7 @@ from torch import Tensor
 from . import cuda, npu
 from .derivatives import is_transformed, may_fuse
 from .dispatch import BACKENDS
+from .kernel import at_least_float32
 from .reads import note_read
 
 _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
@@ -36,7 +37,10 @@ def _is_one_generated_token(x: Tensor, width: int) -> bool:
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """Normalise the last axis in at least float32, cast back, then multiply by the weight."""
-    if _fuses_on_npu(x) and (fused := npu.rms_norm(x, weight, eps)) is not None:
+    if not may_fuse():
+        normed = _normalized(x, eps, centred=False).to(x.dtype)
+        return normed if weight is None else normed * weight
+    if _on_npu(x) and (fused := npu.rms_norm(x, weight, eps)) is not None:
         return fused
     if weight is not None and x.dtype == weight.dtype == torch.float32:  # nothing to cast back
         width = x.shape[-1]
@@ -53,6 +57,10 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """Normalise the last axis."""
+    if not may_fuse():
+        normed = _normalized(x, eps, centred=True)
+        normed = normed if weight is None else normed * weight
+        return (normed if bias is None else normed + bias).to(x.dtype)
     trains = weight is not None and weight.requires_grad and torch.is_grad_enabled()
     if trains and x.device.type == "cpu" and x.dtype.itemsize == 2:
         # The CPU kernel sums the parameters' gradients in the dtype of x. In bfloat16 they are
@@ -60,6 +68,14 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
         weight, bias = (None if p is None else p.float() for p in (weight, bias))
         return F.layer_norm(x.float(), x.shape[-1:], weight, bias, eps).to(x.dtype)
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def _normalized(x: Tensor, eps: float, centred: bool) -> Tensor:
+    """A norm in plain operators. torch's own treats its statistics as constants in a tangent."""
+    x = x.to(at_least_float32(x.dtype))
+    if centred:
+        x = x - x.mean(-1, keepdim=True)
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -13,7 +13,7 @@ def test_each_fused_operator_refuses_a_second_derivative_and_can_be_switched_off
         table, weight = x.new_empty(16, 1, 1, 64), x.new_empty(64)
 
         def differentiate_twice(operator):
-            out = operator(x).sum()  # only what the operator saves leads from its gradient to x
+            out = operator(x * x).sum()  # its gradient depends on x only by what it has saved
             (slope,) = torch.autograd.grad(out, x, create_graph=True)
             return torch.autograd.grad((slope * slope).sum(), x)[0]
 
