@@ -24,6 +24,7 @@ from ._files import (
     open_weights,
     replacing,
     safetensors_header,
+    share_opening,
     write_durably,
 )
 from ._held import Box, Held
@@ -147,7 +148,7 @@ def load_weights(
         fatal = mismatch if strict or not plan else Mismatch([], [])
         require_fit(origin, *fatal, {key: (found[key], shapes[key]) for key in shapes})
 
-    share(context.groups.stage_host, check)
+    share_opening(context.groups.stage_host, None if isinstance(source, Mapping) else source, check)
     for held, parts in plan.items():
         boxes = [part.box_in(tensors) for part in parts]
         if assign:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from mindspeed_mm.checkpoint._files import open_weights
+from mindspeed_mm.checkpoint._files import open_weights, share_opening
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.agreement import require_same, share
+from mindspeed_mm.parallel.agreement import require_same
 
 from ._base import PretrainedModel
 from ._building import build_empty, build_fresh, fill, host_group
@@ -55,9 +55,10 @@ def from_pretrained(
     parallel = parallel or get_parallel_context()
     group = host_group(parallel)
     source = locate(name_or_folder, group, subfolder=subfolder, revision=revision)
-    opened = []
+    opened: list[tuple[PretrainedModel, Mapping[str, torch.Tensor]]] = []
 
     def prepare() -> dict[str, str]:
+        opened.clear()  # of an attempt that another job's save overtook
         cls, config = _choose(source.config(), architecture, overrides)
         tensors = open_weights(source.weights(cls.library))
         model = build_empty(cls, config, tensors, dtype, device, parallel)
@@ -68,7 +69,8 @@ def from_pretrained(
         checksum = f"{zlib.crc32(repr(config).encode()):08x}"
         return {"class": cls.__name__, "config's checksum": checksum, "dtype": str(model.dtype)}
 
-    require_same(group, share(group, prepare), "All ranks must load the same model.")
+    facts = share_opening(group, source.folder, prepare)
+    require_same(group, facts, "All ranks must load the same model.")
     model, tensors = opened.pop()
     fill(model, tensors, [reinitialize] if isinstance(reinitialize, str) else reinitialize)
     return model
