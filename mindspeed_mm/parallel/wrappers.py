@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .arrivals import keep_in_step
 from .communicators import form_communicator
 from .fsdp_internals import adapt_unit
+from .state_dicts import guard_state_dict, note_loaded
 from .topology import Groups
 from .weights import Weight, is_fully_sharded, weights_of
 
@@ -81,6 +82,11 @@ def fully_shard(
     _warn_of_rounded_inputs(options.get("mp_policy"))
     weights = weights_of(model)
     ignored = _unfit_for_fsdp(weights) | set(options.pop("ignored_params", None) or ())
+    for weight in weights:
+        for owner, name in weight.owners:
+            guard_state_dict(owner)
+            if weight.shard is None:  # its pieces are cut from a whole tensor, and not drawn
+                note_loaded(owner, name, weight.parameter)
     form_communicator(group, groups.stage_host, device)
     mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=("dp_cp",))
     for unit in [*_units(model, blocks, weights), model]:

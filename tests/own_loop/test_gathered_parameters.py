@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from mindspeed_mm.checkpoint import full_state_dict
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.lora import add_lora
+from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding
 from mindspeed_mm.parallel import ParallelContext, gathered_parameters
 from mindspeed_mm.testing import assert_replicas_equal, run_ranks
 from tests.own_loop.sharded_net import (
@@ -232,3 +233,13 @@ def test_one_device_has_nothing_to_gather():
         assert model.embed.weight is weight
         model(batch(0)[0]).sum().backward()
     assert weight.grad.any()
+
+
+def test_an_embedding_resets_its_padding_row_inside_the_block():
+    def check(parallel):
+        table = VocabParallelEmbedding(7, 3, padding_idx=5)
+        with no_warnings(), gathered_parameters(table):
+            table.reset_parameters()
+        assert full_state_dict(table)["weight"].any(1).tolist() == [i != 5 for i in range(7)]
+
+    run_ranks(check, tp=2)

@@ -201,3 +201,19 @@ def test_without_tensor_parallelism_a_weight_may_be_renamed():
         assert merge_lora(model) == ["blocks.0.down"]
 
     run_ranks(check, dp=2, **SETTINGS)
+
+
+def test_fsdps_pieces_of_plain_modules_are_labelled_and_may_repeat(tmp_path):
+    def check(parallel):
+        model, rank = nn.Linear(8, 6), dist.get_rank()
+        model.load_state_dict({"weight": torch.randn(3, 8).repeat(2, 1)}, strict=False)
+        parallel.fully_shard(model)
+        with no_warnings():
+            parallel.reduce_gradients(model)
+        torch.save(model.state_dict(), tmp_path / f"{rank}.pt")
+        dist.barrier()
+        with pytest.raises(RuntimeError, match=f"shard that rank {1 - rank} held"):
+            model.load_state_dict(torch.load(tmp_path / f"{1 - rank}.pt"))
+        model.load_state_dict(torch.load(tmp_path / f"{rank}.pt"))
+
+    run_ranks(check, dp=2)

@@ -21,7 +21,7 @@ from mindspeed_mm.parallel.collectives import all_gather, all_reduce, reduce_sca
 from mindspeed_mm.parallel.group import Group
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.sharding import Shard, declare_shard
+from mindspeed_mm.parallel.sharding import Shard, declare_shard, shards_of
 from mindspeed_mm.random._weights import init_normal_
 
 from .linear import ColumnParallelLinear
@@ -70,8 +70,9 @@ class VocabParallelEmbedding(ParallelLayer):
 
     def reset_parameters(self) -> None:
         init_normal_(self, "weight", self.parallel.settings.init_method_std)
-        if self._padding_row is not None:
-            self.weight.detach()[self._padding_row].zero_()
+        (rows,) = shards_of(self)["weight"].local_spans  # all of them in gathered_parameters
+        if self.padding_idx is not None and rows.start <= self.padding_idx < rows.stop:
+            self.weight.detach()[self.padding_idx - rows.start].zero_()
 
     @property
     def _padding_row(self) -> int | None:
