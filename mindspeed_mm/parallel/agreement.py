@@ -34,7 +34,10 @@ def share(group: Group, compute: Callable[[], T], device: torch.device | str = "
     except Exception as error:
         failure = error
         message = json.dumps({"error": _builtin_base(error).__name__, "text": str(error)})
-    replies = [json.loads(reply) for reply in _all_gather_bytes(group, message.encode(), device)]
+    # torch.func would wrap the message in a tensor that has no bytes, and has no public switch.
+    with torch._C._DisableFuncTorch():
+        packets = _all_gather_bytes(group, message.encode(), device)
+    replies = [json.loads(packet) for packet in packets]
     if failure is not None:
         raise failure
     for rank, reply in zip(group.ranks, replies, strict=True):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .collectives import all_gather, all_reduce
 from .group import Group
+from .linear_maps import identity, linear_map
 from .partition import Partition, Span
 from .state_dicts import guard_state_dict, refuse_renamed
 from .state_dicts import shards_of as shards_of
@@ -124,7 +125,11 @@ class Shard:
         uses = _uses.get() if self.shared and not torch.compiler.is_compiling() else None
         if uses is not None and id(parameter) in uses:
             return uses[id(parameter)]
-        return _UseShard.apply(parameter, self)
+        return linear_map(parameter, identity, self._true_gradient)
+
+    def _true_gradient(self, grad: Tensor) -> Tensor:
+        grad = grad / self.group.size
+        return self._sum_shared_runs(grad) if self.shared else grad
 
     def _sum_shared_runs(self, grad: Tensor) -> Tensor:
         mine = {run.whole: run.local.of(grad, self.dim) for run in self.runs}
@@ -154,19 +159,6 @@ def _holders(by_rank: Sequence[Sequence[Span]]) -> Iterator[tuple[Span, tuple[in
         if not holders:
             raise ValueError(f"No rank holds indices {start} to {stop - 1}. Cover the whole axis.")
         yield Span(start, stop), holders
-
-
-class _UseShard(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, shard: Shard) -> Tensor:
-        ctx.shard = shard
-        # No view in eager mode, where a hook may still change the parameter in place.
-        return parameter.view_as(parameter) if torch.compiler.is_compiling() else parameter.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        grad = grad / ctx.shard.group.size
-        return (ctx.shard._sum_shared_runs(grad) if ctx.shard.shared else grad), None
 
 
 def declare_shard(module: nn.Module, name: str, shard: Shard) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 from mindspeed_mm.parallel import recompute
 from mindspeed_mm.testing import run_ranks
+from tests.attention.cases import WIDTH, Case
 from tests.own_loop.written_out_block import FLOAT64, HEAD_GROUPS, REGATHER, RING, Twins, close
 
 in_place_error = partial(pytest.raises, RuntimeError, match="modified by an inplace operation")
@@ -105,6 +106,17 @@ def test_a_ring_takes_a_mask_that_was_made_in_inference_mode():
         twins.assert_same_gradients()
 
     run_ranks(check, **RING, **FLOAT64)
+
+
+def test_the_table_of_a_users_own_rope_under_head_groups():
+    def check(parallel):
+        layer, angles = Case(rope=True).build(), torch.randn(5, 1, 1, 8).double()
+        out = layer(torch.randn(5, 2, WIDTH).double(), rotary_pos_emb=angles)
+        angles.add_(1)
+        with in_place_error():
+            out.sum().backward()
+
+    run_ranks(check, schedule=HEAD_GROUPS, **FLOAT64)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Derivatives beyond one backward pass are right, or are refused on every rank with a remedy."""
 
+import copy
 import gc
 import warnings
 import weakref
@@ -16,6 +17,7 @@ from mindspeed_mm.models.common.communications import (
     gather_forward_split_backward,
     split_forward_gather_backward,
 )
+from mindspeed_mm.models.common.normalize import FP32LayerNorm, LayerNorm, RMSNorm
 from mindspeed_mm.models.common.vocabulary import vocab_parallel_cross_entropy
 from mindspeed_mm.parallel import ParallelContext, Partition, Schedule, recompute
 from mindspeed_mm.testing import run_ranks
@@ -165,7 +167,7 @@ def test_forward_mode_gives_the_tangent_and_leaves_backward_intact(layout, optio
     run(check, layout, options, fallbacks="ignore")
 
 
-@pytest.mark.parametrize(("layout", "options"), CASES[:4])
+@pytest.mark.parametrize(("layout", "options"), CASES)
 def test_torch_func(layout, options):
     def check(p):
         func, functions = torch.func, (p.ours, p.theirs)
@@ -181,6 +183,54 @@ def test_torch_func(layout, options):
         close(p.mean_of_terms(term), expected)
 
     run(check, layout, options, fallbacks="ignore")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_key_value_heads": 1}])
+def test_products_with_a_direction_in_the_sharded_weights(options):
+    def check(p):
+        directions = {name: torch.randn_like(weight) for name, weight in p.weights.items()}
+        holder = copy.deepcopy(p.block)
+        holder.load_state_dict(directions)
+        local = tuple(weight.detach() for weight in holder.parameters())
+        names = [name for name, _ in p.block.named_parameters()]
+
+        def ours(*weights):
+            by_name = dict(zip(names, weights, strict=True))
+            return p.gather(torch.func.functional_call(p.block, by_name, p.split(p.x)))
+
+        def theirs(*weights):
+            return p.plain(p.x, weights=dict(zip(names, weights, strict=True)))
+
+        tangents = []
+        for function, weights, direction in (
+            (ours, tuple(p.block.parameters()), local),
+            (theirs, tuple(map(p.weights.get, names)), tuple(map(directions.get, names))),
+        ):
+            with plain_operators():
+                tangents.append(functional.jvp(function, weights, direction)[1])
+                close(torch.func.jvp(function, weights, direction)[1], tangents[-1])
+                loss = function(*weights).sin().sum()
+            torch.autograd.backward(grad(loss, weights, create_graph=True), direction)
+        close(*tangents)
+        p.assert_same_gradients()
+
+    run(check, {"tp": 2}, options)
+
+
+def test_plain_operators_on_one_rank_alone_raise_on_all():
+    def check(p):
+        with plain_operators(p.parallel.cp_rank == 0), pytest.raises(ValueError, match="plain_op"):
+            p.block(p.split(p.x))
+
+    run(check, RING, {})
+
+
+@pytest.mark.parametrize("build", [FP32LayerNorm, LayerNorm, RMSNorm])
+def test_the_gradient_of_a_norms_tangent(build):
+    norm, (x, direction) = build(5).double(), torch.randn(2, 3, 5, dtype=torch.float64)
+    assert torch.autograd.gradcheck(
+        lambda x: torch.func.jvp(norm, (x,), (direction,))[1], x.requires_grad_()
+    )
 
 
 def test_a_transform_warns_of_its_memory_unless_plain_operators_were_asked_for(monkeypatch):

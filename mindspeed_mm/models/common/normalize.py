@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindspeed_mm import backends
@@ -97,9 +96,10 @@ class FP32LayerNorm(_Norm):
         self._create(dim, eps, weight=elementwise_affine, bias=elementwise_affine and bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        _check_width(x, self.dim)
         wide = at_least_float32(x)
         weight, bias = (None if p is None else p.to(wide.dtype) for p in (self.weight, self.bias))
-        return F.layer_norm(wide, (self.dim,), weight, bias, self.eps).to(x.dtype)
+        return backends.layer_norm(wide, weight, bias, self.eps).to(x.dtype)
 
 
 def normalize(

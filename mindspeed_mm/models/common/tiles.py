@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel import Partition, recompute
 
 __all__ = ["set_tile_tokens"]
 
@@ -52,9 +50,7 @@ def count_tiles(tokens: int, tile_tokens: int) -> int:
 
 def run_tile(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Call `function`, and keep only its arguments: backward computes the rest again."""
-    if not torch.is_grad_enabled():
-        return function(*args)
-    return checkpoint(function, *args, use_reentrant=False)
+    return recompute(function, *args, keep_attention=False)
 
 
 def split_tiles(x: Tensor, dim: int, count: int) -> tuple[Tensor, ...]:

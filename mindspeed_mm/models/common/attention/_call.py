@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.derivatives import plain_operators_enabled
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.calls import Surveys, replicated_inputs
 from mindspeed_mm.parallel.history import RANDOM_STATE
@@ -169,6 +170,7 @@ def common_facts(
         "dtype": str(query.dtype),
         "mask": describe_mask(mask),
         "cu_seqlens": host_lengths(cu_seqlens),
+        "use of plain_operators()": plain_operators_enabled(),
         RANDOM_STATE: generator_fingerprint() if random else None,
     }
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.backends.reads import note_read
 from mindspeed_mm.models.common._hooks import is_plain
 from mindspeed_mm.models.common._matmul import Matmul
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
@@ -96,6 +97,7 @@ class InputProjections:
             overlaps = meanwhile is not None and type(norm) is RMSNormAcrossHeads
             y = norm(y, meanwhile=meanwhile) if overlaps else norm(y)
         if self._tables[role] is not None:
+            note_read(self._tables[role])  # a user's own rope does not
             y = layer.rope.apply_rotary_pos_emb(y, self._tables[role])
         return y.to(x.dtype)  # norms and tables may be wider under autocast
 
