@@ -81,8 +81,9 @@ def warn_of_unequal_label_counts(groups: Groups) -> None:
             f"The data-parallel replicas counted from {min(counts)} to {max(counts)} labels, and "
             "each took the mean of its own, so the gradients are not those of one device. Pass "
             "num_items_in_batch=mindspeed_mm.models.labels_per_replica(labels) to the model, with "
-            "shift=False for a classifier. To accumulate, give that function a list of all the "
-            "step's labels, and do not divide the losses.",
+            "shift=False for a classifier, or for the num_items of a head of your own. To "
+            "accumulate, give that function a list of all the step's labels, and do not divide "
+            "the losses.",
             stacklevel=5,
         )
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from mindspeed_mm.checkpoint import full_gradients
 from mindspeed_mm.models import from_pretrained, labels_per_replica
+from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 from mindspeed_mm.testing import run_ranks
 from tests.dry_run import counting, real_integers, run_dry
 from tests.models.oracle import Oracle
@@ -134,6 +135,24 @@ def test_unequal_counts_warn_once_on_every_rank(llama, counts, step, layout):
 def test_a_classifier_with_a_short_batch_or_ignored_labels_warns(vit, labels):
     for [(_, message, _)] in run_ranks(steps_that_warn, vit.folder, [[*map(images, labels)]], dp=2):
         assert "from 1 to 3 labels" in message
+
+
+def test_a_users_own_head_warns_and_takes_the_remedy():
+    x, labels = torch.randn(2, 10, 4, dtype=torch.float64), joined([text(9), text(2)])["labels"]
+
+    def train(parallel):
+        head, own = VocabParallelHead(4, 13).double(), parallel.dp_rank
+        head.loss(x[own], labels[own]).backward()
+        with pytest.warns(UserWarning, match="from 3 to 10 labels"):
+            parallel.reduce_gradients(head)
+        head.zero_grad()
+        count = labels_per_replica(labels[own], shift=False)
+        head.loss(x[own], labels[own], num_items=count).backward()
+        parallel.reduce_gradients(head)
+        loss = F.cross_entropy(F.linear(x, head.weight).flatten(0, 1), labels.flatten())
+        assert_close(head.weight.grad, *torch.autograd.grad(loss, head.weight), rtol=0, atol=1e-12)
+
+    run_ranks(train, dp=2)
 
 
 def test_validation_and_weighted_means_get_no_warning(llama):

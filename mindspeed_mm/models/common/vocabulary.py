@@ -19,11 +19,13 @@ from mindspeed_mm.models._inputs import has_values
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context, local_parameter
 from mindspeed_mm.parallel.collectives import all_gather, all_reduce, reduce_scatter
 from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.label_counts import record_mean
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.sharding import Shard, declare_shard, shards_of
 from mindspeed_mm.random._weights import init_normal_
 
+from ._ties import TiedWeight
 from .linear import ColumnParallelLinear
 from .normalize import at_least_float32
 from .tiles import check_repeatable, check_tile_tokens, count_tiles, run_tile, split_tiles
@@ -31,7 +33,7 @@ from .tiles import check_repeatable, check_tile_tokens, count_tiles, run_tile, s
 __all__ = ["VocabParallelEmbedding", "VocabParallelHead", "vocab_parallel_cross_entropy"]
 
 
-class VocabParallelEmbedding(ParallelLayer):
+class VocabParallelEmbedding(ParallelLayer, TiedWeight):
     """An embedding table of which each TP rank holds some rows.
 
     Args:
@@ -113,7 +115,7 @@ class VocabParallelEmbedding(ParallelLayer):
         return f"{self.num_embeddings}, {self.embedding_dim}, tp={self.parallel.tp_size}"
 
 
-class VocabParallelHead(ColumnParallelLinear):
+class VocabParallelHead(ColumnParallelLinear, TiedWeight):
     """The output layer of a language model. Use `logits` or `loss`.
 
     Called directly on tokens that all TP ranks hold, it returns this rank's columns of the logits.
@@ -148,7 +150,7 @@ class VocabParallelHead(ColumnParallelLinear):
                     f"A head of {vocab_size} x {dim} in {self.parallel} cannot be tied to an "
                     f"embedding of {theirs[0]} x {theirs[1]} in {tied_to.parallel}."
                 )
-            self.weight = tied_to.weight
+            self._tie_to(tied_to)
 
     def logits(self, x: Tensor) -> Tensor:
         """Map tokens that all TP ranks hold, [..., dim], to whole logits, [..., vocab_size]."""
@@ -160,7 +162,7 @@ class VocabParallelHead(ColumnParallelLinear):
         labels: Tensor,
         *,
         ignore_index: int = -100,
-        num_items: int | Tensor | None = None,
+        num_items: float | Tensor | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
         """Return the mean cross-entropy of the whole sequence, the same on every rank.
@@ -186,8 +188,13 @@ class VocabParallelHead(ColumnParallelLinear):
                 "Pass one label per token of the whole sequence, with the axes in the same order."
             )
         total = self._summed_loss(x.flatten(0, -2), targets.flatten(), ignore_index)
-        count = (labels != ignore_index).sum().clamp(min=1) if num_items is None else num_items
-        return _nan_if(invalid, all_reduce(total, axes.cp) / count)
+        total = _nan_if(invalid, all_reduce(total, axes.cp))
+        if num_items is not None:
+            return total / num_items
+        count = (labels != ignore_index).sum()
+        mean = total / count.clamp(min=1)
+        record_mean(mean, lambda: count.item(), self.parallel.groups)
+        return mean
 
     def _summed_loss(self, x: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
         if has_values(labels):

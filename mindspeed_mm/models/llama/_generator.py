@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,6 @@ from mindspeed_mm.models._labels import IGNORED
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention._parallel import KeyValueCache
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
-from mindspeed_mm.parallel import Partition
-from mindspeed_mm.parallel.label_counts import record_mean
 
 from ._decoder import Decoder
 from ._documents import document_borders
@@ -139,19 +137,12 @@ class TextGenerator(PretrainedModel):
         x = self.decoder(tokens, positions, mask, cu_seqlens=borders, partition=partition)
         if labels is not None:
             targets = arranged(F.pad(labels[:, 1:], (0, 1), value=IGNORED).T)
-            return LossOutput(self._loss(x, targets, num_items_in_batch, partition))
+            loss = self.lm_head.loss(x, targets, num_items=num_items_in_batch, partition=partition)
+            return LossOutput(loss)
         x = self.parallel.gather_sequence(x, 0, partition=partition)
         x = x.transpose(0, 1).reshape(batch, length, -1)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         return LogitsOutput(self.logits(x[:, kept].contiguous()))
-
-    def _loss(self, x: Tensor, targets: Tensor, num_items: Any, partition: Partition) -> Tensor:
-        if num_items is not None:
-            return self.lm_head.loss(x, targets, num_items=num_items, partition=partition)
-        count = (targets != IGNORED).sum()
-        loss = self.lm_head.loss(x, targets, num_items=count.clamp(min=1), partition=partition)
-        record_mean(loss, lambda: count.item(), self.parallel.groups)
-        return loss
 
     def _by_token(self, position_ids: Tensor) -> Tensor:
         """Turn [b, s] or [axes, b, s] into what the decoder's rope takes."""
