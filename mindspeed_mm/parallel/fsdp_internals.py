@@ -1,4 +1,4 @@
-"""Where FSDP2 alone would differ from one device. Its private names are all used in this file."""
+"""Where FSDP2 alone would differ from one device. That takes its private names."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def finish_reduction(model: nn.Module) -> None:
             continue
         state = unit._get_fsdp_state()  # type: ignore[operator]
         shared = state._state_ctx
-        groups = [group for each in shared.all_states for group in _groups_of_state(each)]
+        groups = [group for each in shared.all_states for group in groups_of_state(each)]
         switches = [(g, name) for g in groups for name in ("reduce_grads", "all_reduce_grads")]
         switches += [(shared, "is_last_backward")]
         before = [getattr(*switch) for switch in switches]
@@ -177,9 +177,9 @@ def _wrap(group: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _groups(unit: Any) -> list[Any]:
-    return _groups_of_state(unit._get_fsdp_state())
+    return groups_of_state(unit._get_fsdp_state())
 
 
-def _groups_of_state(state: Any) -> list[Any]:
+def groups_of_state(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [group for group in groups if hasattr(group, "fsdp_params")]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 
 from .parameter_state import state_of
+from .fsdp_internals import groups_of_state
 from .weights import is_fully_sharded
 
 
@@ -66,8 +67,8 @@ def _records(owners: set[nn.Module]) -> Iterator[tuple[Any, Any]]:
     units = list(_module_state_mapping) if owners else []
     states = [unit._get_fsdp_state() for unit in units if hasattr(unit, "_get_fsdp_state")]  # type: ignore[operator]
     for state in dict.fromkeys(states):
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            for record in getattr(group, "fsdp_params", ()):
+        for group in groups_of_state(state):
+            for record in group.fsdp_params:
                 place = record._module_info
                 if place.module in owners or not owners.isdisjoint(place.shared_modules):
                     yield group, record
