@@ -24,5 +24,6 @@ def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
 def _queue_copy(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type != "meta" and not is_fake(tensor):
         # A copy from pageable memory waits for the device's queue, even with `non_blocking`.
-        tensor = tensor.pin_memory()
+        # One that is pinned already is the caller's, who may refill it before the copy runs.
+        tensor = (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
     return tensor.to(device, non_blocking=True)
