@@ -444,6 +444,12 @@ def _start_world(backend: str, timeout: timedelta) -> None:
     atexit.register(destroy_all)
 
 
+def finish_all() -> None:
+    """End what must end while the groups are alive, such as a save in the background."""
+    for context in _open[::-1]:
+        context.on_destroy.close()
+
+
 def destroy_all() -> None:
     """Destroy every context of this process, the newest first."""
     global _current

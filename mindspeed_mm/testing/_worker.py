@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import liveness
-from mindspeed_mm.parallel.context import destroy_all
+from mindspeed_mm.parallel.context import destroy_all, finish_all
 from mindspeed_mm.parallel.fsdp_internals import forget_meshes
 from mindspeed_mm.parallel.process_groups import disconnect, open_groups
 from mindspeed_mm.random import set_random_seed
@@ -178,15 +178,14 @@ def _reset_torch() -> None:
 
 
 def leave_groups() -> None:
-    # Freeing a gloo group waits out a poll, so the last references are dropped side by side.
+    finish_all()
+    # Closing a gloo group waits out a poll, and so does freeing it. Both are done side by side.
     references = [[group] for group in open_groups()]
-    destroy_all()
-    if dist.is_initialized():
-        for group in open_groups():  # the program's own, to which it may still refer
-            disconnect(group)
-        del group
-        dist.destroy_process_group()
     with ThreadPoolExecutor(max(len(references), 1)) as threads:
+        list(threads.map(disconnect, open_groups()))  # the program may still refer to its own
+        destroy_all()
+        if dist.is_initialized():
+            dist.destroy_process_group()
         threads.map(list.clear, references)
     # Both caches refer to groups by name, and the next task uses the same names for others.
     forget_meshes()

@@ -24,6 +24,7 @@ def test_a_device_waits_wherever_its_host_is():
         0: Report(counts={"nccl a": 5}, place="log"),
         1: Report(counts={"nccl a": 4, "nccl b": 8}, place="log"),
         2: Report(counts={"nccl b": 7}, place="load"),
+        3: Report(counts={"nccl c": 2}, gone="has returned"),
     }
     verdict = diagnose(reports, 0)
     assert verdict.text.startswith("The job is waiting for rank 2.")

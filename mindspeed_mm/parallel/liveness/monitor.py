@@ -82,6 +82,7 @@ class Monitor:
         if not self._answered.wait(3 * self._silence) and self._host not in (None, self._rank):
             reports = {self._rank: Report(place=place.text), self._host: Report(gone=SILENT)}
             self._explanation = diagnose(reports, self._rank).text  # the store hangs with its host
+            _say(self._explanation)
             self._answered.set()
         return self._explanation
 
