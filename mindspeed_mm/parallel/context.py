@@ -26,6 +26,7 @@ from .fsdp_internals import forget_meshes
 from .gathered import full_parameter, gathered_parameters
 from .group import AXES, Group, GroupFactory
 from .guard import Guard
+from .history import history_of
 from .liveness import Monitor
 from .materialize import materialize
 from .overlapped_gradients import sending_early
@@ -213,9 +214,13 @@ class ParallelContext:
         """Ask the other ranks how the sequence of which `x` is a piece is cut over `axes`."""
         if axes.size == 1:
             return axes.balanced(x.shape[dim])
-        # TP ranks that hold the same tokens may hold different features of them.
-        facts = describe_tokens(x, dim) if axes.tp.size == self.tp_size else {"dtype": str(x.dtype)}
-        reports = self.survey(lambda: ((x.shape[dim], describe_tokens(x, dim)), facts))
+
+        def report() -> tuple[Any, Mapping[str, Any]]:
+            length, form = x.shape[dim], describe_tokens(x, dim)
+            # TP ranks that hold the same tokens may hold different features of them.
+            return (length, form), form if axes.tp.size == self.tp_size else {"dtype": str(x.dtype)}
+
+        reports = self.survey(report)
         self.require_same_along_cp([shape for _, shape in reports])
         if axes.cp.size == 1:  # each TP group cuts its own chunk, and chunks may differ in length
             reports = reports[self.cp_rank * self.tp_size :][: self.tp_size]
@@ -227,6 +232,8 @@ class ParallelContext:
         `report` returns this rank's own values and the facts that all must share, or raises.
         """
         group = self.groups.replica_host
+        if not torch.compiler.is_compiling():
+            history_of(self).surveys += 1
         reports = share(group, report)
         require_same(group, [facts for _, facts in reports], _SAME_CALL)
         return [own for own, _ in reports]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from .context import ParallelContext
 from .spot_checks import SpotCheck
+
+if TYPE_CHECKING:
+    from .context import ParallelContext
 
 Report = Callable[[], tuple[Any, Mapping[str, Any]]]
 
@@ -50,7 +52,7 @@ def survey_with_history(parallel: ParallelContext, report: Report) -> Sequence[A
     """
     history, ranks = history_of(parallel), list(parallel.groups.replica_host.ranks)
     earlier = history.draws, history.seeds
-    history.surveys, history.draws, history.seeds = history.surveys + 1, 0, 0
+    history.draws = history.seeds = 0
 
     def with_seeds() -> tuple[Any, Mapping[str, Any]]:
         own, facts = report()

@@ -17,6 +17,8 @@ from mindspeed_mm.models.common.attention import (
 from mindspeed_mm.models.common.diffusion import DiTBlock, DualStreamBlock, SingleStreamBlock
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.ffn import FeedForward
+from mindspeed_mm.models.common.linear import ColumnParallelLinear
+from mindspeed_mm.models.common.merging import PatchMerger
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.testing import run_ranks
@@ -70,6 +72,8 @@ def cases(parallel):
         found.append((flash, heads | {"attention_mask": mask}, ["attention_mask"]))
     elif parallel.sequence_parallel:
         found.append((partial(FeedForward, 8), {"hidden_states": x}, []))
+        found.append((partial(ColumnParallelLinear, 8, 6), {"x": x}, []))
+        found.append((partial(PatchMerger, 8, 6, 1), {"x": x}, []))
     return found
 
 
@@ -161,3 +165,11 @@ def test_a_blocks_messages_in_the_steady_state(layout, messages):
             assert survey.call_count == messages
 
     run_ranks(program, **LAYOUTS[layout])
+
+
+def test_a_wrong_dim_on_one_rank_of_a_gather():
+    def program(parallel):
+        with pytest.raises(IndexError):
+            parallel.gather_sequence(torch.ones(3, 2), 5 * dist.get_rank())
+
+    run_ranks(program, cp=2)

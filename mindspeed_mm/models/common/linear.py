@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter, schedule
+from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
 from mindspeed_mm.parallel.collectives import all_reduce
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.sharding import FixedUses, Part, Shard, declare_shard
@@ -131,6 +132,10 @@ class ColumnParallelLinear(_ParallelLinear):
         self.gather_output = gather_output
         self._create((out_features, in_features), 0, bias, parts)
 
+    def _surveys(self, _: object) -> Surveys:
+        return Surveys.ALWAYS if self.token_axes.tp.size > 1 else Surveys.NEVER
+
+    @raises_on_all_ranks(_surveys)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map [s/(cp tp), ..., in] to [s/cp, ..., out/tp]."""
         y = self._map_tokens(x, partition)

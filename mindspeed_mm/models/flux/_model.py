@@ -14,11 +14,11 @@ from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
 from mindspeed_mm.models._entry import entry_point
-from mindspeed_mm.models.common.attention._joint import in_rank_order, joined
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DualStreamBlock, SingleStreamBlock
 from mindspeed_mm.models.common.modulation import AdaptiveLayerNorm, Modulation, spread
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
+from mindspeed_mm.models.common.streams import JoinedStreams
 from mindspeed_mm.parallel import ParallelContext
 
 _TIMESTEP_FEATURES = 256
@@ -162,18 +162,17 @@ class FluxTransformer2DModel(Denoiser):
                 sample = _sample_for(i, len(blocks), dual_samples, controlnet_blocks_repeat)
                 image = image + self._own_tokens(sample)
 
-        # Each rank joins the tokens that it has. The table follows them, so none need move.
-        x, both, start = torch.cat([text, image]), joined(texts, images), text.shape[0]
-        table = in_rank_order(table, 0, texts, images)
-        table = parallel.split_sequence(table, 0, over="cp", partition=both)
+        streams = JoinedStreams(texts, images, parallel=parallel)
+        x, table = streams.join(text, image), streams.join_tables(text_table, image_table)
         for i, block in enumerate(blocks := self.single_transformer_blocks.calls()):
-            x = block(x, condition, table, partition=both)
+            x = block(x, condition, table, partition=streams.partition)
             if single_samples:
                 sample = _sample_for(i, len(blocks), single_samples, in_turn=False)
-                x = torch.cat([x[:start], x[start:] + self._own_tokens(sample)])
+                text, image = streams.split(x)
+                x = streams.join(text, image + self._own_tokens(sample))
 
         scale, shift = spread(self.modulation_out(condition))
-        x = self.proj_out(self.norm_out(x[start:], shift, scale))
+        x = self.proj_out(self.norm_out(streams.split(x)[1], shift, scale))
         sample = parallel.gather_sequence(x, 0, partition=images)
         return DenoiserOutput(sample.transpose(0, 1).contiguous())
 
