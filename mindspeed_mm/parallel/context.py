@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from mindspeed_mm import backends
 
 from . import clipping, gradients, norms, wrappers
-from .agreement import require_same, share
+from .agreement import require_same, share, true_on_all
 from .communicators import form_communicator
 from .fsdp_internals import forget_meshes
 from .gathered import full_parameter, gathered_parameters
@@ -342,6 +342,8 @@ class ParallelContext:
         self.check_usable()
         if self._factory is None or self.mesh is None:
             return self.groups
+        # A rank that has left breaks this wait at once, but not the one for a new group.
+        true_on_all(self.groups.stage_host, True)
         along = partial(self._factory.along, self.mesh.mesh, lane="background")
         return replace(
             self.groups, dp_cp=along("dp ring ulysses"), stage=along("dp ring ulysses tp")

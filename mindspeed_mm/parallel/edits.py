@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .agreement import share
+from .agreement import all_reduce_, share
 from .buckets import BUCKET_BYTES, split_large
 from .group import Group
 from .topology import ALONE, Groups
@@ -94,7 +94,7 @@ def _failing_together(hosts: Group) -> Iterator[None]:
         failed.fill_(hosts.ranks[hosts.rank])
         dist.all_reduce(failed, dist.ReduceOp.MAX, hosts.process_group, async_op=True)
         raise
-    dist.all_reduce(failed, dist.ReduceOp.MAX, hosts.process_group)
+    all_reduce_(failed, hosts, dist.ReduceOp.MAX)
     if failed >= 0:
         raise RuntimeError(
             f"Rank {int(failed)} raised an error inside gathered_parameters, so no sharded "

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .agreement import require_same, share
+from .agreement import all_reduce_, require_same, share
 from .batch_norm import warn_of_batch_norm
 from .buckets import average_
 from .collectives import all_reduce
@@ -132,7 +132,7 @@ def host_maximum(rows: Sequence[Sequence[int]], hosts: Group) -> list[list[int]]
     """Return the maximum of each number over the ranks, without waiting for the device."""
     table = torch.tensor(rows, dtype=torch.int32, device="cpu")
     if table.numel() and hosts.size > 1:
-        dist.all_reduce(table, dist.ReduceOp.MAX, hosts.process_group)
+        all_reduce_(table, hosts, dist.ReduceOp.MAX)
     return table.tolist()
 
 

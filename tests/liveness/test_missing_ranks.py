@@ -187,3 +187,15 @@ def test_a_fork_and_a_store_that_leaves_with_rank_0_cause_nothing():
             stack.callback(ranks[-1].kill)
         assert [rank.communicate(timeout=120)[1] for rank in ranks] == ["", ""]
         assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+@pytest.mark.parametrize("step", ["reduce_gradients", "ddp"])
+def test_the_training_calls_raise_the_name_themselves(step):
+    def job(parallel):
+        if parallel.dp_rank == 1:
+            parallel.destroy()
+            return
+        with pytest.raises(RuntimeError, match=rf"waiting for rank 1\..*in {step} "):
+            getattr(parallel, step)(torch.nn.Linear(2, 2))
+
+    run_ranks(job, dp=2, timeout=60)
