@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 
-from .parameter_state import state_of
 from .fsdp_internals import groups_of_state
+from .parameter_state import state_of
 from .weights import is_fully_sharded
 
 
