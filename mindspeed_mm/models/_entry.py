@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import Tensor
 
+from mindspeed_mm.backends.derivatives import may_fuse
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.checksums import checksum
 from mindspeed_mm.parallel.replicated import can_talk
@@ -46,6 +47,9 @@ def entry_point(method: Method) -> Method:
                 raise TypeError(f"{type(self).__name__}.{method.__name__}(): {error}") from None
 
         compare_inputs(self, defaults | dict(zip(names, args, strict=False)) | kwargs, bind)
+        if not may_fuse() and not inside_a_model(self.parallel):
+            whole = functools.partial(_with_whole_gradient, self.parallel)
+            args, kwargs = tuple(map(whole, args)), {k: whole(x) for k, x in kwargs.items()}
         token = _entered.set(self.parallel)
         try:
             return method(self, *args, **kwargs)
@@ -55,6 +59,16 @@ def entry_point(method: Method) -> Method:
     # torch.compile limits its graphs by code object, so the families must not share one.
     checked.__code__ = checked.__code__.replace(co_name=method.__name__)
     return cast(Method, functools.update_wrapper(checked, method))
+
+
+def _with_whole_gradient(parallel: ParallelContext, x: Any) -> Any:
+    """Whoever asks for second derivatives is about to compute with the gradient of an input."""
+    return parallel.replicated_input(x) if isinstance(x, Tensor) and x.requires_grad else x
+
+
+def inside_a_model(parallel: ParallelContext) -> bool:
+    """Say whether a model's entry has compared the inputs from which this call's derive."""
+    return _entered.get() is parallel
 
 
 def compare_inputs(
@@ -67,7 +81,7 @@ def compare_inputs(
     """Raise on all ranks of the replica if they differ in `inputs`, or `check` raises on one."""
     parallel = model.parallel
     parallel.check_usable()
-    if not can_talk(parallel) or _entered.get() is parallel:
+    if not can_talk(parallel) or inside_a_model(parallel):
         return
     if all(map(has_values, inputs.values())):
         inputs = {name: _comparable(x) for name, x in inputs.items()}

@@ -21,12 +21,13 @@ from mindspeed_mm import backends
 
 from . import clipping, gradients, norms, wrappers
 from .agreement import require_same, share, true_on_all
+from .collectives import all_reduce
 from .communicators import form_communicator
 from .fsdp_internals import forget_meshes
 from .gathered import full_parameter, gathered_parameters
 from .group import AXES, Group, GroupFactory
 from .guard import Guard
-from .history import history_of
+from .history import history_of, note_split
 from .liveness import Monitor
 from .materialize import materialize
 from .overlapped_gradients import sending_early
@@ -179,6 +180,8 @@ class ParallelContext:
         The cut is by CP and then, under sequence parallelism, by TP. `over` picks one of the two.
         """
         axes = self.token_axes(over)
+        if axes.size == self.groups.replica_host.size:  # else TP ranks may differ in their features
+            note_split(self, x)
         if partition is None:
             return axes.balanced(x.shape[dim]).span.of(x, dim)
         layout = axes.place(partition, self.tp_size)
@@ -198,6 +201,17 @@ class ParallelContext:
         layout = self.token_axes(over).place(partition, self.tp_size)
         layout.check(x.shape[dim], "sequence")
         return layout.gather(x, dim)
+
+    def replicated_input(self, x: Tensor) -> Tensor:
+        """Return `x`, which all ranks of the replica hold, so that it gets one device's gradient.
+
+        Otherwise that gradient is one rank's term, which is no use to a gradient penalty. A
+        collective. The parameters' gradients are the same with and without it.
+        """
+        self.check_usable()
+        for group in (self.groups.tp, self.groups.cp):
+            x = all_reduce(x / group.size, group) if group.size > 1 else x
+        return x
 
     def token_axes(self, over: Over = "all", sequence_parallel: bool | None = None) -> TokenAxes:
         """Return the groups that tokens are cut over."""

@@ -27,6 +27,7 @@ def adapt_unit(unit: Any) -> None:
         for name in ("lazy_init", "unshard", "wait_for_unshard"):
             _wrap(group, name, _outside_inference_mode)
         _wrap(group, "post_backward", partial(_with_zeros, group))
+        _wrap(group, "post_backward", partial(_keeping_weights, group))
         _GatheredCopies(unit, group)
 
 
@@ -155,6 +156,16 @@ def _with_zeros(group: Any, post_backward: Callable[..., None], *args: Any) -> N
         state.is_held_back = not group.reduce_grads and _holds_gradient(each)
     if group._orig_dtype is None and any(map(_holds_gradient, group.fsdp_params)):
         group._init_mp_dtypes()  # the whole group was frozen when FSDP chose them
+    post_backward(*args)
+
+
+def _keeping_weights(
+    group: Any, post_backward: Callable[..., None], *args: Any
+) -> None:
+    """Under `create_graph`, a gradient's graph reads the weights, and FSDP cannot know when."""
+    if torch.is_grad_enabled():
+        for each in group.fsdp_params:
+            each.free_unsharded_param = lambda: None
     post_backward(*args)
 
 

@@ -10,17 +10,10 @@ import torch
 
 from .checksums import Checksum, checksum
 from .context import ParallelContext
-from .history import Report, history_of, survey_with_history
+from .history import USUAL_CAUSES, Report, history_of, survey_with_history
 from .spot_checks import SpotCheck
 
 Inputs = Mapping[str, Any]
-
-_USUAL_CAUSES = (
-    "The usual causes are a seed or generator that differs between ranks, and a data loader that "
-    "is sharded over all ranks instead of the data-parallel replicas. Call set_random_seed with "
-    "one seed on all ranks, give a pipeline a generator with one seed, and shard the data by "
-    "parallel.dp_rank and parallel.dp_size, as GlobalBatchSampler does."
-)
 
 
 def can_talk(parallel: ParallelContext) -> bool:
@@ -115,7 +108,7 @@ def _raise_by_name(parallel: ParallelContext, axes: str, inputs: Inputs, read: b
             who = "one replica" if axes == "all" else f"one {axes.upper()} group"
             raise ValueError(
                 f"The input {name} differs between ranks: it is {values}. The ranks of {who} "
-                f"must be given the same. {_USUAL_CAUSES}"
+                f"must be given the same. {USUAL_CAUSES}"
             )
 
 

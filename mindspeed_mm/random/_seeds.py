@@ -18,6 +18,8 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.history import RANDOM_STATE, history_of, survey_with_history
 from mindspeed_mm.parallel.replicated import can_talk, is_recomputing
 
+_DRAW = "call (all ranks must call rand_per_sample and randint_per_sample)"
+
 
 def set_random_seed(seed: int) -> None:
     """Seed Python, numpy, torch and this rank's device. Give every rank the same seed."""
@@ -47,7 +49,8 @@ def spot_check_generator(parallel: ParallelContext) -> None:
     history = history_of(parallel)
     counted = copy.copy(history.silent_draws)
     if counted.is_due() or parallel.settings.always_compare_inputs:
-        survey_with_history(parallel, lambda: (None, {RANDOM_STATE: generator_fingerprint()}))
+        facts = {_DRAW: "a draw per sample", RANDOM_STATE: generator_fingerprint()}
+        survey_with_history(parallel, lambda: (None, facts))
     history.silent_draws = counted  # after an error, the next draw is compared again
 
 

@@ -17,7 +17,7 @@ from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.group import Group
 
-from ._seeds import draw_seed, set_random_seed, spot_check_generator
+from ._seeds import draw_seed, note_seed, set_random_seed
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,8 +147,9 @@ def per_replica(*, parallel: ParallelContext | None = None) -> Iterator[None]:
     Whatever happens inside, the generators outside advance by one draw, so ranks stay in step.
     """
     parallel = get_parallel_context() if parallel is None else parallel
-    spot_check_generator(parallel)
-    seed = np.random.SeedSequence([draw_seed(), parallel.dp_rank]).generate_state(1)[0]
+    drawn = draw_seed()
+    note_seed(parallel, torch.tensor(drawn, device="cpu"))
+    seed = np.random.SeedSequence([drawn, parallel.dp_rank]).generate_state(1)[0]
     with _restoring():
         set_random_seed(int(seed))
         yield

@@ -34,7 +34,6 @@ def test_draws_after_torchs_dropout_on_uneven_shards():
         for draw in (
             lambda: rand_per_sample(8),
             lambda: randint_per_sample(1000, 8),
-            own_draw,
             lambda: randn_like(x),
             lambda: Dropout(0.5)(x),
         ):
@@ -65,7 +64,8 @@ def test_a_draw_with_a_partition_sends_nothing_and_the_next_survey_compares_it()
         with mock.patch.object(parallel, "survey", side_effect=AssertionError):
             Dropout(0.5)(x, partition=parallel.partition(7))
             randn_like(x, partition=parallel.partition(7))
-        with pytest.raises(ValueError, match=r"last 2 draw\(s\).* generator"):
+            own_draw()
+        with pytest.raises(ValueError, match=r"last 3 draw\(s\).* generator"):
             block(x, torch.ones(2, 8))
         block(x, torch.ones(2, 8))  # drift is no error while nothing is drawn
 

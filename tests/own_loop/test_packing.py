@@ -116,6 +116,15 @@ def test_padding_starts_no_document(oracles, positions):
     assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("repeated", [lambda p: p // 2, lambda p: p.clamp(max=3), torch.zeros_like])
+@torch.no_grad()
+def test_positions_that_repeat_under_a_mask_start_no_document(oracles, repeated):
+    oracle, positions = oracles["llama"], repeated(torch.arange(IDS.shape[1])).expand_as(IDS)
+    inputs = {"attention_mask": torch.ones_like(IDS), "position_ids": positions}
+    actual, expected = (m(IDS, **inputs).logits for m in (oracle.load(), oracle.model))
+    assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_a_compiled_model_takes_padding_and_refuses_packing(oracles):
     model = oracles["llama"].load()

@@ -15,13 +15,16 @@ from torch import Tensor, nn
 from mindspeed_mm.backends.derivatives import is_transformed
 from mindspeed_mm.backends.devices import supports_async_assert
 from mindspeed_mm.backends.transfer import to_device
+from mindspeed_mm.models._entry import inside_a_model
 from mindspeed_mm.models._inputs import has_values
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context, local_parameter
+from mindspeed_mm.parallel.calls import replicated_inputs
 from mindspeed_mm.parallel.collectives import all_gather, all_reduce, reduce_scatter
 from mindspeed_mm.parallel.group import Group
 from mindspeed_mm.parallel.label_counts import record_mean
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
+from mindspeed_mm.parallel.replicated import Inputs, can_talk
 from mindspeed_mm.parallel.sharding import Shard, declare_shard, shards_of
 from mindspeed_mm.random._weights import init_normal_
 
@@ -89,6 +92,10 @@ class VocabParallelEmbedding(ParallelLayer, TiedWeight):
         `split_sequence`, and no rank builds the whole.
         """
         axes, group, dim = self.token_axes, self.parallel.groups.tp, self.sequence_dim
+        if partition is not None:
+            _compare(self, {"ids": ids})
+        elif group.size > 1:  # the caller may have cut the ids over CP
+            _compare(self, {}, along_tp={"ids": ids})
         invalid = _check_ids(ids, self.num_embeddings, "token ids")
         if ids.is_cpu:  # ids on the host were checked without waiting for the device
             (ids,) = to_device([ids], self.weight.device)
@@ -174,6 +181,7 @@ class VocabParallelHead(ColumnParallelLinear, TiedWeight):
             labels: what each token should predict, whole on every rank. They are not shifted.
             num_items: what the sum is divided by, instead of the number of labels that count.
         """
+        _compare(self, {"labels": labels, "ignore_index": ignore_index, "num_items": num_items})
         invalid = _check_ids(labels, self.out_features, "labels", ignore_index)
         axes, dim = self.parallel.token_axes("all", self._input_is_split), self.sequence_dim
         if partition is None:
@@ -244,6 +252,14 @@ def vocab_parallel_cross_entropy(
         return _nan_if(check(), _cross_entropy(logits, labels, columns, group, ignore_index))
     parallel.survey(lambda: (check(), {}))
     return _cross_entropy(logits, labels, columns, group, ignore_index)
+
+
+def _compare(layer: ParallelLayer, inputs: Inputs, along_tp: Inputs | None = None) -> None:
+    """Compare a sample of the calls between the ranks. The others send no message."""
+    parallel = layer.parallel
+    if can_talk(parallel) and not inside_a_model(parallel):
+        parallel.check_usable()
+        replicated_inputs(layer).survey(parallel, inputs, along_tp=along_tp, only_when_due=True)
 
 
 def _cross_entropy(

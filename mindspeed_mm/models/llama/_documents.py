@@ -43,12 +43,16 @@ def document_borders(
 
 
 def _restarts(positions: Tensor, padding: Tensor | None) -> Tensor:
-    """Return [b, s - 1]: whether a token's position is not above that of the last real token."""
+    """Return [b, s - 1]: whether a position is below that of the last real token, or 0 again."""
     before = positions
     if padding is not None:
         index = torch.arange(positions.shape[1], device=padding.device).expand_as(padding)
         before = positions.gather(1, index.masked_fill(padding, 0).cummax(1).values)
-    return positions[:, 1:] <= before[:, :-1]
+    after, before = positions[:, 1:], before[:, :-1]
+    repeats = after == before if padding is None else (after == before) & ~padding[:, 1:]
+    # Two zeros are a document of one token, unless the row gives one position to several tokens.
+    counts_up = ~(repeats & (after != 0)).any(1, keepdim=True) & (after > 0).any(1, keepdim=True)
+    return (after < before) | (repeats & counts_up)
 
 
 def _on_host(x: Tensor) -> Tensor:

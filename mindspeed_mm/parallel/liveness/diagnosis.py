@@ -66,7 +66,10 @@ def diagnose(reports: Mapping[int, Report], asker: int) -> Verdict:
     # The counts miss a rank that stopped inside a collective, and gloo's sends can blur them.
     suspects = [reached & elsewhere, gone, reached & others, elsewhere]
     if not (missing := next(filter(None, suspects), None)):
-        advice = "All ranks must call the same collectives in the same order."
+        advice = (
+            "All ranks must call the same collectives in the same order. Check that all loaders "
+            "give the same number of batches."
+        )
         sentences = ["The ranks wait for each other.", *_waits(reports, reports, ""), advice]
         return Verdict(" ".join(sentences), sorted(reports))
     return Verdict(_describe(reports, missing, waiting), sorted(waiting))
