@@ -53,7 +53,7 @@ def clip_grad_norm_(
     if groups.stage.size > 1:
         for weight in trained:
             weight.state.mark(weight.parameter, Left.NOTHING)
-            weight.state.used = True
+            weight.state.is_clipped = True
     return norm
 
 

@@ -19,6 +19,7 @@ def follow_ddp(wrapper: DistributedDataParallel) -> None:
         if parameter.requires_grad:
             if parameter.grad is None:
                 state_of(parameter).mark(parameter, Left.TP)
+                state_of(parameter).is_spent = True  # whatever comes next is a new gradient
             parameter.register_post_accumulate_grad_hook(follower.after_gradient)
 
 

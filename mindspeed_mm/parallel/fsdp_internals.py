@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel.distributed import _find_tensors
 
+from .fsdp_copies import GatheredCopies, wrap
 from .parameter_state import state_of
 
 
@@ -25,10 +25,10 @@ def adapt_unit(unit: Any) -> None:
         unit.set_reduce_scatter_unused_params(True, recurse=False)
     for group in _groups(unit):
         for name in ("lazy_init", "unshard", "wait_for_unshard"):
-            _wrap(group, name, _outside_inference_mode)
-        _wrap(group, "post_backward", partial(_with_zeros, group))
-        _wrap(group, "post_backward", partial(_keeping_weights, group))
-        _GatheredCopies(unit, group)
+            wrap(group, name, _outside_inference_mode)
+        wrap(group, "post_backward", partial(_with_zeros, group))
+        wrap(group, "post_backward", partial(_keeping_weights, group))
+        GatheredCopies(unit, group)
 
 
 def finish_reduction(model: nn.Module) -> None:
@@ -61,86 +61,6 @@ def forget_meshes() -> None:
         DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
-class _GatheredCopies:
-    """Hides the gathered copies of a group's parameters between a forward pass and its backward.
-
-    FSDP leaves those of the root in the modules, to save an all-gather. If no backward pass comes,
-    an optimizer or an EMA update takes them for the parameters, and the next pass reuses old
-    values. So the true parameters go back at once, while the copies stay in memory for backward.
-    """
-
-    def __init__(self, unit: nn.Module, group: Any) -> None:
-        self._group = group
-        self._hidden_at: list[int] | None = None  # the parameters' versions, until the next pass
-        self._awaits_backward = False
-        _wrap(group, "post_forward", self._post_forward)
-        _wrap(group, "unshard", self._unshard)
-        _wrap(group, "_to_sharded", self._to_sharded)
-        # A head may be called on the model's output, as a chunked loss does.
-        for module in {module for module, _, _ in self._places()} - {unit}:
-            module.register_forward_pre_hook(self._before_later_call, prepend=True)
-            module.register_forward_hook(self._after_later_call, always_call=True)
-
-    def _post_forward(self, post_forward: Callable[..., Any], *args: Any) -> Any:
-        output, group = post_forward(*args), self._group
-        if torch._C._current_graph_task_id() != -1:  # a recomputation, within backward
-            return output
-        self._awaits_backward = any(x.requires_grad for x in _find_tensors(output))
-        if self._awaits_backward:
-            for each in group.fsdp_params:
-                state_of(each.sharded_param).watch(each._unsharded_param)
-                state_of(each._unsharded_param).replaced_by = "fully_shard"
-        if group.is_unsharded:
-            self._hidden_at = self._versions()
-            self._hide()
-        elif not self._awaits_backward:
-            group._to_sharded()  # it may be gathered within a node
-        return output
-
-    def _unshard(self, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self._hidden_at is not None and self._group._training_state.name == "PRE_BACKWARD":
-            self._hidden_at = None
-            self._show()
-        elif self._hidden_at is not None:
-            self._group._to_sharded()  # not every change of a parameter shows in its version
-        unshard(*args, **kwargs)
-
-    def _to_sharded(self, to_sharded: Callable[[], None]) -> None:
-        if self._hidden_at is not None:
-            self._hidden_at = None
-            self._show()
-        to_sharded()
-
-    def _before_later_call(self, *_: Any) -> None:
-        if self._hidden_at is not None and self._hidden_at == self._versions():
-            self._show()
-
-    def _after_later_call(self, *_: Any) -> None:
-        if self._hidden_at is not None:
-            self._hide()
-
-    def _hide(self) -> None:
-        for module, name, each in self._places():
-            module._parameters[name] = each.sharded_param
-            if self._awaits_backward:  # a loss may still read the attribute, unlike `parameters()`
-                vars(module)[name] = each._unsharded_param
-
-    def _show(self) -> None:
-        for module, name, each in self._places():
-            module._parameters[name] = each._unsharded_param
-            vars(module).pop(name, None)
-
-    def _versions(self) -> list[int]:
-        return [each.sharded_param._version for each in self._group.fsdp_params]
-
-    def _places(self) -> Iterable[tuple[nn.Module, str, Any]]:
-        for each in self._group.fsdp_params:
-            info = each._module_info
-            yield info.module, info.param_name, each
-            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
-                yield module, name, each
-
-
 def _with_zeros(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
     """Send zeros for a parameter that this rank did not use, as others may have.
 
@@ -159,9 +79,7 @@ def _with_zeros(group: Any, post_backward: Callable[..., None], *args: Any) -> N
     post_backward(*args)
 
 
-def _keeping_weights(
-    group: Any, post_backward: Callable[..., None], *args: Any
-) -> None:
+def _keeping_weights(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
     """Under `create_graph`, a gradient's graph reads the weights, and FSDP cannot know when."""
     if torch.is_grad_enabled():
         for each in group.fsdp_params:
@@ -181,10 +99,6 @@ def _holds_gradient(fsdp_param: Any) -> bool:
     whole = getattr(fsdp_param, "_unsharded_param", None)
     accumulated = fsdp_param.unsharded_accumulated_grad
     return whole is not None and not (whole.grad is None and accumulated is None)
-
-
-def _wrap(group: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    setattr(group, name, partial(wrapper, getattr(group, name)))
 
 
 def _groups(unit: Any) -> list[Any]:

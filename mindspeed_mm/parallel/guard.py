@@ -15,11 +15,16 @@ from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from . import optimizers
 from .ddp_follower import follow_ddp
@@ -28,6 +33,7 @@ from .sharding import named_shards
 from .topology import Groups
 from .weights import Weight, is_fully_sharded, weights_of
 
+_not_compiled = torch._disable_dynamo  # the public decorator would import the compiler now
 _guards: list[Guard] = []  # those that see each `Optimizer.load_state_dict`
 
 
@@ -41,6 +47,7 @@ class Guard:
         self._hooks = [
             register_module_module_registration_hook(self._on_new_child),
             register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(_after_step),
         ]
         if groups.tp.size > 1:
             _guards.append(self)
@@ -56,7 +63,7 @@ class Guard:
             _guards.remove(self)
 
     def before_loading(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        if self._shards_in(optimizer):
+        if any(weight.shard for weight in self._weights_in(optimizer).values()):
             optimizers.require_own_state(optimizer, state, self._groups.tp)
             optimizer.register_state_dict_post_hook(partial(optimizers.marked, self._groups.tp))
 
@@ -79,6 +86,7 @@ class Guard:
         if ranks in (set(groups.dp_cp.ranks), set(groups.stage.ranks)):
             follow_ddp(wrapper)
 
+    @_not_compiled
     def _before_step(
         self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]
     ) -> tuple[tuple, dict[str, Any]]:
@@ -96,9 +104,11 @@ class Guard:
         return args, kwargs
 
     def _before_first_step(self, optimizer: Optimizer) -> None:
-        if shards := self._shards_in(optimizer):
+        weights = self._weights_in(optimizer).values()
+        if any(weight.shard for weight in weights):
             optimizer.register_state_dict_post_hook(partial(optimizers.marked, self._groups.tp))
-            optimizers.warn_of_whole_matrices(optimizer, shards)
+        pieces = [w for w in weights if w.shard or self._is_spread(w.parameter)]
+        optimizers.warn_of_whole_matrices(optimizer, pieces)
 
     def _checked(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
         def run() -> Any:
@@ -132,8 +142,6 @@ class Guard:
                 "pass, also under DDP and FSDP. If you average them yourself, pass "
                 "require_reduced_gradients=False to initialize_model_parallel."
             )
-        for state in states:
-            state.used = True
 
     def _is_unreduced(self, parameter: Tensor) -> bool:
         if parameter.grad is None:
@@ -143,10 +151,8 @@ class Guard:
             return True
         return left != Left.NOTHING and self._groups.tp.size > 1
 
-    def _shards_in(self, optimizer: Optimizer) -> list[Weight]:
-        if self._groups.tp.size == 1:
-            return []
-        return [weight for weight in self._weights_in(optimizer).values() if weight.shard]
+    def _is_spread(self, parameter: Tensor) -> bool:
+        return is_fully_sharded(parameter) and self._groups.dp_cp.size > 1
 
     def _weights_in(self, optimizer: Optimizer) -> dict[Tensor, Weight]:
         """Return the records of the optimizer's parameters, named within the outermost module."""
@@ -157,6 +163,12 @@ class Guard:
         weights = [weight for module in mine for weight in weights_of(module)]
         found = {w.parameter: w for w in sorted(weights, key=lambda w: (len(w.name), w.name))}
         return {parameter: found[parameter] for parameter in parameters if parameter in found}
+
+
+@_not_compiled
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for parameter in _parameters(optimizer):
+        state_of(parameter).is_spent = True
 
 
 def _parameters(optimizer: Optimizer) -> list[Any]:

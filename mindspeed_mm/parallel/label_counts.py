@@ -37,8 +37,9 @@ class _History:
     def start_step(self) -> None:
         self._steps.append(deque(maxlen=_MOST_KEPT))
 
-    def add(self, count: Count, gradient: Tensor) -> None:
-        self._steps[-1].append((count, gradient.detach()))
+    def add(self, count: Count, gradient: Tensor | None) -> None:
+        if gradient is not None:  # DDP passes None to an output that the loss does not use
+            self._steps[-1].append((count, gradient.detach()))
 
     def take(self) -> list[list[_Mean]]:
         steps = [[(count(), gradient.item()) for count, gradient in step] for step in self._steps]

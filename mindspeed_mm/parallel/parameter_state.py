@@ -31,7 +31,7 @@ class ParameterState:
     A weak reference to a parameter or its gradient would stop `Module.to` from swapping them.
 
     Attributes:
-        used: whether the reduced gradient has been clipped or stepped on.
+        is_clipped, is_spent: whether clipping, or an optimizer, has used the reduced gradient.
         is_placeholder: whether the gradient is only the zeros that FSDP sends for an unused one.
         is_held_back: whether FSDP holds a gradient that it was told not to reduce yet.
         overflowed: says if this rank's shard was not finite before any overflow was spread.
@@ -39,10 +39,10 @@ class ParameterState:
     """
 
     def __init__(self) -> None:
-        self.used = self.is_placeholder = self.is_held_back = False
+        self.is_clipped = self.is_spent = self.is_placeholder = self.is_held_back = False
         self.overflowed: Callable[[], bool] = bool
         self.replaced_by: str | None = None
-        self._left, self._computed = Left.EVERYTHING, True
+        self._left, self._computed, self._accumulated = Left.EVERYTHING, True, True
         self._storage: weakref.ref | None = None
         self._version = -1
 
@@ -53,6 +53,9 @@ class ParameterState:
         """The hook for a new gradient. Unlike one after accumulation, `autograd.grad` runs it."""
         self._computed, self.is_placeholder = True, False
 
+    def _after_accumulation(self, _: Tensor) -> None:
+        self._accumulated = True
+
     __torch_unserializable__ = True  # `torch.save` need not warn that it leaves the hook out
 
     def watch(self, tensor: Tensor) -> None:
@@ -60,12 +63,14 @@ class ParameterState:
         if self not in (tensor._backward_hooks or {}).values():
             trains = tensor.requires_grad
             tensor.requires_grad_().register_hook(self)
+            tensor.register_post_accumulate_grad_hook(self._after_accumulation)
             tensor.requires_grad_(trains)
 
     def mark(self, parameter: Tensor, left: Left) -> None:
         """Record that the parameter's present gradient, if any, has only `left` to be averaged."""
         self.watch(parameter)
-        self._left, self._computed, self.used = left, False, False
+        self._left = left
+        self._computed = self._accumulated = self.is_clipped = self.is_spent = False
         if (grad := parameter.grad) is not None:
             self._storage, self._version = weakref.ref(_storage(grad)), _version(grad)
 
@@ -76,16 +81,16 @@ class ParameterState:
             after_unscaling: whether to take a change in place, between the reduction and the first
                 use, for one that all ranks have made alike.
         """
-        if self._computed or not self._has_storage_of(grad):
+        if self._computed or self.is_spent or not self._has_storage_of(grad):
             return Left.EVERYTHING
-        trusted = not self.used and (after_unscaling or self._left == Left.TP)
+        trusted = after_unscaling and self._left == Left.NOTHING and not self.is_clipped
         return self._left if trusted or _version(grad) == self._version else Left.EVERYTHING
 
     def surely_left(self, grad: Tensor) -> Left:
         """Return what is left for certain. A user may scale or replace a reduced gradient."""
-        if self._computed and not (self._has_storage_of(grad) and _version(grad) == self._version):
-            return Left.EVERYTHING
-        return self._left
+        changed = not self._has_storage_of(grad) or _version(grad) != self._version
+        is_new = self._accumulated or (self._computed and self.is_spent and changed)
+        return Left.EVERYTHING if is_new else self._left
 
     def _has_storage_of(self, grad: Tensor) -> bool:
         return self._storage is not None and self._storage() is _storage(grad)

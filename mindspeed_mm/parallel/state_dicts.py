@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 FIRST_VALUES = 16
 _LABELS = "mindspeed_mm_shards"
+_CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 
 
 def shards_of(module: nn.Module) -> dict[str, Shard]:
@@ -78,6 +79,10 @@ def _label_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadat
         if part := _part_held(module, name, tensor):
             label = {"rank": dist.get_rank(), "shape": list(tensor.shape), "part": part}
             metadata.setdefault(_LABELS, {})[name] = label
+            if _CHECKPOINT_WRAPPER in prefix and hasattr(state, "_metadata"):
+                # torch's wrapper takes its name out of the keys, but not out of the metadata.
+                plain = prefix.replace(_CHECKPOINT_WRAPPER, "")[:-1]
+                state._metadata.setdefault(plain, {})[_LABELS] = metadata[_LABELS]
         if shard is not None and shard.group.size > 1 and not isinstance(tensor, nn.Parameter):
             # The second keeps `torch.save` from storing either.
             vars(tensor).update(__create_write_items__=_refuse_stock_dcp, __getstate__=dict)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.testing import assert_close
 
@@ -70,6 +71,33 @@ def test_the_head_can_be_used_after_the_forward_pass():
         with torch.no_grad():
             ids, _ = batch(1, parallel)
             assert_close(model.head(model(ids, with_head=False)), twin(ids))
+
+    run_ranks(check, dp=2, **F64)
+
+
+def test_what_is_done_to_an_attribute_reaches_the_parameter():
+    def check(parallel):
+        model, twin = pair()
+        for each, context in ((parallel.fully_shard(model), parallel), (twin, None)):
+            loss_of(each, 0, context)
+            each.embed.weight.requires_grad_(False)
+            nn.init.constant_(each.head.weight, 0.5)
+            train(each, sgd(each), context)
+        assert_twins(model, twin)
+
+    run_ranks(check, dp=2, **F64)
+
+
+def test_a_teachers_head_sees_its_update_and_unshard_is_respected():
+    @torch.no_grad()
+    def check(parallel):
+        (model, twin), ids = pair(), batch(0)[0]
+        hidden = parallel.fully_shard(model)(ids, with_head=False)
+        for each in (model, twin):
+            each.head.weight.data.mul_(2)
+        assert_close(model.head(hidden), twin(ids))
+        model.unshard()
+        assert_close(F.linear(model(ids, False), model.head.weight, model.head.bias), twin(ids))
 
     run_ranks(check, dp=2, **F64)
 

@@ -34,6 +34,23 @@ class UnitSteps(SignDescent):
         return grad / grad.norm()
 
 
+class UnitRows(SignDescent):
+    def direction(self, grad):
+        return grad / grad.norm(dim=-1, keepdim=True)
+
+
+class ByGroup(SignDescent):
+    """Takes groups only, of which the second looks at whole matrices."""
+
+    def __init__(self, groups):
+        super().__init__([dict(group) for group in groups])
+
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.data -= group["lr"] * (p.grad / p.grad.norm() if group["whole"] else p.grad)
+
+
 @contextmanager
 def caught():
     with warnings.catch_warnings(record=True) as found:
@@ -53,6 +70,7 @@ def matrices(model):
         (torch.optim.Muon, "fully_shard"),
         (torch.optim.Adafactor, "plain"),
         (UnitSteps, "plain"),
+        (UnitRows, "plain"),
     ],
 )
 def test_an_optimizer_of_whole_matrices_is_named_once(kind, wrapper):
@@ -67,13 +85,36 @@ def test_an_optimizer_of_whole_matrices_is_named_once(kind, wrapper):
     run_ranks(check, tp=2, **F64)
 
 
+@pytest.mark.parametrize(("layout", "wrapper"), [({"tp": 2}, "plain"), ({"dp": 2}, "fully_shard")])
+def test_each_group_of_an_optimizer_is_tried(layout, wrapper):
+    def check(parallel):
+        model = wrap(parallel, pair()[0], wrapper)
+        groups = [{"params": matrices(model)[i::2], "whole": i == 1} for i in (0, 1)]
+        with pytest.warns(UserWarning, match=r"ByGroup looks at whole matrices.*proj_k"):
+            train(model, ByGroup(groups), parallel)
+
+    run_ranks(check, **layout, **F64)
+
+
+def test_a_step_can_be_compiled():
+    def check(parallel):
+        model, twin = pair()
+        optimizer = sgd(model)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        train(model, optimizer, parallel)
+        train(twin, sgd(twin))
+        assert_twins(model, twin)
+
+    run_ranks(check, tp=2, **F64)
+
+
 @pytest.mark.parametrize(
     ("kind", "layout", "wrapper"),
     [
         (SignDescent, {"tp": 2}, "plain"),
         (torch.optim.NAdam, {"tp": 2}, "plain"),
         (torch.optim.Adafactor, {"cp": 2}, "ddp"),
-        (UnitSteps, {"dp": 2}, "fully_shard"),
+        (SignDescent, {"dp": 2}, "fully_shard"),
     ],
 )
 def test_other_optimizers_and_layouts_are_exact_and_silent(kind, layout, wrapper):

@@ -1,10 +1,13 @@
 """Whole inputs in a model of the user's own: that they are equal, and their gradients."""
 
+import io
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 from mindspeed_mm.backends import plain_operators
@@ -17,6 +20,8 @@ from tests.own_loop.twin import F64, WIDTH, pair
 from tests.training.helpers import alone, build
 
 LAYOUTS = pytest.mark.parametrize("layout", [{"tp": 2}, {"cp": 2}], ids=str)
+VIT = {"architectures": ["ViTForImageClassification"], "image_size": 8, "patch_size": 4}
+VIT |= {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "num_hidden_layers": 1}
 
 
 def penalty(critic, x):
@@ -59,12 +64,8 @@ def test_a_penalty_on_the_gradient_of_a_whole_input(layout, wrapper):
 
 @LAYOUTS
 def test_a_penalty_through_one_of_our_models(layout):
-    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
-    config = {"architectures": ["ViTForImageClassification"], "num_hidden_layers": 1, **sizes}
-    config |= {"image_size": 8, "patch_size": 4}
-
     def gradients(parallel):
-        model = build(parallel, lambda: from_config(config, torch.float64))
+        model = build(parallel, lambda: from_config(VIT, torch.float64))
         x = torch.randn(2, 3, 8, 8, dtype=torch.float64)
         penalty(lambda x: model(x).logits, x).backward()
         parallel.reduce_gradients(model)
@@ -105,3 +106,26 @@ def test_a_batch_for_each_rank_of_a_replica_warns_once(layout, differ):
         return ["split_sequence different tensors" in str(each.message) for each in found]
 
     assert run_ranks(count_warnings, **layout) == [[True] * differ] * 2
+
+
+def test_a_models_loss_that_ddp_returns_but_nobody_uses():
+    def check(parallel):
+        model = parallel.ddp(from_config(VIT))
+        model(torch.ones(2, 3, 8, 8), torch.tensor([0, 1])).logits.sum().backward()
+        parallel.reduce_gradients(model)
+        return model.module.classifier.bias.grad.tolist()
+
+    assert run_ranks(check, dp=2) == [[2, 2]] * 2
+
+
+def test_shards_keep_their_label_through_torchs_checkpoint_wrapper():
+    def check(parallel):
+        saved, other = (nn.Sequential(TransformerLayer(8, 2, 12)) for _ in range(2))
+        saved[0] = checkpoint_wrapper(saved[0])
+        torch.save(saved.state_dict(), file := io.BytesIO())
+        dist.all_gather_object(files := [None] * 2, file.getvalue())
+        other.load_state_dict(torch.load(io.BytesIO(files[parallel.tp_rank])))
+        with pytest.raises(RuntimeError, match="only the shard that rank"):
+            other.load_state_dict(torch.load(io.BytesIO(files[1 - parallel.tp_rank])))
+
+    run_ranks(check, tp=2)

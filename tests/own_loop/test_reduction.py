@@ -64,6 +64,45 @@ def test_the_guard_sees_autograd_grad_only_if_it_reaches_the_gradients():
     run_ranks(check, dp=2, **F64)
 
 
+def test_a_reduced_gradient_may_be_scaled_after_another_was_looked_at():
+    def check(parallel):
+        model, _ = pair()
+        loss_of(model, 0, parallel).backward()
+        parallel.reduce_gradients(model)
+        torch.autograd.grad(loss_of(model, 1, parallel), [model.head.weight])
+        before = model.head.weight - model.head.weight.grad.mul_(0.5)
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        assert_close(model.head.weight, before)
+
+    run_ranks(check, dp=2, **F64)
+
+
+def test_a_term_that_is_added_after_ddps_backward_is_reduced():
+    def check(parallel):
+        model, twin = pair()
+        for each, wrapped, context in ((model, parallel.ddp(model), parallel), (twin, twin, None)):
+            [term] = torch.autograd.grad(loss_of(each, 1, context), [each.head.weight])
+            loss_of(wrapped, 0, context).backward()
+            each.head.weight.grad += term
+        parallel.reduce_gradients(model)
+        assert_close(model.head.weight.grad, twin.head.weight.grad, rtol=1e-10, atol=0)
+
+    run_ranks(check, dp=2, **F64)
+
+
+def test_master_weights_that_get_their_gradients_through_data():
+    def check(parallel):
+        master = nn.ParameterList([torch.zeros(())])
+        optimizer = torch.optim.SGD(master.parameters(), lr=1)
+        for _ in range(3):
+            write_data(master[0], torch.tensor(2.0 * parallel.dp_rank))
+            parallel.reduce_gradients(master)
+            optimizer.step()
+        return master[0].item()
+
+    assert run_ranks(check, dp=2) == [-3, -3]
+
+
 def test_clipping_sends_no_gradient_after_unscaling_but_does_after_a_later_write():
     def check(parallel):
         model = nn.Linear(2, 1, bias=False)
