@@ -4,8 +4,9 @@ The names exported here are public. The submodules are not.
 """
 
 from .arguments import add_parallel_arguments, initialize_from_arguments
-from .context import ParallelContext, get_parallel_context, initialize_model_parallel
+from .context import ParallelContext, get_parallel_context
 from .gathered import full_parameter, gathered_parameters
+from .initialize import initialize_model_parallel
 from .layer import shard_parameter
 from .partition import Partition
 from .recompute import recompute

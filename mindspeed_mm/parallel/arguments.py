@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .context import ParallelContext, initialize_model_parallel
+from .context import ParallelContext
+from .initialize import initialize_model_parallel
 from .settings import ALGORITHMS, Schedule
 
 
