@@ -77,7 +77,11 @@ class ReplicatedInputs:
             self._spot_check = counted
             history_of(parallel).surveys += 1
             return alone()
-        groups = {"all": inputs, "cp": along_cp, "tp": along_tp}
+        groups = {
+            "all": inputs,
+            "cp": along_cp if parallel.cp_size > 1 else None,
+            "tp": along_tp if parallel.tp_size > 1 else None,
+        }
 
         def with_checksums() -> tuple[Any, Mapping[str, Any]]:
             own, facts = report()
