@@ -16,6 +16,10 @@ from .spot_checks import SpotCheck
 Inputs = Mapping[str, Any]
 
 
+class DifferentInputsError(ValueError):
+    """The ranks were given different values of an input that they must share."""
+
+
 def can_talk(parallel: ParallelContext) -> bool:
     """Say whether this replica has other ranks, and a message can reach them now."""
     if torch.compiler.is_compiling():
@@ -110,7 +114,7 @@ def _raise_by_name(parallel: ParallelContext, axes: str, inputs: Inputs, read: b
         if (pair := _first_difference(parallel, axes, by_rank)) is not None:
             values = ", but ".join(f"{Checksum(*by_rank[i])} on rank {ranks[i]}" for i in pair)
             who = "one replica" if axes == "all" else f"one {axes.upper()} group"
-            raise ValueError(
+            raise DifferentInputsError(
                 f"The input {name} differs between ranks: it is {values}. The ranks of {who} "
                 f"must be given the same. {USUAL_CAUSES}"
             )

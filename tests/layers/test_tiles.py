@@ -57,8 +57,9 @@ def _step(model, x, labels, *, recompute=False, autocast=False):
 
 
 def _tiles_change_nothing(parallel, length):
-    model, labels = Predictor(7, 5).double(), torch.randint(5, (2, length))
+    labels = torch.randint(5, (2, length))
     x = parallel.split_sequence(torch.randn(2, length, 4).double(), 1)
+    model = Predictor(7, 5).double()
     expected = _step(model, x, labels)
     for tile_tokens, recompute in [(1, False), (5, False), (5, True), (1000, True)]:
         set_tile_tokens(model, tile_tokens)

@@ -82,11 +82,11 @@ def test_the_vocabulary_layers_compare_ids_and_labels(layout):
     def check(parallel):
         same, own = (torch.full((4, 1), value) for value in (1, dist.get_rank()))
         x = parallel.split_sequence(torch.ones(4, 1, 8), 0)
-        with pytest.raises(ValueError, match="input ids differs between ranks"):
+        with pytest.warns(UserWarning, match="input ids differs between ranks"):
             VocabParallelEmbedding(9, 8)(own, partition=parallel.partition(4))
-        with pytest.raises(ValueError, match="input labels differs between ranks"):
+        with pytest.warns(UserWarning, match="input labels differs between ranks"):
             VocabParallelHead(8, 9).loss(x, own)
-        with pytest.raises(ValueError, match="input num_items differs between ranks"):
+        with pytest.warns(UserWarning, match="input num_items differs between ranks"):
             VocabParallelHead(8, 9).loss(x, same, num_items=1 + dist.get_rank())
         VocabParallelEmbedding(9, 8)(same + parallel.cp_rank)
 

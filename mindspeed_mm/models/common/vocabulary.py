@@ -5,6 +5,7 @@ Any size will do, with no padding; a rank may hold no entry. The loss never gath
 
 from __future__ import annotations
 
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,7 +25,7 @@ from mindspeed_mm.parallel.group import Group
 from mindspeed_mm.parallel.label_counts import record_mean
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.replicated import Inputs, can_talk
+from mindspeed_mm.parallel.replicated import DifferentInputsError, Inputs, can_talk
 from mindspeed_mm.parallel.sharding import Shard, declare_shard, shards_of
 from mindspeed_mm.random._weights import init_normal_
 
@@ -255,11 +256,18 @@ def vocab_parallel_cross_entropy(
 
 
 def _compare(layer: ParallelLayer, inputs: Inputs, along_tp: Inputs | None = None) -> None:
-    """Compare a sample of the calls between the ranks. The others send no message."""
+    """Compare a sample of the training calls between the ranks. Decoding sends no message."""
     parallel = layer.parallel
-    if can_talk(parallel) and not inside_a_model(parallel):
-        parallel.check_usable()
+    if not (can_talk(parallel) and torch.is_grad_enabled()) or inside_a_model(parallel):
+        return
+    parallel.check_usable()
+    try:
         replicated_inputs(layer).survey(parallel, inputs, along_tp=along_tp, only_when_due=True)
+    except DifferentInputsError as error:
+        # As with `split_sequence`, the ranks' slices of different tensors may be what is meant.
+        if not vars(layer).get("_has_warned"):
+            vars(layer)["_has_warned"] = True
+            warnings.warn(str(error), stacklevel=3)
 
 
 def _cross_entropy(
