@@ -38,11 +38,21 @@ class _Follower:
         self._accumulated.add(parameter)
         if self._expected:
             self._expected = False
+            self._fill_dropped_gradients()
             # DDP writes the means in a callback that it has yet to queue, so ours queues again.
             queue = torch.autograd.Variable._execution_engine.queue_callback
             queue(lambda: queue(self._after_backward))
 
+    def _fill_dropped_gradients(self) -> None:
+        """DDP insists on each gradient that it saw under `no_sync`, even after `zero_grad`."""
+        for parameter in self._accumulated:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+                state_of(parameter).is_placeholder = True
+
     def _after_backward(self) -> None:
         while self._accumulated:
             parameter = self._accumulated.pop()
+            if state_of(parameter).is_placeholder and not parameter.requires_grad:
+                parameter.grad, state_of(parameter).is_placeholder = None, False
             state_of(parameter).mark(parameter, Left.TP)

@@ -32,7 +32,7 @@ class ParameterState:
 
     Attributes:
         is_clipped, is_spent: whether clipping, or an optimizer, has used the reduced gradient.
-        is_placeholder: whether the gradient is only the zeros that FSDP sends for an unused one.
+        is_placeholder: whether the gradient is only zeros that a wrapper needs for an unused one.
         is_held_back: whether FSDP holds a gradient that it was told not to reduce yet.
         overflowed: says if this rank's shard was not finite before any overflow was spread.
         replaced_by: the call that gave the model another parameter in place of this one.

@@ -135,6 +135,22 @@ def test_a_part_that_is_unfrozen_after_wrapping(wrapper, late):
     run_ranks(check, dp=2, **F64)
 
 
+def test_freezing_after_a_step_that_ended_under_no_sync():
+    def check(parallel):
+        model, twin = pair()
+        wrapped, ours, theirs = parallel.ddp(model), sgd(model), sgd(twin)
+        with wrapped.no_sync():
+            train(wrapped, ours, parallel, seeds=[0])
+        train(twin, theirs, seeds=[0])
+        for each in (model, twin):
+            each.blocks[0].requires_grad_(False)
+        train(wrapped, ours, parallel)
+        train(twin, theirs)
+        assert_twins(model, twin)
+
+    run_ranks(check, dp=2, **F64)
+
+
 def test_ddp_alone_cannot_step_on_what_it_never_took_over():
     def check(parallel):
         model, _ = pair()
