@@ -21,6 +21,7 @@ from mindspeed_mm.parallel.agreement import require_same
 from ._base import PretrainedModel
 from ._building import build_empty, build_fresh, fill, host_group
 from ._config import ModelConfig, read_json
+from ._keys import matches
 from ._registry import model_class
 from ._source import Hub, WeightNames, locate
 
@@ -41,6 +42,8 @@ def from_pretrained(
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     local_files_only: bool | None = None,
+    torch_dtype: torch.dtype | None = None,
+    quantization_config: None = None,
     device: str | torch.device | None = None,
     parallel: ParallelContext | None = None,
 ) -> PretrainedModel:
@@ -59,6 +62,8 @@ def from_pretrained(
         adapter: whether to load a PEFT adapter that lies beside the weights. None warns of one.
         variant: which files to read, such as "fp16" for "model.fp16.safetensors".
         token, cache_dir, local_files_only: for a name on the hub, as in transformers.
+        torch_dtype: diffusers' name for `dtype`.
+        quantization_config: must be None, which is what diffusers' training scripts pass.
         device: where the weights go; the context's device if None. With "meta", nothing is read
             until `parallel.materialize(model)`, which may follow `parallel.fully_shard(model)`.
         parallel: the context to bind; the current one if None.
@@ -66,6 +71,11 @@ def from_pretrained(
     parallel = parallel or get_parallel_context()
     group = host_group(parallel)
     fresh = [reinitialize] if isinstance(reinitialize, str) else reinitialize
+    if None not in (dtype, torch_dtype) and dtype != torch_dtype:
+        raise ValueError(f"dtype={dtype} and torch_dtype={torch_dtype} differ. Give one of them.")
+    dtype = dtype or torch_dtype
+    if quantization_config is not None:
+        raise ValueError("Quantised weights are not supported. Leave out quantization_config.")
     if adapter and str(device) == "meta":
         raise ValueError("adapter=True needs weights. Call load_adapter after materialize instead.")
 
@@ -80,6 +90,8 @@ def from_pretrained(
         opened.clear()  # of an attempt that another job's save overtook
         cls, config = _choose(source.config(), architecture, overrides)
         tensors = open_weights(source.weights(WeightNames(cls.library, variant)))
+        if foreign := [key for key in tensors if matches(key, config.authors_weights)]:
+            raise _in_authors_format(cls, "The file of weights", foreign)
         model = build_empty(cls, config, tensors, dtype, device, parallel, fresh)
         model.generation_config = source.generation_config()
         if group.rank == 0:  # the rank that writes them again
@@ -186,11 +198,7 @@ def _choose(
     config_class = cls.config_class()
     foreign = [key for key in config_class.authors_keys if key in section]
     if foreign and section.get("_class_name") != cls.__name__:
-        raise ValueError(
-            f"The config has {', '.join(foreign)}, so it is in the format of the model's authors, "
-            f"and {cls.__name__} reads that of diffusers. Use the model's diffusers edition, or "
-            f"convert it: diffusers.{cls.__name__}.from_single_file(file).save_pretrained(folder)."
-        )
+        raise _in_authors_format(cls, "The config", foreign)
     config = config_class.from_dict(config_class.override(section, overrides or {}))
     if unknown := [key for key in config.unknown_keys() if key in _keys_in(overrides or {})]:
         raise ValueError(
@@ -198,6 +206,14 @@ def _choose(
             "Check its spelling."
         )
     return cls, config
+
+
+def _in_authors_format(cls: type[PretrainedModel], what: str, keys: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"{what} has {', '.join(keys)}, so it is in the format of the model's authors, and "
+        f"{cls.__name__} reads that of diffusers. Use the model's diffusers edition, or convert "
+        f"it: diffusers.{cls.__name__}.from_single_file(file).save_pretrained(folder)."
+    )
 
 
 def _keys_in(values: Mapping[str, Any]) -> set[str]:

@@ -65,11 +65,13 @@ class ModelConfig:
         only: options that are implemented for the listed values alone.
         unused: keys that have no bearing on the computation.
         authors_keys: the names of sizes in the config of the model's own authors.
+        authors_weights: patterns of keys that only the files of the model's own authors have.
     """
 
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     unused: ClassVar[tuple[str, ...]] = ()
     authors_keys: ClassVar[tuple[str, ...]] = ()
+    authors_weights: ClassVar[tuple[str, ...]] = ()
 
     _source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     _unknown: tuple[str, ...] = field(default=(), repr=False, compare=False)

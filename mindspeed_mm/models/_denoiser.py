@@ -8,7 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from mindspeed_mm.models.common.lora._pipelines import load_from_pipeline, scaled_adapters
+from mindspeed_mm.models.common.lora._pipelines import (
+    add_from_config,
+    load_from_pipeline,
+    scaled_adapters,
+)
 
 from ._base import PretrainedModel
 from ._pipeline_guards import guard_pipelines
@@ -20,6 +24,19 @@ _ATTENTION_NAMES = {
     "proj_out": "to_out.0",
     "q_norm": "norm_q",
     "k_norm": "norm_k",
+}
+
+_SAVE = "Store the LoRA with mindspeed_mm.models.common.lora.save_adapter, on all ranks"
+_KERNELS = "Leave the call out: the device's fused kernel is used already"
+# What diffusers' scripts use of its own models, and what to do instead.
+_REMEDIES = {
+    "peft_config": _SAVE,
+    "save_lora_adapter": _SAVE,
+    "set_attention_backend": _KERNELS,
+    "enable_npu_flash_attention": _KERNELS,
+    "enable_xformers_memory_efficient_attention": _KERNELS,
+    "enable_parallelism": "Give initialize_model_parallel a context_parallel_size",
+    "register_to_config": "Give from_pretrained the options as overrides=",
 }
 
 
@@ -42,6 +59,23 @@ class Denoiser(PretrainedModel):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         guard_pipelines()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _REMEDIES:
+            raise AttributeError(f"{type(self).__name__} has no {name}. {_REMEDIES[name]}.")
+        return super().__getattr__(name)
+
+    def add_adapter(self, adapter_config: Any, adapter_name: str = "default") -> None:
+        """Call `lora.add_lora` with the settings of PEFT's `LoraConfig`.
+
+        The model holds one LoRA, so `adapter_name` must be "default".
+        """
+        if adapter_name != "default":
+            raise ValueError(
+                f"adapter_name={adapter_name!r} cannot be kept, because {type(self).__name__} "
+                "holds one LoRA at a time. Leave the name out."
+            )
+        add_from_config(self, adapter_config.to_dict())
 
     def cache_context(self, name: str, **step: Any) -> AbstractContextManager[None]:
         """Pipelines tell their step caches which pass this is. This model has no such cache."""

@@ -1,11 +1,13 @@
 """Our transformers in the place of diffusers' own, inside its pipelines."""
 
+import inspect
+
 import diffusers
 import pytest
 import torch
 from torch.testing import assert_close
 
-from mindspeed_mm.models import from_pretrained
+from mindspeed_mm.models import from_pretrained, from_transformers
 from tests.models import test_flux, test_wan
 from tests.models.oracle import randomise, run_in
 
@@ -105,3 +107,55 @@ def test_a_pipeline_is_not_saved_without_our_transformer(tmp_path):
     again = WanPipeline.from_pretrained(tmp_path, **NO_ENCODER)
     assert torch.equal(again.transformer.proj_out.weight, pipeline.transformer.proj_out.weight)
     again.save_pretrained(tmp_path / "other")
+
+
+def flux_variant(name, in_channels=4, **request):
+    pipeline, prompt = text_to_image()
+    config = test_flux.CONFIG | {"in_channels": in_channels, "out_channels": 4}
+    parts = pipeline.components | {
+        "transformer": randomise(diffusers.FluxTransformer2DModel(**config))
+    }
+    if "ControlNet" in name:
+        parts["controlnet"] = randomise(diffusers.FluxControlNetModel(**test_flux.CONFIG))
+    kind = getattr(diffusers, f"Flux{name}Pipeline")
+    accepted = inspect.signature(kind).parameters
+    return kind(**{key: part for key, part in parts.items() if key in accepted}), prompt | request
+
+
+def two_transformers():
+    second = wan_parts()["transformer"]
+    return WanPipeline(**wan_parts(), transformer_2=second, boundary_ratio=0.9), wan_request(7)
+
+
+IMAGE = torch.rand(1, 3, 16, 48, generator=torch.Generator().manual_seed(0))
+MASKED = {"image": IMAGE, "mask_image": IMAGE[:, :1].round()}
+VARIANTS = {
+    "Img2Img": lambda: flux_variant("Img2Img", image=IMAGE),
+    "Inpaint": lambda: flux_variant("Inpaint", **MASKED),
+    "Fill": lambda: flux_variant("Fill", 12, **MASKED),
+    "Control": lambda: flux_variant("Control", 8, control_image=IMAGE),
+    "ControlNet": lambda: flux_variant("ControlNet", control_image=IMAGE),
+    "Kontext": lambda: flux_variant("Kontext", image=IMAGE, max_area=16 * 48, _auto_resize=False),
+    "Wan 2.2": two_transformers,
+    "a timestep for each patch": lambda: (
+        WanPipeline(**wan_parts(), expand_timesteps=True),
+        wan_request(7),
+    ),
+    "video to video": lambda: (
+        diffusers.WanVideoToVideoPipeline(**wan_parts()),
+        {k: x for k, x in wan_request(7).items() if k != "num_frames"}
+        | {"video": torch.rand(1, 5, 3, 16, 48)},
+    ),
+}
+
+
+@pytest.mark.parametrize("make", VARIANTS.values(), ids=VARIANTS)
+def test_the_other_pipelines_of_a_family_take_our_transformer(make):
+    torch.manual_seed(0)
+    pipeline, request = make()
+    expected = generate(pipeline, request)
+    for name, part in pipeline.components.items():
+        if name.startswith("transformer") and part is not None:
+            setattr(pipeline, name, from_transformers(part))
+    assert expected.std() > 0.01
+    assert_close(generate(pipeline, request), expected, rtol=1e-4, atol=1e-4)

@@ -141,6 +141,21 @@ def test_the_authors_own_config_gets_the_way_to_convert_it(architecture, authors
         assert from_config(both, device="meta").config.num_attention_heads == 4
 
 
+@pytest.mark.parametrize(
+    ("architecture", "key"),
+    [
+        (WAN, "head.modulation"),
+        (WAN, "model.diffusion_model.head.modulation"),
+        (FLUX, "img_in.weight"),
+    ],
+)
+def test_the_authors_own_weights_get_the_way_to_convert_them(architecture, key, tmp_path):
+    from_config(CASES[architecture][0], architecture=architecture).save_pretrained(tmp_path)
+    save_file({key: torch.ones(3)}, tmp_path / "diffusion_pytorch_model.safetensors")
+    with pytest.raises(ValueError, match=f"{key}.*diffusers.{architecture}.from_single_file"):
+        from_pretrained(tmp_path)
+
+
 def test_the_second_transformer_of_a_pipeline_is_named(tmp_path, recwarn):
     for name in ("transformer", "transformer_2"):
         from_config(CASES[WAN][0]).save_pretrained(tmp_path / name)

@@ -29,6 +29,7 @@ class FluxConfig(ModelConfig):
     """The options of diffusers' FluxTransformer2DModel. The defaults are the 12B model's."""
 
     authors_keys: ClassVar = ("hidden_size", "num_heads", "depth", "depth_single_blocks")
+    authors_weights: ClassVar = ("*img_in.weight",)
 
     patch_size: int = 1
     in_channels: int = 64

@@ -37,6 +37,7 @@ class WanConfig(ModelConfig):
 
     only: ClassVar = {"qk_norm": ("rms_norm_across_heads",)}
     authors_keys: ClassVar = ("dim", "num_heads", "in_dim", "out_dim")
+    authors_weights: ClassVar = ("*head.modulation",)
 
     patch_size: tuple[int, int, int] = (1, 2, 2)
     num_attention_heads: int = 40

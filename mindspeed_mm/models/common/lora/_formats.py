@@ -40,6 +40,14 @@ _SUPPORTED = {
 }
 
 
+def unsupported_option(settings: Mapping[str, Any]) -> str | None:
+    """Return the first of PEFT's settings that we lack, as `name=value`."""
+    for name in sorted(settings.keys() - _READ - _IMPLIED):
+        if (value := settings[name]) and value not in _SUPPORTED.get(name, ()):
+            return f"{name}={value!r}"
+    return None
+
+
 @dataclass(frozen=True)
 class AdapterFile:
     """The tensors, by the original's names, and PEFT's settings. Without those, scales are 1."""
@@ -49,24 +57,30 @@ class AdapterFile:
     settings: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        for name in sorted(self.settings.keys() - _READ - _IMPLIED):
-            if (value := self.settings[name]) and value not in _SUPPORTED.get(name, ()):
-                raise ValueError(
-                    f"{self.origin} has the option {name}={value!r}, which is not implemented. "
-                    "Merge that adapter into its model with PEFT, and load the result."
-                )
+        if option := unsupported_option(self.settings):
+            raise ValueError(
+                f"{self.origin} has the option {option}, which is not implemented. "
+                "Merge that adapter into its model with PEFT, and load the result."
+            )
 
     def options(self, module: str, scale: float) -> Options:
         rank = len(self.tensors[module + DOWN])
-        stated = self._for(module, "rank_pattern", self.settings.get("r", rank))
-        if stated != rank:
+        stated = self.stated_options(module, rank)
+        if stated.rank != rank:
             raise ValueError(
-                f"{self.origin} gives {module} the rank {stated}, but its factors have the rank "
-                f"{rank}. Restore the settings that were saved with them."
+                f"{self.origin} gives {module} the rank {stated.rank}, but its factors have the "
+                f"rank {rank}. Restore the settings that were saved with them."
             )
+        return stated._replace(scale=stated.scale * scale)
+
+    def stated_options(self, module: str, default_rank: int = 0) -> Options:
+        """Return what the settings alone say of a module's adapter."""
+        rank = int(self._for(module, "rank_pattern", self.settings.get("r", default_rank)))
+        if rank < 1:
+            raise ValueError(f"{self.origin} gives {module} the rank {rank}. Give 1 or more.")
         alpha = self._for(module, "alpha_pattern", self.settings.get("lora_alpha", rank))
         own = scale_of(alpha, rank, bool(self.settings.get("use_rslora")))
-        return Options(rank, own * scale, self.settings.get("lora_dropout") or 0.0)
+        return Options(rank, own, self.settings.get("lora_dropout") or 0.0)
 
     def _for(self, module: str, patterns: str, default: float) -> float:
         """PEFT's patterns are regular expressions for the end of a name."""

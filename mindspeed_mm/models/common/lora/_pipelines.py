@@ -1,18 +1,61 @@
-"""The LoRA calls of diffusers' pipelines, on one of our transformers."""
+"""The LoRA calls that diffusers makes on a transformer, for one of ours."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.random._weights import init_normal_
+
 from ._adapters import Adapter, adapters_of, detach
-from ._editing import refuse_fsdp
-from ._formats import DOWN, AdapterFile, of_component
+from ._editing import adapt, refuse_adapted, refuse_fsdp
+from ._formats import DOWN, AdapterFile, of_component, unsupported_option
+from ._layers import Choice, Layer, layers_of
 from ._loading import load
+
+_NOT_FOR_NEW_ADAPTERS = ("layers_to_transform", "modules_to_save")
+
+
+def add_from_config(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    """Add the adapters that PEFT would add to the original model for these settings."""
+    init = settings["init_lora_weights"]
+    lacking = [
+        unsupported_option(settings),
+        init not in (True, "gaussian") and f"init_lora_weights={init!r}",
+        *(name for name in _NOT_FOR_NEW_ADAPTERS if settings[name] not in (None, [])),
+    ]
+    if option := next(filter(None, lacking), None):
+        raise ValueError(f"The LoraConfig has {option}, which is not implemented. Leave it out.")
+    refuse_fsdp(model, "Add the adapters before parallel.fully_shard(model).")
+    config = AdapterFile("The LoraConfig", {}, settings)
+    wanted, excluded = settings["target_modules"], settings["exclude_modules"]
+    choices: dict[Layer, Choice] = {}
+    for layer in layers_of(model):
+        for index, part in enumerate(layer.parts):
+            if _is_among(part.name, wanted) and not _is_among(part.name, excluded):
+                key = index if len(layer.parts) > 1 else None
+                choices.setdefault(layer, {})[key] = config.stated_options(part.name)
+    if not choices:
+        raise ValueError(
+            f"No linear layer matches target_modules={wanted!r}. Name some, such as ['to_q']."
+        )
+    refuse_adapted(choices)
+    adapt(model, choices, set(), freeze=True)
+    if init == "gaussian":
+        for adapter in (each for layer in choices for each in adapters_of(layer.linear)):
+            init_normal_(adapter, "down", 1 / adapter.rank)
+
+
+def _is_among(name: str, modules: str | Iterable[str] | None) -> bool:
+    """PEFT names modules by a regular expression, or by the ends of their names."""
+    if isinstance(modules, str):
+        return modules == "all-linear" or re.fullmatch(modules, name) is not None
+    return any(f".{name}".endswith(f".{end}") for end in modules or ())
 
 
 def load_from_pipeline(
