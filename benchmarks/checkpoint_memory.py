@@ -29,8 +29,8 @@ from mindspeed_mm import checkpoint
 from mindspeed_mm.cli import one_line_errors
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout, positive_int
 from mindspeed_mm.models.common.ffn import FeedForward
-from mindspeed_mm.parallel.agreement import share
-from mindspeed_mm.parallel.weights import local_piece
+from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.parameters.weights import local_piece
 
 TARGET = 1.2
 

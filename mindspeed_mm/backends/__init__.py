@@ -2,6 +2,7 @@
 
 from .attend import attention, block_backward, block_forward
 from .autocast import autocast_inputs
+from .cpu.matmul import FewRows, linear
 from .derivatives import plain_operators
 from .devices import (
     cache_budget,
@@ -23,7 +24,6 @@ from .kernel import KERNEL_LAYOUTS
 from .mask import AttentionMask
 from .paged import paged_attention, preferred_block_size
 from .pages import PagedCache, PagedPlan
-from .products import FewRows, linear
 from .tiling import merge_blocks
 from .tracing import profiler_range
 

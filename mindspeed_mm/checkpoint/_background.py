@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.group import Group, GroupFactory
+from mindspeed_mm.parallel.mesh.group import Group, GroupFactory
 
 _latest: BackgroundSave | None = None
 _groups: WeakKeyDictionary[ParallelContext, Group] = WeakKeyDictionary()

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.group import Group
 
 from ._boxes import Offer, write_boxes
 from ._held import Box

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 
 from ._files import (
     DTYPE_CODES,

@@ -17,8 +17,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mindspeed_mm.parallel.agreement import share, true_on_all
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.agreement import share, true_on_all
+from mindspeed_mm.parallel.mesh.group import Group
 
 from ._model import listed
 from ._mounts import is_clutter, partial_name, remove, require_file_rename

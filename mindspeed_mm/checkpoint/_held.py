@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mindspeed_mm.parallel.parameters.sharding import Shard
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, local_piece, local_spans
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.sharding import Shard
-from mindspeed_mm.parallel.weights import is_fully_sharded, local_piece, local_spans
 
 
 class Box(NamedTuple):

@@ -14,7 +14,7 @@ from torch import nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.agreement import require_same, share
 from mindspeed_mm.random import RandomState, set_random_state
 
 from . import _background

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.gradients.wrappers import _Alone
 from mindspeed_mm.parallel.layer import context_of as context_of
 from mindspeed_mm.parallel.layer import require_module
-from mindspeed_mm.parallel.sharding import named_shards
-from mindspeed_mm.parallel.state_dicts import note_loaded
-from mindspeed_mm.parallel.weights import weights_of
-from mindspeed_mm.parallel.wrappers import _Alone
+from mindspeed_mm.parallel.parameters.sharding import named_shards
+from mindspeed_mm.parallel.parameters.state_dicts import note_loaded
+from mindspeed_mm.parallel.parameters.weights import weights_of
 
 from ._held import Held
 

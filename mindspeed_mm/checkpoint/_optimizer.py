@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.weights import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 
 from ._model import ModelState, listed
 from ._values import Decoder, Encoder, Like, Node, entries, undivided_tensors

@@ -12,8 +12,8 @@ from torch import nn
 
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import require_same, share
 from mindspeed_mm.parallel.context import _NO_CONTEXT
+from mindspeed_mm.parallel.mesh.agreement import require_same, share
 from mindspeed_mm.random import get_current_random_state
 
 from . import _background

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.parallel.weights import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 from mindspeed_mm.random import RandomState, RandomStates
 
 from ._boxes import BoxReader, Offer

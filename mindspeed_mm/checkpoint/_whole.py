@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 
 from ._model import ModelState, context_of
 

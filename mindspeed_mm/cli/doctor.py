@@ -18,8 +18,8 @@ from rich.text import Text
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.settings import ALGORITHMS
 
 from .launcher import launched_world_size

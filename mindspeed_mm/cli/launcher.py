@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mindspeed_mm.parallel import liveness
-from mindspeed_mm.parallel.slurm import adopt_slurm_task
+from mindspeed_mm.parallel.mesh import liveness
+from mindspeed_mm.parallel.mesh.slurm import adopt_slurm_task
 from mindspeed_mm.testing._failure import (
     Failure,
     RankError,

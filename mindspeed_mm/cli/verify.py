@@ -14,7 +14,7 @@ from rich.progress import track
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.checkpoint._files import replacing
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 
 from ._acceptance import reports
 from ._acceptance.checks import CHECKS

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.agreement import require_same, share
 
 from ._generation import Generation
 

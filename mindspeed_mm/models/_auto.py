@@ -14,16 +14,16 @@ import torch
 from torch import nn
 
 from mindspeed_mm.checkpoint._files import open_weights, share_opening
-from mindspeed_mm.models.common.lora import load_adapter
+from mindspeed_mm.checkpoint.file_keys import matches
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.agreement import require_same
+from mindspeed_mm.parallel.mesh.agreement import require_same
 
 from ._base import PretrainedModel
 from ._building import build_empty, build_fresh, fill, host_group
 from ._config import ModelConfig, read_json
-from ._keys import matches
 from ._registry import model_class
 from ._source import Hub, WeightNames, locate
+from .common.lora import load_adapter
 
 Architecture = str | type[PretrainedModel] | None
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from mindspeed_mm.models.common.tiles import set_tile_tokens
+from mindspeed_mm.checkpoint.file_keys import matches
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.replicated import ReplicatedInputs
@@ -21,8 +21,8 @@ from ._building import fill_materialized
 from ._config import ModelConfig
 from ._entry import compare_inputs
 from ._inputs import check_shapes
-from ._keys import matches
 from ._saving import save_pretrained
+from .common.tiles import set_tile_tokens
 
 M = TypeVar("M", bound="PretrainedModel")
 

@@ -14,11 +14,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mindspeed_mm.checkpoint._model import ModelState, plain_name
 from mindspeed_mm.checkpoint._weights import Rename, load_weights, plan_loading
+from mindspeed_mm.checkpoint.file_keys import file_keys, matches
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.random._deferred import DeferredDraws, deferring
-
-from ._keys import file_keys, matches
 
 if TYPE_CHECKING:
     from ._base import PretrainedModel

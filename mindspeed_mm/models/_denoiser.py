@@ -8,14 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from mindspeed_mm.models.common.lora._pipelines import (
-    add_from_config,
-    load_from_pipeline,
-    scaled_adapters,
-)
-
 from ._base import PretrainedModel
 from ._pipeline_guards import guard_pipelines
+from .common.lora._pipelines import add_from_config, load_from_pipeline, scaled_adapters
 
 _ATTENTION_NAMES = {
     "proj_q": "to_q",

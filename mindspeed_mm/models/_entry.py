@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mindspeed_mm.backends.derivatives import may_fuse
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.checksums import checksum
+from mindspeed_mm.parallel.consistency.checksums import checksum
 from mindspeed_mm.parallel.replicated import can_talk
 
 from ._inputs import has_values

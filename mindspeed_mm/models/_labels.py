@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 
 IGNORED = -100
 

@@ -11,10 +11,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_mm.models.common.lora._adapters import adapters_of
-from mindspeed_mm.models.common.lora._pipelines import unload
-
 from ._base import PretrainedModel
+from .common.lora._adapters import adapters_of
+from .common.lora._pipelines import unload
 
 Guard = Callable[[str, PretrainedModel], None]  # given a part of the pipeline, and its name
 

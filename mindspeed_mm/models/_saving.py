@@ -15,14 +15,14 @@ import torch
 from mindspeed_mm.checkpoint._export import write_weights
 from mindspeed_mm.checkpoint._files import Spec, replacing, write_durably
 from mindspeed_mm.checkpoint._model import ModelState, listed
-from mindspeed_mm.models.common.lora._saving import claim_for_merged, merges
+from mindspeed_mm.checkpoint.file_keys import file_keys
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 
 from ._building import build_fresh
-from ._keys import file_keys
 from ._registry import ARCHITECTURES, model_type_of
 from ._source import CONFIG, GENERATION_CONFIG, WeightNames
+from .common.lora._saving import claim_for_merged, merges
 
 if TYPE_CHECKING:
     from ._base import PretrainedModel

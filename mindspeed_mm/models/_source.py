@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mindspeed_mm.parallel.agreement import require_same, share
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.group import Group
 
 from ._config import read_json, with_whole_token_ids
 

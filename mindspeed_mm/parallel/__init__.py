@@ -8,11 +8,11 @@ from .context import ParallelContext, get_parallel_context
 from .gathered import full_parameter, gathered_parameters
 from .initialize import initialize_model_parallel
 from .layer import shard_parameter
+from .parameters.sharding import local_parameter
 from .partition import Partition
-from .recompute import recompute
+from .recomputation import recompute
 from .sampler import GlobalBatchSampler
 from .settings import Schedule
-from .sharding import local_parameter
 
 __all__ = [
     "GlobalBatchSampler",

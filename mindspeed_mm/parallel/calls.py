@@ -10,7 +10,7 @@ from enum import Enum, auto
 from functools import wraps
 from typing import Any, NoReturn, TypeVar, cast
 
-from .history import history_of
+from .consistency.history import history_of
 from .layer import ParallelLayer
 from .partition import Partition
 from .replicated import ReplicatedInputs, can_talk, is_recomputing

@@ -17,24 +17,24 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm import backends
 
-from . import clipping, gradients, norms, wrappers
-from .agreement import require_same, share, true_on_all
-from .collectives import all_reduce
-from .communicators import form_communicator
-from .fsdp_internals import forget_meshes
+from .consistency.history import history_of, note_split
+from .exchanges.collectives import all_reduce
+from .exchanges.tokens import TokenAxes, TokenLayout
 from .gathered import full_parameter, gathered_parameters
-from .group import AXES, Group, GroupFactory
-from .guard import Guard
-from .history import history_of, note_split
-from .liveness import Monitor
-from .materialize import materialize
-from .overlapped_gradients import sending_early
+from .gradients import clipping, norms, reduction, wrappers
+from .gradients.guard import Guard
+from .gradients.overlapped import sending_early
+from .mesh.agreement import require_same, share, true_on_all
+from .mesh.communicators import form_communicator
+from .mesh.group import AXES, Group, GroupFactory
+from .mesh.liveness import Monitor
+from .mesh.slurm import adopt_slurm_task
+from .mesh.topology import ALONE, Groups, connect, grid_of
+from .parameters.fsdp_internals import forget_meshes
+from .parameters.materialize import materialize
+from .parameters.weights import replacing_parameters
 from .partition import Partition
 from .settings import DEFAULT_TIMEOUT, Settings, as_timeout
-from .slurm import adopt_slurm_task
-from .tokens import TokenAxes, TokenLayout
-from .topology import ALONE, Groups, connect, grid_of
-from .weights import replacing_parameters
 
 Over = Literal["all", "cp", "tp"]
 
@@ -274,7 +274,7 @@ class ParallelContext:
         A second call changes nothing. A parameter that no rank has used keeps `grad=None`.
         """
         self.check_usable()
-        gradients.reduce_gradients(model, self.groups, self.device)
+        reduction.reduce_gradients(model, self.groups, self.device)
 
     @contextmanager
     def reducing_gradients(self, model: nn.Module) -> Iterator[None]:

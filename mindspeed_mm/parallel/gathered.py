@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import fsdp_lookup
-from .collectives import scale_gradient
-from .edits import checksum, sharing_edits
-from .gradients import require_same_model
-from .sharding import Shard, shards_of
-from .state_dicts import note_loaded, refuse_renamed
-from .weights import (
+from .exchanges.collectives import scale_gradient
+from .gradients.reduction import require_same_model
+from .gradients.wrappers import _Alone
+from .parameters import fsdp_lookup
+from .parameters.edits import checksum, sharing_edits
+from .parameters.sharding import Shard, shards_of
+from .parameters.state_dicts import note_loaded, refuse_renamed
+from .parameters.weights import (
     Weight,
     check_layout,
     cut_like,
@@ -26,7 +27,6 @@ from .weights import (
     replacing_parameters,
     weights_of,
 )
-from .wrappers import _Alone
 
 
 def full_parameter(module: nn.Module, name: str) -> Tensor:

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from mindspeed_mm import backends
 
 from .context import ParallelContext, destroy_all, make_current
-from .rendezvous import start_process_group
+from .mesh.rendezvous import start_process_group
+from .mesh.slurm import adopt_slurm_task
 from .settings import DEFAULT_TIMEOUT, Schedule, Settings, as_timeout
-from .slurm import adopt_slurm_task
 
 
 def initialize_model_parallel(

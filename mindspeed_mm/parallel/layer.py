@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .context import ParallelContext, get_parallel_context
+from .exchanges.tokens import TokenAxes, TokenLayout
+from .parameters.sharding import Part, Shard, declare_shard, local_parameter, shards_of
 from .partition import Partition
-from .sharding import Part, Shard, declare_shard, local_parameter, shards_of
-from .tokens import TokenAxes, TokenLayout
 
 
 class ParallelLayer(nn.Module):

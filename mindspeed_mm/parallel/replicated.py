@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .checksums import Checksum, checksum
+from .consistency.checksums import Checksum, checksum
+from .consistency.history import USUAL_CAUSES, Report, history_of, survey_with_history
+from .consistency.spot_checks import SpotCheck
 from .context import ParallelContext
-from .history import USUAL_CAUSES, Report, history_of, survey_with_history
-from .spot_checks import SpotCheck
 
 Inputs = Mapping[str, Any]
 

@@ -16,13 +16,13 @@ from torch import Tensor
 from mindspeed_mm import backends
 from mindspeed_mm.backends.devices import overlapped_head_groups
 
-from .asynchronous import after_checkpointed_collectives
 from .context import ParallelContext
-from .group import Group
+from .exchanges.asynchronous import after_checkpointed_collectives
+from .exchanges.steps import Gathering, Steps
+from .exchanges.tokens import TokenLayout
+from .mesh.group import Group
 from .partition import Partition
-from .recompute import recompute
-from .steps import Gathering, Steps
-from .tokens import TokenLayout
+from .recomputation import recompute
 
 # More pieces hide a little more, but cost launches and make the matmuls narrow.
 _STEPS_TO_OVERLAP = 2

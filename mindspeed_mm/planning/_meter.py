@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.group import Group
 
 from ._cluster import Cluster, Pattern
 from ._storages import Block, Storages

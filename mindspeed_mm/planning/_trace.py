@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context, initialize_model_parallel
-from mindspeed_mm.parallel.weights import weights_of
+from mindspeed_mm.parallel.parameters.weights import weights_of
 
 from ._cluster import Cluster
 from ._layout import Layout

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.consistency.history import RANDOM_STATE, survey_with_history
 from mindspeed_mm.parallel.context import describe_tokens
-from mindspeed_mm.parallel.history import RANDOM_STATE, survey_with_history
-from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 
 from ._seeds import generator_fingerprint, note_seed
 

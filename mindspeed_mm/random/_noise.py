@@ -7,8 +7,8 @@ from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context
 from mindspeed_mm.parallel.context import Over
-from mindspeed_mm.parallel.tokens import TokenAxes
-from mindspeed_mm.parallel.topology import ALONE
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
+from mindspeed_mm.parallel.mesh.topology import ALONE
 
 from ._hashing import Cut, high_half, random_bits, to_normal
 from ._seeds import spot_check_generator

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from mindspeed_mm import backends
 from mindspeed_mm.backends.host import host_values
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.history import RANDOM_STATE, history_of, survey_with_history
+from mindspeed_mm.parallel.consistency.history import RANDOM_STATE, history_of, survey_with_history
 from mindspeed_mm.parallel.replicated import can_talk, is_recomputing
 
 _DRAW = "call (all ranks must call rand_per_sample and randint_per_sample)"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.group import Group
 
 from ._seeds import draw_seed, note_seed, set_random_seed
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
+from mindspeed_mm.parallel.mesh.topology import ALONE
+from mindspeed_mm.parallel.parameters.sharding import Shard, shards_of
+from mindspeed_mm.parallel.parameters.weights import local_piece, local_spans
 from mindspeed_mm.parallel.partition import Partition, Span
-from mindspeed_mm.parallel.sharding import Shard, shards_of
-from mindspeed_mm.parallel.topology import ALONE
-from mindspeed_mm.parallel.weights import local_piece, local_spans
 
 from ._deferred import fill_or_defer
 from ._seeds import draw_seed

@@ -20,8 +20,8 @@ import torch.distributed as dist
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
-from mindspeed_mm.parallel.group import Group, GroupFactory
+from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.group import Group, GroupFactory
 
 from ._errors import RequestError, Status, log
 

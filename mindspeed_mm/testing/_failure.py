@@ -25,7 +25,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        from mindspeed_mm.parallel import liveness  # the command line imports us before torch
+        from mindspeed_mm.parallel.mesh import liveness  # the command line imports us before torch
 
         when = time.monotonic()
         error = liveness.explained(error)

@@ -19,7 +19,7 @@ import pytest
 
 from ._failure import Failure, RankError
 from ._meeting import address_of_rank_0, has_other_hosts
-from ._parcel import Changes, Surroundings
+from ._pickled_call import Changes, Surroundings
 from ._pool import can_fork_ranks
 from ._processes import IMPORT_TIMEOUT, Event, LocalRanks
 from ._worker import Place, Report, Task, host_store

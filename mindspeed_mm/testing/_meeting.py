@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 
 import torch.distributed as dist
 
-from mindspeed_mm.parallel.liveness.diagnosis import name_ranks
-from mindspeed_mm.parallel.rendezvous import agree_on_attempt
+from mindspeed_mm.parallel.mesh.liveness.diagnosis import name_ranks
+from mindspeed_mm.parallel.mesh.rendezvous import agree_on_attempt
 
 from ._worker import LOOPBACK, listen
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from ._caller import Request
 from ._coverage import Measurement
 from ._failure import Failure, RankError, raise_first_failure
 from ._fixtures import FixtureError
-from ._parcel import Surroundings, pack
+from ._pickled_call import Surroundings, pack
 from ._processes import Death, Event, LocalRanks, Output
 from ._warnings import current_filters, show_once
 from ._worker import Report, Task

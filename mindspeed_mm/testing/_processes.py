@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from ._caller import Request
 from ._failure import RankError, describe_death
-from ._nursery import python_command, run_nursery
-from ._parcel import Surroundings
+from ._fork_server import python_command, run_fork_server
+from ._pickled_call import Surroundings
 from ._worker import LOOPBACK, Place, Task, host_store, log_file
 
 IMPORT_TIMEOUT = 600.0
@@ -100,11 +100,11 @@ class LocalRanks:
         self._folder = Path(tempfile.mkdtemp(prefix="mindspeed-mm-ranks-"))
         self._ranks: dict[int, _Rank] = {}
         self._learned: set[tuple[str, str | None]] = set()
-        self._start_nursery(clone_caller and fork and threading.active_count() == 1)
+        self._start_fork_server(clone_caller and fork and threading.active_count() == 1)
 
     @property
     def usable(self) -> bool:
-        return not self._nursery.closed
+        return not self._fork_server.closed
 
     @cached_property
     def _store(self) -> dist.TCPStore:
@@ -162,9 +162,9 @@ class LocalRanks:
 
     def close(self) -> None:
         if self.usable:
-            self._nursery.close()  # at which it ends the ranks, then itself
+            self._fork_server.close()  # at which it ends the ranks, then itself
             self.stop()
-            self._wait_for_nursery()
+            self._wait_for_fork_server()
 
     def _receive(self, rank: _Rank) -> list[Event]:
         try:
@@ -183,32 +183,32 @@ class LocalRanks:
             code = self._ask("stop", rank.pid) if self.usable else 0
             return code, rank.output(finished=True)
 
-    def _start_nursery(self, clone: bool) -> None:
-        self._nursery, theirs = Pipe()
-        self._wait_for_nursery: Callable[[], object]
+    def _start_fork_server(self, clone: bool) -> None:
+        self._fork_server, theirs = Pipe()
+        self._wait_for_fork_server: Callable[[], object]
         if not clone:
-            command = python_command("_nursery", theirs.fileno(), self._folder)
+            command = python_command("_fork_server", theirs.fileno(), self._folder)
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
-            self._wait_for_nursery = process.wait
+            self._wait_for_fork_server = process.wait
         elif pid := os.fork():
-            self._wait_for_nursery = lambda: os.waitpid(pid, 0)
+            self._wait_for_fork_server = lambda: os.waitpid(pid, 0)
         else:
-            self._nursery.close()
-            run_nursery(theirs, self._folder)
+            self._fork_server.close()
+            run_fork_server(theirs, self._folder)
         theirs.close()
 
     def _ask(self, request: str, *arguments: object, handle: int | None = None) -> Any:
         try:
-            self._nursery.send((request, arguments))
+            self._fork_server.send((request, arguments))
             if handle is not None:
-                send_handle(self._nursery, handle, 0)
-            if not self._nursery.poll(IMPORT_TIMEOUT):
+                send_handle(self._fork_server, handle, 0)
+            if not self._fork_server.poll(IMPORT_TIMEOUT):
                 raise TimeoutError(f"no answer in {IMPORT_TIMEOUT:g} s")
-            return self._nursery.recv()
+            return self._fork_server.recv()
         except BaseException as error:
-            self._nursery.close()  # a late answer must not pass for that to the next request
+            self._fork_server.close()  # a late answer must not pass for that to the next request
             if isinstance(error, EOFError | OSError):
                 raise RankError(f"The process that starts the ranks failed: {error!r}") from error
             raise

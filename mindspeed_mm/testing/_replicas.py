@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.agreement import share
-from mindspeed_mm.parallel.gradients import host_maximum, require_same_model
-from mindspeed_mm.parallel.sharding import Shard
-from mindspeed_mm.parallel.weights import is_fully_sharded, weights_of
+from mindspeed_mm.parallel.gradients.reduction import host_maximum, require_same_model
+from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.parameters.sharding import Shard
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
 from ._compare import Difference, assert_no_complaints, compare, tolerance_for
 

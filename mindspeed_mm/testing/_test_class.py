@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import pytest
 
 from ._fixtures import FixtureError
-from ._parcel import pack
+from ._pickled_call import pack
 from ._pytest_internals import fixture_name
 from ._ranks import DEFAULT_TIMEOUT, run_ranks
 

@@ -21,17 +21,17 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm import backends
-from mindspeed_mm.parallel import liveness
 from mindspeed_mm.parallel.context import destroy_all, finish_all
-from mindspeed_mm.parallel.fsdp_internals import forget_meshes
-from mindspeed_mm.parallel.process_groups import disconnect, open_groups
+from mindspeed_mm.parallel.mesh import liveness
+from mindspeed_mm.parallel.mesh.process_groups import disconnect, open_groups
+from mindspeed_mm.parallel.parameters.fsdp_internals import forget_meshes
 from mindspeed_mm.random import set_random_seed
 
 from ._caller import reaching_caller
 from ._coverage import Lines, Measurement
 from ._failure import Failure
 from ._fixtures import fixtures_torn_down
-from ._parcel import Surroundings
+from ._pickled_call import Surroundings
 from ._pytest_internals import drop_log_handlers
 from ._warnings import Filter, RankWarning, recorded_warnings
 

@@ -7,8 +7,8 @@ from unittest import mock
 import torch.distributed as dist
 
 from mindspeed_mm import backends
-from mindspeed_mm.parallel import transport
-from mindspeed_mm.parallel.asynchronous import Collective
+from mindspeed_mm.parallel.exchanges import transport
+from mindspeed_mm.parallel.exchanges.asynchronous import Collective
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from mindspeed_mm.backends import AttentionMask, PagedCache, PagedPlan, npu, paged_attention
+from mindspeed_mm.backends import AttentionMask, PagedCache, PagedPlan, paged_attention
+from mindspeed_mm.backends.npu import paged
 from tests.backends.targets import Target, both, on
 from tests.reference import attention_written_out
 
@@ -38,14 +39,14 @@ def test_sequences_that_share_blocks_take_several_calls(target, before):
 
 @on([NPU])
 def test_a_call_has_no_more_sequences_than_the_operator_takes(target, monkeypatch):
-    monkeypatch.setattr(npu, "_MAX_PAGED_SEQUENCES", 1)
+    monkeypatch.setattr(paged, "_MAX_PAGED_SEQUENCES", 1)
     attend_after_a_shared_prefix(target, [1, 2, 1, 1])
     assert [call.actual_seq_lengths for call in target.calls] == [[1], [2], [1], [1]]
 
 
 @on([NPU])
 def test_a_sequence_too_long_to_decode_in_place_is_gathered(target, monkeypatch):
-    monkeypatch.setattr(npu, "_MAX_DECODED_KEYS", 256)
+    monkeypatch.setattr(paged, "_MAX_DECODED_KEYS", 256)
     attend_after_a_shared_prefix(target, [1, 2])
     assert {call.op for call in target.calls} == {"npu_fusion_attention"}
 

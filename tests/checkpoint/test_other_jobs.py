@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from mindspeed_mm.checkpoint import _boxes, _folder, _load, export, load, save
 from mindspeed_mm.checkpoint._files import open_weights, share_opening
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 from mindspeed_mm.testing import run_ranks
 from tests.checkpoint.file_systems import before_each_operation, nfs
 from tests.checkpoint.helpers import Job, assert_equal, build, on_one_device, weights_of_version

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from mindspeed_mm.parallel import agreement
+from mindspeed_mm.parallel.mesh import agreement
 from mindspeed_mm.testing import run_ranks
 from tests.inference.helpers import PROMPTS, complete, engine_for, similar_model, tokens_of
 

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm import checkpoint
-from mindspeed_mm.parallel import initialize_model_parallel, process_groups
+from mindspeed_mm.parallel import initialize_model_parallel
+from mindspeed_mm.parallel.mesh import process_groups
 from tests.training.helpers import build, loss_of, wrap
 
 TIMEOUT = 3.0

@@ -1,4 +1,4 @@
-from mindspeed_mm.parallel.liveness.diagnosis import SILENT, Report, diagnose
+from mindspeed_mm.parallel.mesh.liveness.diagnosis import SILENT, Report, diagnose
 
 
 def waiting(place, **counts):

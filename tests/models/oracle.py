@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 from mindspeed_mm.backends import select_device
 from mindspeed_mm.checkpoint import full_gradients
+from mindspeed_mm.checkpoint.file_keys import file_keys
 from mindspeed_mm.models import from_pretrained
-from mindspeed_mm.models._keys import file_keys
 from mindspeed_mm.parallel import ParallelContext, Schedule
-from mindspeed_mm.parallel.sharding import named_shards
+from mindspeed_mm.parallel.parameters.sharding import named_shards
 from mindspeed_mm.testing import run_ranks
 from mindspeed_mm.testing._compare import assert_no_complaints, compare, typical_size
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from mindspeed_mm import checkpoint
+from mindspeed_mm.checkpoint.file_keys import module_keys
 from mindspeed_mm.models import from_config, from_pretrained
-from mindspeed_mm.models._keys import module_keys
 from mindspeed_mm.models._registry import ARCHITECTURES
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
 from mindspeed_mm.models.common.linear import ColumnParallelLinear

@@ -9,7 +9,7 @@ from mindspeed_mm.checkpoint import export, full_state_dict
 from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 from mindspeed_mm.testing import run_ranks
 from tests.checkpoint.file_systems import before_each_operation, s3
 from tests.checkpoint.helpers import Job, assert_equal, weights_of_version

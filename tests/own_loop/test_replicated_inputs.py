@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from mindspeed_mm.parallel.checksums import checksum
+from mindspeed_mm.parallel.consistency.checksums import checksum
 from mindspeed_mm.parallel.replicated import ReplicatedInputs
 from mindspeed_mm.testing import run_ranks
 

@@ -7,9 +7,10 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from mindspeed_mm.models.common import communications
-from mindspeed_mm.parallel import Partition, collectives, transport
-from mindspeed_mm.parallel.agreement import share
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.exchanges import collectives, transport
+from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.testing import run_ranks
 from tests.devices import finest_dtype
 

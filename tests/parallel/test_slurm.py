@@ -11,7 +11,7 @@ import torch.distributed as dist
 from mindspeed_mm import backends
 from mindspeed_mm.cli.launcher import launch, launched_world_size
 from mindspeed_mm.parallel import initialize_model_parallel
-from mindspeed_mm.parallel.slurm import adopt_slurm_task
+from mindspeed_mm.parallel.mesh.slurm import adopt_slurm_task
 from mindspeed_mm.testing import run_ranks
 
 TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

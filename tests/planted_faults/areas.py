@@ -33,32 +33,36 @@ _TABLE = {
         "models/common/lora/_*.py": "training/lora models/adapters",
     },
     "exchanges": {
-        "parallel/exchange.py parallel/transport.py parallel/collectives.py": (
-            "parallel/collectives attention/parity"
-        ),
-        "parallel/asynchronous.py parallel/linear_maps.py": (
+        "parallel/exchanges/exchange.py": "parallel/collectives attention/parity",
+        "parallel/exchanges/transport.py": "parallel/collectives attention/parity",
+        "parallel/exchanges/collectives.py": "parallel/collectives attention/parity",
+        "parallel/exchanges/asynchronous.py parallel/exchanges/linear_maps.py": (
             "parallel/collectives attention/schedule own_loop/second_derivatives"
         ),
         "models/common/communications.py": "parallel/collectives",
-        "parallel/tokens.py parallel/partition.py": "parallel/context attention/parity",
-        "parallel/ring.py": "attention/ring attention/parity",
-        "parallel/attention.py parallel/heads.py": "attention/parity attention/interface",
-        "parallel/steps.py parallel/schedule.py parallel/route/_*.py": (
+        "parallel/exchanges/tokens.py parallel/partition.py": "parallel/context attention/parity",
+        "parallel/attention/ring.py": "attention/ring attention/parity",
+        "parallel/attention/core.py": "attention/parity attention/interface",
+        "parallel/attention/heads.py": "attention/parity attention/interface",
+        "parallel/exchanges/steps.py parallel/schedule.py parallel/attention/route/_*.py": (
             "attention/parity attention/schedule attention/order"
         ),
     },
     "gradients": {
-        "parallel/gradients.py parallel/buckets.py": "training/gradients own_loop/reduction",
-        "parallel/overlapped_gradients.py parallel/arrivals.py": (
+        "parallel/gradients/reduction.py": "training/gradients own_loop/reduction",
+        "parallel/exchanges/buckets.py": "training/gradients own_loop/reduction",
+        "parallel/gradients/overlapped.py parallel/gradients/arrivals.py": (
             "training/gradients training/order"
         ),
-        "parallel/clipping.py parallel/norms.py": "training/norms own_loop/reduction",
-        "parallel/weights.py parallel/parameter_state.py parallel/ddp_follower.py": (
-            "own_loop/reduction training/guard training/gradients"
-        ),
-        "parallel/guard.py": "training/guard own_loop/reduction",
-        "parallel/sharding.py": "layers/linear training/gradients",
-        "parallel/wrappers.py parallel/fsdp_internals.py": "training/wrappers own_loop/reduction",
+        "parallel/gradients/clipping.py": "training/norms own_loop/reduction",
+        "parallel/gradients/norms.py": "training/norms own_loop/reduction",
+        "parallel/parameters/weights.py": "own_loop/reduction training/guard training/gradients",
+        "parallel/parameters/parameter_state.py": "own_loop/reduction training/guard training/gradients",
+        "parallel/gradients/ddp_follower.py": "own_loop/reduction training/guard training/gradients",
+        "parallel/gradients/guard.py": "training/guard own_loop/reduction",
+        "parallel/parameters/sharding.py": "layers/linear training/gradients",
+        "parallel/gradients/wrappers.py": "training/wrappers own_loop/reduction",
+        "parallel/parameters/fsdp_internals.py": "training/wrappers own_loop/reduction",
     },
 }
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.weights import is_fully_sharded, weights_of
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 from mindspeed_mm.random import set_random_seed
 
 WIDTH, BATCH = 12, 6

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
-from mindspeed_mm.parallel import buckets
+from mindspeed_mm.parallel.exchanges import buckets
 from mindspeed_mm.testing import assert_replicas_equal, run_ranks
 from tests.devices import FINEST
 from tests.training.helpers import WRAPPERS, alone, assert_same, build, loss_of, whole, wrap

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
-from mindspeed_mm.parallel import get_parallel_context, norms, shard_parameter
+from mindspeed_mm.parallel import get_parallel_context, shard_parameter
+from mindspeed_mm.parallel.gradients import norms
 from mindspeed_mm.testing import assert_replicas_equal, run_ranks
 from tests.training.helpers import WRAPPERS, alone, assert_same, build, loss_of, whole, wrap
 

@@ -12,7 +12,8 @@ from torch.distributed.distributed_c10d import _get_default_store, _resolve_proc
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
-from mindspeed_mm.parallel import buckets, get_parallel_context, initialize_model_parallel
+from mindspeed_mm.parallel import get_parallel_context, initialize_model_parallel
+from mindspeed_mm.parallel.exchanges import buckets
 from mindspeed_mm.testing import run_ranks
 from tests.dry_run import counting, open_communicators, run_dry
 from tests.training.helpers import WIDTH, Block, alone, assert_same, build, loss_of, wrap

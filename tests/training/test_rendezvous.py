@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from mindspeed_mm.parallel.rendezvous import agree_on_attempt
+from mindspeed_mm.parallel.mesh.rendezvous import agree_on_attempt
 
 
 def test_each_attempt_gets_a_new_name_whatever_the_last_left_behind():

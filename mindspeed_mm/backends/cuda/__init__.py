@@ -10,9 +10,10 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
-from ..kernel import HALF_DTYPES, Case, Kernel
-from ..pages import PagedCache, PagedPlan
-from ..tracing import run_when_traced
+from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Kernel
+from mindspeed_mm.backends.pages import PagedCache, PagedPlan
+from mindspeed_mm.backends.tracing import run_when_traced
+
 from .alignment import ALIGNMENT
 from .cudnn import CudnnKernel, MaskedCudnnKernel
 from .efficient import EfficientKernel

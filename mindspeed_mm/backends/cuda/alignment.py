@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernel import additive, clamp_finite
-from ..tracing import strides_are_hidden
+from mindspeed_mm.backends.kernel import additive, clamp_finite
+from mindspeed_mm.backends.tracing import strides_are_hidden
 
 ALIGNMENT = 8  # elements
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ..derivatives import first_order_only
-from ..kernel import HALF_DTYPES, Case, Gradients, Kernel, Options, Result
-from ..mask import AttentionMask, blind_rows
-from ..tracing import run_when_traced
+from mindspeed_mm.backends.derivatives import first_order_only
+from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Gradients, Kernel, Options, Result
+from mindspeed_mm.backends.mask import AttentionMask, blind_rows
+from mindspeed_mm.backends.tracing import run_when_traced
+
 from .alignment import ALIGNMENT, aligned, aligned_bias
 
 _MOST_ELEMENTS = 2**31  # backward addresses the output with 32 bits, before cuDNN 9.28.1

@@ -4,9 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..derivatives import first_order_only
-from ..kernel import Gradients, Kernel, Options, Result, repeat_heads, sum_over_groups
-from ..mask import AttentionMask
+from mindspeed_mm.backends.derivatives import first_order_only
+from mindspeed_mm.backends.kernel import (
+    Gradients,
+    Kernel,
+    Options,
+    Result,
+    repeat_heads,
+    sum_over_groups,
+)
+from mindspeed_mm.backends.mask import AttentionMask
+
 from .alignment import aligned, aligned_bias, unpadded
 
 _LSE_ALIGNMENT = 32

@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..derivatives import first_order_only
-from ..kernel import Gradients, Kernel, Options, Result, is_packed_window, packed_bounds
-from ..mask import AttentionMask
-from ..pages import PagedCache, PagedPlan
-from ..tracing import constant
+from mindspeed_mm.backends.derivatives import first_order_only
+from mindspeed_mm.backends.kernel import (
+    Gradients,
+    Kernel,
+    Options,
+    Result,
+    is_packed_window,
+    packed_bounds,
+)
+from mindspeed_mm.backends.mask import AttentionMask
+from mindspeed_mm.backends.pages import PagedCache, PagedPlan
+from mindspeed_mm.backends.tracing import constant
+
 from .alignment import aligned, unpadded
 
 

@@ -4,7 +4,7 @@ import torch
 
 from mindspeed_mm.testing._recording import Recording
 
-from .._cases import GOLDEN_FOLDER, Case
+from .cases import GOLDEN_FOLDER, Case
 from .job import Findings, Job
 
 

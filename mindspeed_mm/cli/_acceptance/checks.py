@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from .._cases import CASES
 from . import training
 from .attention import attention
+from .cases import CASES
 from .decoding import decoding
 from .job import Check
 from .networks import DiT, DualStream, SingleStream

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.pieces import cut_like, local_piece
-from mindspeed_mm.parallel.weights import weights_of
+from mindspeed_mm.parallel.parameters.pieces import cut_like, local_piece
+from mindspeed_mm.parallel.parameters.weights import weights_of
 from mindspeed_mm.testing._compare import Difference, compare
 
 from .job import Findings

@@ -15,7 +15,7 @@ from rich.text import Text
 from mindspeed_mm.testing._compare import tolerance_for
 from mindspeed_mm.testing._parity import parity_tolerance
 
-from .._cases import CASES
+from .cases import CASES
 from .comparison import LIMITS
 from .results import Result, Results
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from mindspeed_mm import checkpoint
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
-from mindspeed_mm.parallel.liveness.diagnosis import name_ranks
+from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.liveness.diagnosis import name_ranks
 
 from .comparison import LIMITS, compare_shards, compare_tokens
 from .job import Findings, Job, NotApplicable

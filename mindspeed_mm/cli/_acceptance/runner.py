@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mindspeed_mm import backends
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import share
 from mindspeed_mm.testing._compare import Difference
 from mindspeed_mm.testing._failure import Failure
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._conversations import Conversation, split_images
+from mindspeed_mm.inference._conversations import Conversation, split_images
+
 from ._types import Request, values_of
 
 _RENAMED = {

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .._engine import InferenceEngine
-from .._requests import PreparedRequest, Update
+from mindspeed_mm.inference._engine import InferenceEngine
+from mindspeed_mm.inference._requests import PreparedRequest, Update
+
 from ._base import Decoder
 from ._fields import Row
 from ._types import (

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends.derivatives import is_transformed
-from mindspeed_mm.parallel.steps import concatenated
+from mindspeed_mm.parallel.exchanges.steps import concatenated
 
 Factors = tuple[Tensor, Sequence[Tensor]]  # a matmul's input, and the gradients of its results
 

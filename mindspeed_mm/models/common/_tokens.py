@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.calls import Surveys
+from mindspeed_mm.parallel.consistency.history import RANDOM_STATE
 from mindspeed_mm.parallel.context import describe_tokens
-from mindspeed_mm.parallel.history import RANDOM_STATE
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.random._seeds import generator_fingerprint
 

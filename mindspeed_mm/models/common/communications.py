@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_mm.parallel import Partition, get_parallel_context
-from mindspeed_mm.parallel.agreement import require_same, share
-from mindspeed_mm.parallel.collectives import all_gather, reduce_scatter, scale_gradient
 from mindspeed_mm.parallel.context import describe_tokens
-from mindspeed_mm.parallel.exchange import Exchange, Pieces
-from mindspeed_mm.parallel.group import Group
-from mindspeed_mm.parallel.linear_maps import linear_map
+from mindspeed_mm.parallel.exchanges.collectives import all_gather, reduce_scatter, scale_gradient
+from mindspeed_mm.parallel.exchanges.exchange import Exchange, Pieces
+from mindspeed_mm.parallel.exchanges.linear_maps import linear_map
+from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.group import Group
 
 __all__ = [
     "all_to_all",

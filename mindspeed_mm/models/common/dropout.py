@@ -6,9 +6,9 @@ from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.tokens import TokenAxes
-from mindspeed_mm.parallel.topology import ALONE
+from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.random._hashing import Cut, random_bits
 
 __all__ = ["Dropout"]

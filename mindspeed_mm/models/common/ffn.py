@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from mindspeed_mm import backends
 from mindspeed_mm.backends.elementwise import fuses_swiglu, stacked_swiglu
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
+from mindspeed_mm.parallel.exchanges.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._hooks import is_plain

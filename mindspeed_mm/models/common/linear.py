@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter, schedule
 from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
-from mindspeed_mm.parallel.collectives import all_reduce
+from mindspeed_mm.parallel.exchanges.collectives import all_reduce
+from mindspeed_mm.parallel.exchanges.steps import Steps
+from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.sharding import FixedUses, Part, Shard, declare_shard
-from mindspeed_mm.parallel.steps import Steps
-from mindspeed_mm.parallel.tokens import TokenLayout
+from mindspeed_mm.parallel.parameters.sharding import FixedUses, Part, Shard, declare_shard
 from mindspeed_mm.random._weights import init_normal_
 
 from ._hooks import is_untouched

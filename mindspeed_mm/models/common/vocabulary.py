@@ -20,13 +20,13 @@ from mindspeed_mm.models._entry import inside_a_model
 from mindspeed_mm.models._inputs import has_values
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context, local_parameter
 from mindspeed_mm.parallel.calls import replicated_inputs
-from mindspeed_mm.parallel.collectives import all_gather, all_reduce, reduce_scatter
-from mindspeed_mm.parallel.group import Group
-from mindspeed_mm.parallel.label_counts import record_mean
+from mindspeed_mm.parallel.exchanges.collectives import all_gather, all_reduce, reduce_scatter
+from mindspeed_mm.parallel.gradients.label_counts import record_mean
 from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.mesh.group import Group
+from mindspeed_mm.parallel.parameters.sharding import Shard, declare_shard, shards_of
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.replicated import DifferentInputsError, Inputs, can_talk
-from mindspeed_mm.parallel.sharding import Shard, declare_shard, shards_of
 from mindspeed_mm.random._weights import init_normal_
 
 from ._ties import TiedWeight

@@ -22,7 +22,7 @@ from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.label_counts import record_mean
+from mindspeed_mm.parallel.gradients.label_counts import record_mean
 
 Problem = Literal["regression", "single_label_classification", "multi_label_classification"]
 

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.attention.heads import Heads
+from mindspeed_mm.parallel.attention.parts import Core
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
-from mindspeed_mm.parallel.heads import Heads
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.parts import Core
 
 from ._call import attention_surveys
 from ._inputs import Call, Rotary, swapped

@@ -14,10 +14,10 @@ from mindspeed_mm import backends
 from mindspeed_mm.backends.derivatives import plain_operators_enabled
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.calls import Surveys, replicated_inputs
-from mindspeed_mm.parallel.history import RANDOM_STATE
+from mindspeed_mm.parallel.consistency.history import RANDOM_STATE
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
-from mindspeed_mm.parallel.topology import ALONE
+from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.random._seeds import generator_fingerprint
 
 from ._masks import CumulativeLengths, describe_mask, host_lengths

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_mm.parallel import ParallelContext, Partition, route
-from mindspeed_mm.parallel.attention import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.attention import route
+from mindspeed_mm.parallel.attention.core import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.attention.heads import Heads
 from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
-from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.tokens import TokenAxes
-from mindspeed_mm.parallel.topology import ALONE
 
 from ._call import (
     Held,

@@ -12,11 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_mm.models.common.streams import in_rank_order, joined
-from mindspeed_mm.parallel import ParallelContext, Partition, route
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
-from mindspeed_mm.parallel.topology import ALONE
+from mindspeed_mm.parallel.mesh.topology import ALONE
 
 from ._call import (
     Held,

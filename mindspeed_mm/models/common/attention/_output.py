@@ -11,9 +11,9 @@ from mindspeed_mm.models.common._hooks import is_plain
 from mindspeed_mm.models.common._matmul import Matmul
 from mindspeed_mm.models.common.linear import RowParallelLinear
 from mindspeed_mm.parallel import Partition
-from mindspeed_mm.parallel.heads import Heads
-from mindspeed_mm.parallel.steps import Steps
-from mindspeed_mm.parallel.tokens import TokenAxes
+from mindspeed_mm.parallel.attention.heads import Heads
+from mindspeed_mm.parallel.exchanges.steps import Steps
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 
 from ._inputs import Call, swapped
 

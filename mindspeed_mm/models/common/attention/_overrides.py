@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mindspeed_mm.parallel.tokens import TokenLayout
+from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
 from ._flash import FlashAttention
 from ._masks import CumulativeLengths

@@ -15,15 +15,16 @@ from torch import Tensor, nn
 
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
-from mindspeed_mm.parallel import ParallelContext, Partition, route
-from mindspeed_mm.parallel.attention import QKV, KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.attention import route
+from mindspeed_mm.parallel.attention.core import QKV, KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.attention.heads import Heads
+from mindspeed_mm.parallel.attention.parts import Core, Input
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
-from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.parts import Core, Input
-from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
-from mindspeed_mm.parallel.topology import ALONE
 
 from ._call import (
     Held,

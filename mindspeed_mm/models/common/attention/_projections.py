@@ -14,9 +14,9 @@ from mindspeed_mm.models.common._hooks import is_plain
 from mindspeed_mm.models.common._matmul import Matmul
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.models.common.normalize import LayerNorm, RMSNorm
-from mindspeed_mm.parallel.heads import Heads
-from mindspeed_mm.parallel.parts import KEY, QUERY, SIDE, VALUE, Input, Matmuls
-from mindspeed_mm.parallel.sharding import FixedUses
+from mindspeed_mm.parallel.attention.heads import Heads
+from mindspeed_mm.parallel.attention.parts import KEY, QUERY, SIDE, VALUE, Input, Matmuls
+from mindspeed_mm.parallel.parameters.sharding import FixedUses
 
 from ._inputs import Call, rotary_pair, swapped
 from ._qk_norm import RMSNormAcrossHeads

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from mindspeed_mm.models.common.linear import RowParallelLinear
-from mindspeed_mm.parallel import Partition, route
+from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.random._seeds import draw_seed
 

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.attention import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.attention.core import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.attention.heads import Heads
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
-from mindspeed_mm.parallel.collectives import repartition
-from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.exchanges.collectives import repartition
+from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.tokens import TokenLayout
 
 from ._call import attention_surveys
 from ._inputs import Rotary

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from mindspeed_mm.parallel import schedule
-from mindspeed_mm.parallel.agreement import require_same, share
 from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.mesh.agreement import require_same, share
 
 from ._inputs import Call
 

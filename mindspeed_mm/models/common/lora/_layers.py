@@ -13,11 +13,11 @@ from torch import nn
 from mindspeed_mm.checkpoint._held import Held
 from mindspeed_mm.checkpoint._model import plain_name
 from mindspeed_mm.checkpoint._weights import rows_of_parts
-from mindspeed_mm.models._keys import module_keys, spellings
+from mindspeed_mm.checkpoint.file_keys import module_keys, spellings
 from mindspeed_mm.models.common.linear import _ParallelLinear
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.parameters.sharding import shards_of
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.sharding import shards_of
 
 from ._adapters import Adapter, Linear, Options, PartAdapters, attach, local_height
 

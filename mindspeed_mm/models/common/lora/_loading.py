@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from mindspeed_mm.checkpoint._held import Box
 from mindspeed_mm.checkpoint._model import ModelState, listed
 from mindspeed_mm.checkpoint._weights import Part, parts_of, require_fit
+from mindspeed_mm.checkpoint.file_keys import file_keys, spellings
 from mindspeed_mm.models._building import host_group
-from mindspeed_mm.models._keys import file_keys, spellings
-from mindspeed_mm.parallel.agreement import share
 from mindspeed_mm.parallel.layer import context_of
+from mindspeed_mm.parallel.mesh.agreement import share
 
 from ._adapters import Options, adapters_of
 from ._editing import adapt, refuse_adapted, refuse_fsdp, untie

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from mindspeed_mm.checkpoint._files import replacing, write_durably
 from mindspeed_mm.checkpoint._model import ModelState, listed, require_one_stage
 from mindspeed_mm.checkpoint._weights import rows_of_parts
-from mindspeed_mm.models._keys import module_keys
+from mindspeed_mm.checkpoint.file_keys import module_keys
 from mindspeed_mm.models.common._matmul import LowRank
-from mindspeed_mm.parallel.agreement import share
 from mindspeed_mm.parallel.layer import context_of
+from mindspeed_mm.parallel.mesh.agreement import share
 from mindspeed_mm.parallel.partition import Span
 
 from ._adapters import Adapter, adapters_of, merged_weight

@@ -1,0 +1,195 @@
+"""Attention over a sequence that is cut over the CP ranks: Ulysses within, a ring across.
+
+This file says what is sent and computed for a run of heads. `route` says when.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm import backends
+from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.derivatives import may_fuse
+from mindspeed_mm.backends.mask import Box, crop, has_band
+from mindspeed_mm.backends.reads import note_read
+from mindspeed_mm.parallel import schedule
+from mindspeed_mm.parallel.context import ParallelContext
+from mindspeed_mm.parallel.exchanges.collectives import all_gather
+from mindspeed_mm.parallel.exchanges.exchange import Exchange, Pieces
+from mindspeed_mm.parallel.mesh.topology import ALONE
+from mindspeed_mm.parallel.partition import Partition, Span
+from mindspeed_mm.parallel.recomputation import Kept, kept_results
+
+from .heads import Heads
+from .parts import Core
+from .ring import Ring, ring_attention
+
+QKV = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    """What the fused kernel is told besides its tensors."""
+
+    scale: float | None = None
+    dropout: float = 0.0
+    layout: str = "sbh"
+
+
+class SoftmaxCore(Core):
+    """One call of fused attention, as this rank sees it. Tensors are [s, b, h, e].
+
+    Args:
+        heads: the heads of this TP rank.
+        queries: the CP ranks' chunks of the query; a single run if each rank has all of it.
+        keys: the same for keys and values.
+        mask: over the whole sequence and all heads.
+    """
+
+    def __init__(
+        self,
+        parallel: ParallelContext,
+        heads: Heads,
+        queries: Partition,
+        keys: Partition,
+        mask: AttentionMask,
+        options: KernelOptions,
+    ) -> None:
+        heads = heads.static()
+        self.parallel, self.heads, self.mask, self.options = parallel, heads, mask, options
+        self.queries, self.keys = queries, keys
+        self.keys_are_whole = len(keys) == 1
+        self.ulysses = ALONE if self.keys_are_whole else parallel.groups.ulysses
+        self.groups, self.recomputes = (heads,), schedule.recomputes_head_groups(parallel)
+        self._kept_results = kept_results()
+
+    def in_groups(self, like: Tensor, per_token: int, key_value_heads: int) -> SoftmaxCore:
+        """Cut the heads into as many groups as the schedule wants, and return this core.
+
+        Args:
+            per_token: the elements of one position's queries.
+            key_value_heads: of the TP rank with the most. All TP ranks make equally many groups,
+                since each group may gather the input.
+        """
+        size = self.ulysses.size
+        elements = self.queries.total // len(self.queries) * per_token
+        overlap = size > 1 and schedule.overlaps(self.parallel, like, elements)
+        most = schedule.most_head_groups(self.parallel, like, overlap)
+        count = min(most, -(-key_value_heads // size))
+        # Each kernel call with dropout draws a seed, and all ranks must draw equally often.
+        if count > 1 and not self.options.dropout:
+            self.groups = self.heads.grouped(count, size)
+        return self
+
+    def exchanges(self, heads: Heads) -> tuple[Exchange, Exchange] | None:
+        """Trade this rank's chunk of all `heads` for longer chunks of some of them.
+
+        Each rank gets the key/value heads that its query heads read.
+        """
+        group, size = self.ulysses, self.ulysses.size
+        if size == 1:
+            return None
+        shares, section = heads.dealt(size), self.parallel.groups.ring.rank
+        query_heads = Pieces.tiles(2, Partition(tuple(share.query.size for share in shares)))
+        spans = tuple(share.key_value.within(heads.key_value) for share in shares)
+        key_heads = Pieces(2, heads.key_value.size, spans)
+        if sum(span.size for span in spans) == key_heads.length:  # no KV head goes to two ranks
+            key_heads = Pieces.tiles(2, Partition(tuple(span.size for span in spans)))
+        queries, keys = (
+            Pieces.tiles(0, cut.section(section, size)) for cut in (self.queries, self.keys)
+        )
+        return (
+            Exchange("ulysses", group, query_heads, queries),
+            Exchange("ulysses", group, key_heads, keys),
+        )
+
+    def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        note_read(self.mask.tensor)
+        if self.keys_are_whole:
+            return self._attend_locally(heads, self._chunk, q, k, v)
+        share = heads.dealt(self.ulysses.size)[self.ulysses.rank]
+        if self.parallel.groups.ring.size == 1:
+            return self._attend_locally(share, Span(0, self.queries.total), q, k, v)
+        return self._attend_round_the_ring(share, q, k, v)
+
+    def can_attend_rows(self, rows: Sequence[Span]) -> bool:
+        alone = self.keys_are_whole and not self.options.dropout
+        return alone and (len(rows) == 1 or _same_for_all_rows(self.mask))
+
+    def attend_rows(self, rows: Sequence[Span], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # Several spans come only under a mask that does not ask which rows they are.
+        first = rows[0].shifted(self._chunk.start)
+        return self._attend_locally(self.heads, first, q, k, v, tuple(rows))
+
+    @property
+    def _chunk(self) -> Span:
+        return self.queries.span(self.parallel.cp_rank % len(self.queries))
+
+    def _attend_locally(
+        self, heads: Heads, rows: Span, q: Tensor, k: Tensor, v: Tensor, step: Hashable = None
+    ) -> Tensor:
+        """Attend for some queries to all keys. Nothing is sent."""
+        mask, options = self._mask_of(heads, rows), self.options
+        if mask is None:  # no row sees a key; the result is zeros that stay in the graph
+            tensor = self.mask.heads(range(*heads.query)).tensor
+            mask = AttentionMask(None if tensor is None else tensor[:, :, :1, :0])
+            k, v = k[:0], v[:0]
+        k, v = heads.for_kernel(k), heads.for_kernel(v)
+        if self._kept_results is not None and self._has_block_form:
+            whole = [[Span(0, len(q))]], [[Span(0, len(k))]]
+            blocks = Ring(ALONE, *whole, mask, options.scale, options.layout)
+            q, k, v = backends.autocast_inputs(q, k, v)
+            return blocks.attend(q, k, v, self._kept(heads, step))
+        return backends.attention(
+            q,
+            k,
+            v,
+            mask,
+            scale=options.scale,
+            dropout=options.dropout,
+            layout=options.layout,
+            dropout_stream=self.parallel.groups.stage.rank,
+        )
+
+    def _attend_round_the_ring(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ring = self.parallel.groups.ring
+        queries, keys = (cut.merged(self.ulysses.size) for cut in (self.queries, self.keys))
+        if not self._has_block_form:
+            k, v = (all_gather(x, 0, ring, keys) for x in (k, v))
+            return self._attend_locally(heads, queries.span(ring.rank), q, k, v)
+        return ring_attention(
+            ring,
+            queries,
+            keys,
+            backends.autocast_inputs(q, heads.for_kernel(k), heads.for_kernel(v)),
+            self.mask.heads(range(*heads.query)),
+            scale=self.options.scale,
+            layout=self.options.layout,
+            kept=self._kept(heads),
+        )
+
+    @property
+    def _has_block_form(self) -> bool:
+        """Whether kernels that return the log-sum-exp can do the job."""
+        tensor = self.mask.tensor
+        trains_mask = tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+        needs_autograd = trains_mask or torch.compiler.is_compiling() or not may_fuse()
+        return not (self.options.dropout or needs_autograd)
+
+    def _kept(self, heads: Heads, step: Hashable = None) -> Kept | None:
+        return None if self._kept_results is None else self._kept_results[heads.query, step]
+
+    def _mask_of(self, heads: Heads, rows: Span) -> AttentionMask | None:
+        mask, sq, sk = self.mask.heads(range(*heads.query)), self.queries.total, self.keys.total
+        if _same_for_all_rows(mask) or rows.size == sq:
+            return mask
+        return crop(mask, Box(*rows, 0, sk), sq, sk)
+
+
+def _same_for_all_rows(mask: AttentionMask) -> bool:
+    by_key_only = mask.tensor is None or mask.tensor.shape[2] == 1
+    return by_key_only and not has_band(mask) and mask.segments is None

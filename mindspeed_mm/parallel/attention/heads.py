@@ -1,0 +1,65 @@
+"""Which attention heads a rank holds, and which key/value heads those read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import index
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.parallel.partition import Partition, Span
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A run of query heads. Query head i reads key/value head i // `ratio`."""
+
+    query: Span
+    ratio: int = 1
+
+    @classmethod
+    def joined(cls, runs: Sequence[Heads]) -> Heads:
+        """Return consecutive runs as one."""
+        return cls(Span(runs[0].query.start, runs[-1].query.stop), runs[0].ratio)
+
+    def static(self) -> Heads:
+        """Return these heads as constants of a compiled graph.
+
+        Under FSDP, torch.compile takes a module's integers for symbols, and Inductor fails on them.
+        """
+        if not torch.compiler.is_compiling():
+            return self
+        return Heads(Span(index(self.query.start), index(self.query.stop)), index(self.ratio))
+
+    @property
+    def key_value(self) -> Span:
+        """Just the key/value heads that these query heads read."""
+        first = self.query.start // self.ratio
+        return Span(first, -(-self.query.stop // self.ratio) if self.query.size else first)
+
+    def divided(self, partition: Partition) -> tuple[Heads, ...]:
+        return tuple(Heads(span.shifted(self.query.start), self.ratio) for span in partition.spans)
+
+    def dealt(self, ranks: int) -> tuple[Heads, ...]:
+        return self.divided(Partition.balanced(self.query.size, ranks))
+
+    def grouped(self, count: int, ranks: int) -> tuple[Heads, ...]:
+        """Cut into `count` runs that share no KV head. All but the last deal evenly to `ranks`."""
+        rounds = Partition.balanced(-(-self.key_value.size // ranks), count)
+        spans = (span.shifted(self.key_value.start) for span in rounds.scaled(ranks).spans)
+        sizes = (span.scaled(self.ratio).within(self.query).size for span in spans)
+        return self.divided(Partition(tuple(sizes)))
+
+    def for_kernel(self, x: Tensor) -> Tensor:
+        """Return keys or values [..., h, e] in which each head serves equally many query heads.
+
+        Kernels know no other grouping. It fails where a rank's border cuts through a group.
+        """
+        first, last = self.key_value
+        readers = [Span(i, i + 1).scaled(self.ratio).within(self.query) for i in range(first, last)]
+        if len({span.size for span in readers}) <= 1:
+            return x
+        heads = zip(x.split(1, dim=-2), readers, strict=True)
+        return torch.cat([head for head, span in heads for _ in range(span.size)], dim=-2)

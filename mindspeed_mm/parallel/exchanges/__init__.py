@@ -1,0 +1,1 @@
+"""The collectives that move tensors between ranks."""

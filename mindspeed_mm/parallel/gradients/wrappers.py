@@ -1,0 +1,160 @@
+"""Torch's DDP and FSDP2, applied over the ranks that hold the same shards."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+from mindspeed_mm.parallel.mesh.communicators import form_communicator
+from mindspeed_mm.parallel.mesh.topology import Groups
+from mindspeed_mm.parallel.parameters.fsdp_internals import adapt_unit
+from mindspeed_mm.parallel.parameters.state_dicts import guard_state_dict, note_loaded
+from mindspeed_mm.parallel.parameters.weights import Weight, is_fully_sharded, weights_of
+
+from .arrivals import keep_in_step
+
+_ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or fully_shard alone."
+
+
+class _Alone(nn.Module):
+    """What a training script uses of DDP, for a process without a process group."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def ddp(
+    model: nn.Module, groups: Groups, device: torch.device, options: dict[str, Any]
+) -> nn.Module:
+    group = groups.dp_cp
+    _refuse(options, "process_group", "device_mesh")
+    if any(map(is_fully_sharded, model.parameters())):
+        raise ValueError(_ONE_WRAPPER)
+    if group.process_group is None:
+        return _Alone(model)
+    if not (options.get("broadcast_buffers") or options.get("forward_sync_buffers")):
+        # A buffer may cover this rank's tokens only, so another rank's must not replace it.
+        buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *buffers]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    options = {"find_unused_parameters": not options.get("static_graph")} | options
+    form_communicator(group, groups.stage_host, device)
+    wrapper = DistributedDataParallel(model, process_group=group.process_group, **options)
+    if group.size > 1 and groups.replica_host.size > 1:
+        hook = partial(keep_in_step, groups.replica_host)
+        wrapper.register_forward_hook(torch.compiler.disable(hook))
+    return wrapper
+
+
+def fully_shard(
+    model: nn.Module,
+    blocks: Iterable[nn.Module] | None,
+    groups: Groups,
+    device: torch.device,
+    options: dict[str, Any],
+) -> None:
+    _refuse(options, "mesh")
+    group = groups.dp_cp
+    if group.process_group is None:
+        if changes := sorted(options.keys() & {"mp_policy", "offload_policy"}):
+            raise ValueError(f"{changes} need FSDP, hence a process group. Start under torchrun.")
+        return
+    from torch.distributed import fsdp  # takes a second to import
+
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ValueError(_ONE_WRAPPER)
+    _warn_of_rounded_inputs(options.get("mp_policy"))
+    weights = weights_of(model)
+    ignored = _unfit_for_fsdp(weights) | set(options.pop("ignored_params", None) or ())
+    for weight in weights:
+        for owner, name in weight.owners:
+            guard_state_dict(owner)
+            if weight.shard is None:  # its pieces are cut from a whole tensor, and not drawn
+                note_loaded(owner, name, weight.parameter)
+    form_communicator(group, groups.stage_host, device)
+    mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=("dp_cp",))
+    for unit in [*_units(model, blocks, weights), model]:
+        wrapped = fsdp.fully_shard(unit, mesh=mesh, ignored_params=ignored, **options)
+        if group.backend != "nccl":  # the others do not all have an averaging reduction
+            wrapped.set_force_sum_reduction_for_comms(True)
+        adapt_unit(wrapped)
+
+
+def _refuse(options: dict[str, Any], *names: str) -> None:
+    for name in names:
+        if name in options:
+            raise ValueError(f"Leave out {name}=: the context chooses the ranks, DP x CP.")
+
+
+def _warn_of_rounded_inputs(policy: Any) -> None:
+    dtype = getattr(policy, "param_dtype", None)
+    if dtype in (torch.bfloat16, torch.float16) and policy.cast_forward_inputs:
+        warnings.warn(
+            f"This mp_policy rounds the inputs of the model and of each block to {dtype}, "
+            "timesteps and rotary tables included, which changes the results. Pass "
+            "MixedPrecisionPolicy(..., cast_forward_inputs=False), and cast the hidden states "
+            "yourself.",
+            stacklevel=4,
+        )
+
+
+def _unfit_for_fsdp(weights: list[Weight]) -> set[nn.Parameter]:
+    """FSDP takes no empty tensor, no scalar, and trains one dtype. The rest stays as it is."""
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in weights:
+        if weight.parameter.requires_grad:  # whole sizes, so that all TP ranks choose alike
+            sizes[weight.parameter.dtype] += math.prod(weight.whole_shape)
+    rare = {dtype for dtype, _ in sizes.most_common()[1:]}
+    parameters = (weight.parameter for weight in weights)
+    return {
+        p
+        for p in parameters
+        if not p.numel() or not p.dim() or (p.requires_grad and p.dtype in rare)
+    }
+
+
+def _units(
+    model: nn.Module, blocks: Iterable[nn.Module] | None, weights: list[Weight]
+) -> list[nn.Module]:
+    """Return the modules that are gathered on their own, the inner ones first."""
+    chosen = set(_list_entries(model) if blocks is None else blocks) - {model}
+    modules = list(model.modules())
+    if foreign := chosen.difference(modules):
+        raise ValueError(
+            f"blocks holds a {type(foreign.pop()).__name__} that is not part of the model. "
+            "Pass submodules of the model, such as model.blocks."
+        )
+    ties = [{module for module, _ in w.owners} for w in weights if len(w.owners) > 1]
+
+    def stands_alone(block: nn.Module) -> bool:
+        inside = set(block.modules())
+        return all(tie <= inside or not tie & inside for tie in ties)
+
+    return [m for m in reversed(modules) if m in chosen and stands_alone(m)]
+
+
+def _list_entries(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the entries of the outermost `ModuleList`s, which in a transformer are its blocks."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
+            if next(child.parameters(), None) is not None:
+                yield child
+        else:
+            yield from _list_entries(child)

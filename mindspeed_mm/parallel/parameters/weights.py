@@ -1,0 +1,107 @@
+"""The one record of what a parameter needs: its shard, its copies, and its gradient's reduction.
+
+Reduction, clipping, the guard, the drift check and checkpoints all read it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from mindspeed_mm.parallel.mesh.group import Group
+from mindspeed_mm.parallel.mesh.topology import ALONE, Groups
+
+from .fsdp_internals import is_unit
+from .parameter_state import Left, ParameterState, state_of
+from .pieces import cut_like as cut_like
+from .pieces import is_fully_sharded as is_fully_sharded
+from .pieces import local_piece as local_piece
+from .pieces import local_spans as local_spans
+from .sharding import Shard, shards_of
+
+
+@dataclass(eq=False)
+class Weight:
+    """One parameter, however many modules it is tied into."""
+
+    name: str
+    parameter: nn.Parameter
+    shard: Shard | None = None  # None if all TP ranks hold all of it
+    owners: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        shape = self.parameter.shape
+        return tuple(shape if self.shard is None else self.shard.whole_shape(shape))
+
+    @property
+    def state(self) -> ParameterState:
+        return state_of(self.parameter)
+
+    def copies(self, groups: Groups) -> Group:
+        """Return the ranks that hold the same elements as this one."""
+        if is_fully_sharded(self.parameter):
+            return ALONE if self.shard else groups.tp
+        return groups.dp_cp if self.shard else groups.stage
+
+    def left_to_average(self, left: int, groups: Groups) -> Group:
+        """Return the ranks over which a gradient that has come so far is still to be averaged."""
+        if left == Left.EVERYTHING:
+            return self.copies(groups)
+        return ALONE if left == Left.NOTHING or self.shard else groups.tp
+
+
+def weights_of(model: nn.Module) -> list[Weight]:
+    """Return the parameters of `model`, in the order of `model.parameters()`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected the model, got a {type(model).__name__}. Only modules know which of their "
+            "parameters are shards. For several models, pass nn.ModuleList([first, second])."
+        )
+    found: dict[int, Weight] = {}
+    for prefix, module in model.named_modules():
+        if is_unit(module):
+            module.reshard()  # stock FSDP2 leaves gathered stand-ins in place after a lone forward
+        for name, parameter in module._parameters.items():
+            if parameter is None:
+                continue
+            weight = found.setdefault(
+                id(parameter), Weight(f"{prefix}.{name}".lstrip("."), parameter)
+            )
+            weight.owners.append((module, name))
+            shard = shards_of(module).get(name)
+            if shard is not None and shard.group.size > 1:
+                weight.shard = shard
+    return list(found.values())
+
+
+def check_layout(weights: list[Weight], groups: Groups) -> None:
+    """Raise if a parameter is spread over other ranks than `groups` assumes."""
+    meshes = {}
+    for weight in weights:
+        if weight.shard is not None and weight.shard.group.ranks != groups.tp.ranks:
+            raise ValueError(
+                f"{weight.name} is sharded over the ranks {weight.shard.group.ranks}, which are "
+                "not this context's TP group. Use the context that the model was built in."
+            )
+        if is_fully_sharded(weight.parameter):
+            meshes[weight.parameter.device_mesh] = weight.name  # type: ignore[attr-defined]
+    for mesh, name in meshes.items():
+        ranks = sorted(mesh.mesh.flatten().tolist())
+        if ranks != sorted(groups.dp_cp.ranks):
+            raise ValueError(
+                f"FSDP has spread {name} over the ranks {ranks}, but the ranks that hold the same "
+                f"shards are {sorted(groups.dp_cp.ranks)}. Use parallel.fully_shard(model)."
+            )
+
+
+@contextmanager
+def replacing_parameters(model: nn.Module, call: str) -> Iterator[None]:
+    """Record the parameters that `model` loses in the block. An optimizer may still hold them."""
+    before = set(model.parameters())
+    yield
+    for parameter in before.difference(model.parameters()):
+        state_of(parameter).replaced_by = call
