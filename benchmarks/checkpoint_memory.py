@@ -29,7 +29,7 @@ from mindspeed_mm import checkpoint
 from mindspeed_mm.cli import one_line_errors
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout, positive_int
 from mindspeed_mm.models.common.ffn import FeedForward
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.parameters.weights import local_piece
 
 TARGET = 1.2
@@ -84,7 +84,7 @@ def run(parallel, args):
             if dist.is_initialized():
                 dist.barrier(hosts.process_group)
             extra, seconds = measure(call)
-            by_rank = share(hosts, lambda result=(extra / own_bytes, seconds): result)
+            by_rank = gather_results(hosts, lambda result=(extra / own_bytes, seconds): result)
             results[name].append([max(column) for column in zip(*by_rank, strict=True)])
     if hosts.rank == 0:
         report(f"{parallel}, {own_bytes / 2**20:.0f} MiB on rank 0", results)

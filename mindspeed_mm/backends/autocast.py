@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from .torch_internals import get_autocast_dtype, is_autocast_enabled
+
 
 def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Cast as autocast would for a product, if it is on. The raw kernels are not on its lists."""
     kind = tensors[0].device.type
-    # torch_npu's transfer_to_npu wraps the public names in functions that end a compiled graph.
-    if kind == "meta" or not torch._C.is_autocast_enabled(kind):
+    if kind == "meta" or not is_autocast_enabled(kind):
         return tensors
-    dtype = torch._C.get_autocast_dtype(kind)
+    dtype = get_autocast_dtype(kind)
     return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from .torch_internals import in_forward_mode, in_functorch_transform
 
 Derivatives = tuple[Tensor | None, ...]
 
@@ -41,8 +42,8 @@ def is_transformed() -> bool:
     """Say whether `torch.func` or forward-mode autograd is active, outside compiled code."""
     if torch.compiler.is_compiling():
         return False
-    # torch has no public test for either. Looking for tangents could make ranks choose differently.
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    # Looking for tangents could make ranks choose differently.
+    return in_forward_mode() or in_functorch_transform()
 
 
 def may_fuse() -> bool:

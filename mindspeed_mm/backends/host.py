@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .reads import note_read
+from .torch_internals import in_backward, in_functorch_transform
 
 _Layout = tuple[Any, ...]
 
@@ -35,10 +36,10 @@ def note_reader(reader: Hashable, *tensors: object) -> None:
     """Say that a layer is given these. If it was before, a new pass has begun, and reads anew."""
     note_read(*tensors)
     for tensor in tensors:
-        if not isinstance(tensor, Tensor) or tensor.is_cpu or not _is_readable(tensor):
+        if not isinstance(tensor, Tensor) or tensor.is_cpu or not is_readable(tensor):
             continue
         copies = _copies_of(tensor)
-        recomputing = torch._C._current_graph_task_id() != -1
+        recomputing = in_backward()
         if reader in copies.readers and not (copies.is_ours or recomputing):
             copies.by_layout.clear()
             copies.readers.clear()
@@ -51,7 +52,7 @@ def host_values(tensor: Tensor) -> NDArray[Any] | None:
     That is so in a trace, in the capture of a device graph, and for a device tensor that was made
     in inference mode, whose changes torch does not count.
     """
-    if not _is_readable(tensor):
+    if not is_readable(tensor):
         return None
     if tensor.is_cpu:
         return tensor.numpy()
@@ -67,7 +68,7 @@ def host_values(tensor: Tensor) -> NDArray[Any] | None:
 
 def keep_host_values(tensor: Tensor, copy: Tensor) -> None:
     """Spare `host_values` its wait, for a tensor that the caller has made and will not change."""
-    if _is_readable(tensor) and not tensor.is_cpu:
+    if is_readable(tensor) and not tensor.is_cpu:
         copies = _copies_of(tensor)
         copies.by_layout[_layout(tensor)], copies.is_ours = (_version(tensor), copy.numpy()), True
 
@@ -76,10 +77,10 @@ def _copies_of(tensor: Tensor) -> _Copies:
     return _copies.setdefault(tensor.untyped_storage(), _Copies())
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
         return False
-    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if torch.jit.is_tracing() or in_functorch_transform():
         return False
     module = torch.get_device_module(tensor.device)
     return not getattr(module, "is_current_stream_capturing", bool)()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .torch_internals import is_fake, is_profiling
 from .transfer import to_device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -15,7 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def profiler_range(name: str) -> AbstractContextManager[Any]:
     """Name a range in the profiler's trace. Next to free when no profiler runs."""
-    if torch.compiler.is_compiling() or not torch.autograd._profiler_enabled():
+    if torch.compiler.is_compiling() or not is_profiling():
         return nullcontext()
     return torch.profiler.record_function(name)
 
@@ -47,3 +48,10 @@ def _kept_constant(build: Callable[..., Tensor], device: torch.device, *argument
     with torch.inference_mode(False):  # training may reuse what generation built
         # Numbers that go straight to a device would make the host wait for it.
         return to_device([build(*arguments, device=torch.device("cpu"))], device)[0]
+
+
+def has_values(x: Any) -> bool:
+    """Whether the host may look at the elements of `x`, which it cannot in a trace or a plan."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (isinstance(x, Tensor) and (x.is_meta or is_fake(x)))

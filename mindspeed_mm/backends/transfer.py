@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+
+from .torch_internals import is_fake
 
 
 def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:

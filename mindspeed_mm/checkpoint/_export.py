@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._files import (
     DTYPE_CODES,
@@ -80,7 +80,7 @@ def write_weights(
         specs.update(_lay_out(parts, dtype, {state.tensors[name] for name in state.settings}))
         files.update(choose_files(specs))
 
-    share(group, plan)
+    gather_results(group, plan)
     changes = {state.tensors[name]: change for name, change in amend.items()}
     pieces = _gathered(parts, specs, changes)
 
@@ -98,7 +98,7 @@ def write_weights(
             for _ in pieces:  # every rank takes part in every gather, also after a failure
                 pass
 
-    share(group, write)
+    gather_results(group, write)
 
 
 def _lay_out(parts: list[Part], dtype: torch.dtype | None, uncast: set[Held]) -> dict[str, Spec]:

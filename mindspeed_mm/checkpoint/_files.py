@@ -17,11 +17,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mindspeed_mm.parallel.mesh.agreement import share, true_on_all
+from mindspeed_mm.parallel.mesh.agreement import gather_results, true_on_all
 from mindspeed_mm.parallel.mesh.group import Group
 
 from ._model import listed
-from ._mounts import is_clutter, partial_name, remove, require_file_rename
+from ._mounts import partial_name, remove, require_file_rename
+from .weight_files import files_in_index, find_weights
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -64,7 +65,7 @@ def open_weights(path: PathLike) -> Mapping[str, Tensor]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Check the path, or fetch the file again.")
     if path.is_dir():
-        path = _weights_in(path)
+        path = find_weights(path)
     if path.suffix == ".json":
         return _open_index(path)
     if path.suffix == ".safetensors":
@@ -77,25 +78,8 @@ def open_weights(path: PathLike) -> Mapping[str, Tensor]:
     )
 
 
-def _weights_in(folder: Path) -> Path:
-    for pattern in ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin"):
-        found = sorted(file for file in folder.glob(pattern) if not is_clutter(file.name))
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = listed(file.name for file in found)
-            raise ValueError(f"{folder} holds several sets of weights: {names}. Name one file.")
-    raise FileNotFoundError(f"{folder} holds no .safetensors file. Name the file to load.")
-
-
 def _open_index(index: Path) -> Mapping[str, Tensor]:
-    try:
-        file_of = json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"]
-        files = [index.parent / name for name in sorted(set(file_of.values()))]
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{index} is not an index with a 'weight_map': {error!r}. Fetch it again."
-        ) from None
+    files = [index.parent / name for name in files_in_index(index)]
     if all(file.suffix == ".safetensors" for file in files):
         return _Safetensors(files)
     return {name: tensor for file in files for name, tensor in _unpickle_tensors(file).items()}
@@ -159,13 +143,13 @@ class _OpenFile:
 
 
 def share_opening(group: Group, path: PathLike | None, open_here: Callable[[], T]) -> list[T]:
-    """`share` a step that opens the weights at `path`, so that all ranks get the same version.
+    """`gather_results` a step that opens the weights at `path`, so that all ranks get the same version.
 
     The step is repeated if any rank's file was replaced before the last rank had opened its own.
     """
     for _ in range(READ_ATTEMPTS):
         before = _version_of(path)
-        results = share(group, open_here)
+        results = gather_results(group, open_here)
         if true_on_all(group, _version_of(path) == before):
             return results
     raise replaced_too_often(path)

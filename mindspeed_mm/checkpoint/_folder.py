@@ -21,6 +21,7 @@ from typing import Any
 from ._files import replacing, sync_folder, write_durably
 from ._model import listed
 from ._mounts import is_clutter, remove, require_file_rename, require_folder_rename
+from .json_files import read_json
 
 FORMAT = "mindspeed-mm checkpoint"
 VERSION = 1
@@ -171,7 +172,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
             "Pass a folder that mindspeed_mm.checkpoint.save has written."
         )
     try:
-        content = json.loads(file.read_bytes())
+        content = read_json(file)
         stated, version, crc = content.pop("format"), content.pop("version"), content.pop("crc32")
     except (ValueError, LookupError, TypeError, AttributeError):
         stated = None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mindspeed_mm.parallel.parameters.sharding import Shard
+from mindspeed_mm.parallel.parameters.shard import Shard
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, local_piece, local_spans
 from mindspeed_mm.parallel.partition import Span
 

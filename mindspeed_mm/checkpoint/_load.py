@@ -14,7 +14,7 @@ from torch import nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.random import RandomState, set_random_state
 
 from . import _background
@@ -23,7 +23,7 @@ from ._files import READ_ATTEMPTS, PathLike, replaced_too_often
 from ._model import ModelState, context_of, layout_of, listed, require_one_stage
 from ._optimizer import Optimizers, as_list, decode_optimizer, merge_optimizer
 from ._snapshot import Snapshot
-from ._values import Decoder, Node, entries
+from ._values import Node, ValueReader, entries
 from ._weights import require_fit
 
 
@@ -89,7 +89,7 @@ class _Load:
 
     def run(self, step: Callable[[], None]) -> bool:
         """Take a step on all ranks. False means that a save took the files from one of them."""
-        return all(share(self._group, lambda: self._completes(step)))
+        return all(gather_results(self._group, lambda: self._completes(step)))
 
     def _completes(self, step: Callable[[], None]) -> bool:
         try:
@@ -110,11 +110,11 @@ class _Load:
             self._manifest = self._snapshot.manifest
             return {"checkpoint's first file": min(self._manifest["files"])}
 
-        facts = [fact for fact in share(self._group, open_here) if fact is not None]
+        facts = [fact for fact in gather_results(self._group, open_here) if fact is not None]
         if len(facts) < self._group.size:
             return False
         differ = any(fact != facts[0] for fact in facts)
-        if differ and any(share(self._group, self._snapshot.is_outdated)):
+        if differ and any(gather_results(self._group, self._snapshot.is_outdated)):
             return False
         require_same(self._group, facts, "Load the same folder on every rank.")
         return True
@@ -126,7 +126,7 @@ class _Load:
         self, model: nn.Module, optimizer: Optimizers, into: Mapping[str, Any], random_states: bool
     ) -> None:
         state = ModelState(model)
-        self._decoder = Decoder(BoxReader(self._snapshot), state)
+        self._decoder = ValueReader(BoxReader(self._snapshot), state)
         self._plan_module(state, self._document("model"), str(self._path))
         if optimizers := as_list(optimizer):
             self._plan_optimizers(optimizers)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mindspeed_mm.backends.torch_internals import active_fake_mode
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.gradients.wrappers import _Alone
-from mindspeed_mm.parallel.layer import context_of as context_of
-from mindspeed_mm.parallel.layer import require_module
-from mindspeed_mm.parallel.parameters.sharding import named_shards
+from mindspeed_mm.parallel.context import context_of as context_of
+from mindspeed_mm.parallel.context import require_module
+from mindspeed_mm.parallel.gradients.wrappers import SingleProcessDDP
+from mindspeed_mm.parallel.mesh.group import Group
+from mindspeed_mm.parallel.parameters.shard import named_shards
 from mindspeed_mm.parallel.parameters.state_dicts import note_loaded
 from mindspeed_mm.parallel.parameters.weights import weights_of
 
@@ -115,8 +117,14 @@ def plain_name(model: nn.Module, key: str) -> str:
     owner: Any = model
     parts = []
     for part in key.split("."):
-        in_ddp = part == "module" and isinstance(owner, DistributedDataParallel | _Alone)
+        in_ddp = part == "module" and isinstance(owner, DistributedDataParallel | SingleProcessDDP)
         if not in_ddp and part not in _WRAPPED:
             parts.append(part)
         owner = getattr(owner, "_modules", {}).get(part)
     return ".".join(parts)
+
+
+def host_group(parallel: ParallelContext) -> Group:
+    """Return the ranks that load and save together. Simulated ones have nothing to say."""
+    group = parallel.groups.stage_host
+    return Group() if group.backend == "fake" or active_fake_mode() else group

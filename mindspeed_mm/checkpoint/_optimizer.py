@@ -12,7 +12,7 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 
 from ._model import ModelState, listed
-from ._values import Decoder, Encoder, Like, Node, entries, undivided_tensors
+from ._values import Like, Node, ValueReader, ValueWriter, entries, undivided_tensors
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -34,7 +34,7 @@ def as_list(optimizers: Optimizers) -> list[Optimizer]:
 
 
 def encode_optimizer(
-    optimizer: Optimizer, encoder: Encoder, context: ParallelContext, place: str
+    optimizer: Optimizer, encoder: ValueWriter, context: ParallelContext, place: str
 ) -> Node:
     saved, names = dict(optimizer.state_dict()), _names(optimizer, encoder.model)
     groups, states = saved.pop("param_groups"), saved.pop("state")
@@ -83,7 +83,7 @@ def merge_optimizer(
 def decode_optimizer(
     optimizer: Optimizer,
     saved: dict[str, Node],
-    decoder: Decoder,
+    decoder: ValueReader,
     context: ParallelContext,
     origin: str,
 ) -> dict[str, Any]:

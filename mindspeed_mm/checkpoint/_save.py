@@ -12,8 +12,8 @@ from torch import nn
 
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.context import _NO_CONTEXT
-from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.parallel.context import NO_CONTEXT
+from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.random import get_current_random_state
 
 from . import _background
@@ -23,7 +23,7 @@ from ._files import PathLike
 from ._folder import Draft, data_file
 from ._model import ModelState, context_of, layout_of, listed, require_one_stage
 from ._optimizer import Optimizers, as_list, encode_optimizer
-from ._values import Encoder, undivided_tensors
+from ._values import ValueWriter, undivided_tensors
 
 
 def save(
@@ -74,7 +74,7 @@ class _Save:
         self._draft: Draft | None = None  # on the first rank
 
     def collect(self, model: nn.Module, optimizer: Optimizers, extra: Any) -> None:
-        reports = share(self._group, lambda: self._encode(model, optimizer, extra))
+        reports = gather_results(self._group, lambda: self._encode(model, optimizer, extra))
         facts, undivided, self._documents = zip(*reports, strict=True)
         remedy = "Call save on every rank, with the same model and the same arguments."
         require_same(self._group, facts, remedy)
@@ -82,7 +82,7 @@ class _Save:
 
     def _encode(self, model: nn.Module, optimizer: Optimizers, extra: Any) -> tuple[Any, ...]:
         _background.finish_latest()
-        encoder, optimizers = Encoder(ModelState(model)), as_list(optimizer)
+        encoder, optimizers = ValueWriter(ModelState(model)), as_list(optimizer)
         documents = {
             "model": encoder.module(encoder.model, "model"),
             "optimizers": [
@@ -117,7 +117,7 @@ class _Save:
             return [str(self._draft.folder), self._draft.token]
 
         try:
-            folder, token = share(self._group, claim)[0]
+            folder, token = gather_results(self._group, claim)[0]
             self._file = Path(folder) / data_file(self._group.rank, token)
             if self._background:
                 self._group = _background.group_for_threads(self._context)
@@ -153,7 +153,7 @@ class _Save:
 
 
 def _require_layout(context: ParallelContext) -> None:
-    if context is _NO_CONTEXT and dist.is_initialized() and dist.get_world_size() > 1:
+    if context is NO_CONTEXT and dist.is_initialized() and dist.get_world_size() > 1:
         raise RuntimeError(
             f"This job has {dist.get_world_size()} ranks, but the model belongs to no layout, so "
             "each would overwrite the others' checkpoint. Call initialize_model_parallel() before "

@@ -53,7 +53,7 @@ class Like(NamedTuple):
     held: Held
 
 
-class Encoder:
+class ValueWriter:
     """Turns values into documents, and collects the tensors that those point to."""
 
     def __init__(self, model: ModelState) -> None:
@@ -167,7 +167,7 @@ def _require_dense(tensor: Tensor, place: str) -> None:
         )
 
 
-class Decoder:
+class ValueReader:
     """Turns documents back into values."""
 
     def __init__(self, reader: BoxReader, model: ModelState) -> None:

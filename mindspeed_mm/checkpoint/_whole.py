@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._model import ModelState, context_of
 
@@ -30,7 +30,9 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     present = {name for name, grad in grads.items() if grad is not None}
     if any(held.shard and held.shard.group.size > 1 for held in tensors.values()):
         # A rank whose shard is empty may have no gradient, but must take part.
-        present = present.union(*share(context_of(model).groups.replica_host, lambda: [*present]))
+        present = present.union(
+            *gather_results(context_of(model).groups.replica_host, lambda: [*present])
+        )
     whole = {}
     for name, held in tensors.items():
         if name in present:

@@ -18,7 +18,7 @@ from rich.text import Text
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.settings import ALGORITHMS
 
@@ -121,7 +121,7 @@ def examine_ranks(parallel: ParallelContext, _: Namespace) -> int:
     host, stage, device = parallel.groups.stage_host, parallel.groups.stage, parallel.device
     software = f"{__version__}, torch {torch.__version__}"
     about_me = [socket.gethostname(), f"{device}: {backends.describe_device(device)}", software]
-    everyone = share(host, lambda: about_me)
+    everyone = gather_results(host, lambda: about_me)
     ranks = _table("Ranks", "rank", "host", "device", "software")
     for rank, row in enumerate(everyone):
         ranks.add_row(str(rank), *row)
@@ -140,7 +140,7 @@ def examine_ranks(parallel: ParallelContext, _: Namespace) -> int:
                 continue  # gloo sends from host memory only
             console.print(f" {route}, {name}: ", end="")  # first, in case it never returns
             start = time.perf_counter()
-            passed.append(all(share(host, partial(probe, group, place))))
+            passed.append(all(gather_results(host, partial(probe, group, place))))
             console.print(_verdict(passed[-1]), f"({1000 * (time.perf_counter() - start):.0f} ms)")
     return int(not all(passed))
 

@@ -1,12 +1,12 @@
 """`mindspeed-mm generate`: stream a model's answer to one prompt or conversation."""
 
-import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from mindspeed_mm.checkpoint.json_files import read_json
 from mindspeed_mm.inference import Completion, InferenceConfig, InferenceEngine, read_image
 from mindspeed_mm.inference._conversations import split_images, user_message
 from mindspeed_mm.parallel import ParallelContext
@@ -59,8 +59,7 @@ def _conversation(args: Namespace) -> tuple[list[dict[str, Any]], list[Any]]:
     if args.raw:
         raise ValueError("--messages needs the chat template. Leave out --raw.")
     try:
-        # Given bytes, json also reads what Windows saves: UTF-16, or a byte order mark.
-        messages = json.loads(args.messages.read_bytes())
+        messages = read_json(args.messages)
         if args.prompt is not None and isinstance(messages, list):
             messages.append(user_message(args.prompt, len(args.image)))
         return split_images(messages, args.image, folder=args.messages.parent)

@@ -14,7 +14,7 @@ from rich.progress import track
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.checkpoint._files import replacing
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._acceptance import reports
 from ._acceptance.checks import CHECKS
@@ -104,8 +104,8 @@ def verify(
         if job.hosts.rank == 0:
             _write_reports(results, args, journal)
 
-    share(job.hosts, partial(_check_folder, args.checkpoint_dir))
-    share(job.hosts, record)
+    gather_results(job.hosts, partial(_check_folder, args.checkpoint_dir))
+    gather_results(job.hosts, record)
     checks, hidden = {check.name: check for check in CHECKS}, not console.is_terminal
     for index in track(
         results.unfinished(), "Cases", console=console, transient=True, disable=hidden
@@ -115,7 +115,7 @@ def verify(
                 results.entries[index] = run_case(job, checks[planned.case], planned)
             except Stalled as error:
                 results.give_up(planned.case, str(error))
-            share(job.hosts, record)
+            gather_results(job.hosts, record)
     job.close_contexts()
     reports.show(console, results)
     return int(not results.is_ok)

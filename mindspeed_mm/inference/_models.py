@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.models import PretrainedModel, from_transformers
 from mindspeed_mm.models.llama import TextGenerator
-from mindspeed_mm.parallel.gradients.wrappers import _Alone
+from mindspeed_mm.parallel.gradients.wrappers import SingleProcessDDP
 
 
 def as_generator(model: Any, dtype: Any) -> TextGenerator:
@@ -36,7 +36,7 @@ def as_generator(model: Any, dtype: Any) -> TextGenerator:
 
 def _unwrapped(model: Any) -> Any:
     """Return what `ddp` and `torch.compile` were given."""
-    if isinstance(model, DistributedDataParallel | _Alone):
+    if isinstance(model, DistributedDataParallel | SingleProcessDDP):
         return _unwrapped(model.module)
     return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 

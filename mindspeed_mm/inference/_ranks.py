@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 
 from ._generation import Generation
 
@@ -24,7 +24,7 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value. This is a message between the hosts."""
-        return share(self._hosts, lambda: value)
+        return gather_results(self._hosts, lambda: value)
 
     def take_from_first(self, values: Tensor) -> None:
         """Overwrite `values` with the first rank's, from device to device.

@@ -14,15 +14,18 @@ import torch
 from torch import nn
 
 from mindspeed_mm.checkpoint._files import open_weights, share_opening
+from mindspeed_mm.checkpoint._model import host_group
 from mindspeed_mm.checkpoint.file_keys import matches
+from mindspeed_mm.checkpoint.json_files import read_config
+from mindspeed_mm.checkpoint.weight_files import WeightNames, find_weights
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.mesh.agreement import require_same
 
 from ._base import PretrainedModel
-from ._building import build_empty, build_fresh, fill, host_group
-from ._config import ModelConfig, read_json
+from ._building import build_empty, build_fresh, fill
+from ._config import ModelConfig
 from ._registry import model_class
-from ._source import Hub, WeightNames, locate
+from ._source import Hub, find_source
 from .common.lora import load_adapter
 
 Architecture = str | type[PretrainedModel] | None
@@ -83,13 +86,13 @@ def from_pretrained(
         return WeightNames(_choose(values, architecture, overrides)[0].library, variant)
 
     hub = Hub(revision, token, cache_dir, local_files_only)
-    source = locate(name_or_folder, group, subfolder, hub, weight_names)
+    source = find_source(name_or_folder, group, subfolder, hub, weight_names)
     opened: list[tuple[PretrainedModel, Mapping[str, torch.Tensor]]] = []
 
     def prepare() -> dict[str, str]:
         opened.clear()  # of an attempt that another job's save overtook
         cls, config = _choose(source.config(), architecture, overrides)
-        tensors = open_weights(source.weights(WeightNames(cls.library, variant)))
+        tensors = open_weights(find_weights(source.folder, WeightNames(cls.library, variant)))
         if foreign := [key for key in tensors if matches(key, config.authors_weights)]:
             raise _in_authors_format(cls, "The file of weights", foreign)
         model = build_empty(cls, config, tensors, dtype, device, parallel, fresh)
@@ -162,7 +165,7 @@ def resolve_config(
     """Return the class that `from_config` builds, and its typed config."""
     values: Mapping[str, Any]
     if isinstance(config, str | os.PathLike) and not _names_a_file(config):
-        values = locate(config, host_group(parallel), subfolder, Hub(revision)).config()
+        values = find_source(config, host_group(parallel), subfolder, Hub(revision)).config()
     elif subfolder is not None or revision is not None:
         raise ValueError("subfolder= and revision= go with a folder or a hub name. Omit them.")
     else:
@@ -236,7 +239,7 @@ def _names_a_file(name: str | os.PathLike[str]) -> bool:
 
 def _values_of(config: Any) -> Mapping[str, Any]:
     if isinstance(config, str | os.PathLike):
-        return read_json(Path(config).expanduser())
+        return read_config(Path(config).expanduser())
     if isinstance(config, Mapping):
         return config
     if hasattr(config, "to_json_string"):  # only the JSON of transformers has plain keys and dtypes

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch._guards import active_fake_mode
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from mindspeed_mm.backends.torch_internals import active_fake_mode
 from mindspeed_mm.checkpoint._model import ModelState, plain_name
 from mindspeed_mm.checkpoint._weights import Rename, load_weights, plan_loading
 from mindspeed_mm.checkpoint.file_keys import file_keys, matches
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.random._deferred import DeferredDraws, deferring
 
 if TYPE_CHECKING:
@@ -25,12 +24,6 @@ if TYPE_CHECKING:
 Device = str | torch.device | None
 
 _AWAITS = "awaits_stored_weights"  # see parallel.materialize
-
-
-def host_group(parallel: ParallelContext) -> Group:
-    """Return the ranks that load and save together. Simulated ones have nothing to say."""
-    group = parallel.groups.stage_host
-    return Group() if group.backend == "fake" or active_fake_mode() else group
 
 
 def build_fresh(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 import re
 import types
@@ -11,8 +10,9 @@ import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from itertools import chain
-from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, Union
+
+from mindspeed_mm.checkpoint.json_files import brief, check_depth
 
 C = TypeVar("C", bound="ModelConfig")
 
@@ -47,7 +47,6 @@ _READ_BY_ALL = frozenset(
     per_layer_config quantization_config sliding_window
     """.split()  # noqa: SIM905
 )
-_MAX_JSON_BYTES, _MAX_JSON_DEPTH = 2**26, 32
 # By a word in an option's name. A config is refused before anything of that size is built.
 _LIMITS = {"layers": 100_000, "depth": 100_000, "vocab": 2**24}
 _LIMITS |= dict.fromkeys(("position", "window", "len", "id"), 2**62)
@@ -120,7 +119,7 @@ class ModelConfig:
             return False
         if name in _READ_BY_ALL:
             raise ValueError(
-                f"The option {name}={_brief(value)} is not implemented by {cls.__name__}. If it "
+                f"The option {name}={brief(value)} is not implemented by {cls.__name__}. If it "
                 f"has no bearing on the results, remove it or pass overrides={{{name!r}: None}}."
             )
         return True
@@ -135,7 +134,7 @@ class ModelConfig:
     def _check_supported(cls, name: str, value: Any, supported: tuple[Any, ...]) -> None:
         if _as_json(value) not in _as_json(supported):
             raise ValueError(
-                f"The option {name}={_brief(value)} is not implemented by {cls.__name__}, which "
+                f"The option {name}={brief(value)} is not implemented by {cls.__name__}, which "
                 f"supports only {' or '.join(map(repr, supported))}."
             )
 
@@ -179,7 +178,7 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
             _check_range(converted, name)
             return converted
     wanted = hint.__name__ if type(hint) is type else str(hint).replace("typing.", "")
-    raise ValueError(f"{name} is {_brief(value)}, but must be {wanted}.")
+    raise ValueError(f"{name} is {brief(value)}, but must be {wanted}.")
 
 
 def _check_range(value: Any, name: str) -> None:
@@ -227,11 +226,6 @@ def _as_json(value: Any) -> Any:
     return [_as_json(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _brief(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 100 else f"{text[:100]}..."
-
-
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(values)
     for name, new in overrides.items():
@@ -239,31 +233,6 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
         merges = is_section and all(isinstance(x, Mapping) for x in (merged.get(name), new))
         merged[name] = _overridden(merged[name], new) if merges else new
     return merged
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object in any Unicode encoding, with or without a byte order mark."""
-    if path.stat().st_size > _MAX_JSON_BYTES:
-        raise ValueError(f"{path} has over {_MAX_JSON_BYTES >> 20} MiB, so it is no config.")
-    try:
-        values = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}. Repair or replace it.") from None
-    if not isinstance(values, dict):
-        raise ValueError(f"{path} holds a {type(values).__name__}, not a JSON object of options.")
-    check_depth(values, str(path))
-    return values
-
-
-def check_depth(values: Mapping[str, Any], origin: str) -> None:
-    level: list[Any] = [values]
-    for _ in range(_MAX_JSON_DEPTH):
-        nested = (x.values() if isinstance(x, Mapping) else x for x in level)
-        level = [x for x in chain(*nested) if isinstance(x, Mapping | list | tuple)]
-    if level:
-        raise ValueError(
-            f"{origin} is nested more than {_MAX_JSON_DEPTH} deep, so it is no config."
-        )
 
 
 def with_whole_token_ids(values: dict[str, Any]) -> dict[str, Any]:
@@ -277,11 +246,3 @@ def with_whole_token_ids(values: dict[str, Any]) -> dict[str, Any]:
     ids = {name: whole(x) for name, x in values.items() if str(name).endswith("_token_id")}
     sections = {name: x for name, x in values.items() if isinstance(x, dict)}
     return values | ids | {name: with_whole_token_ids(x) for name, x in sections.items()}
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in pairs:
-        if values.setdefault(name, value) is not value and values[name] != value:
-            raise ValueError(f"{name!r} is both {_brief(values[name])} and {_brief(value)}")
-    return values

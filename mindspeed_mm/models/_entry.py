@@ -8,25 +8,21 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import Tensor
 
 from mindspeed_mm.backends.derivatives import may_fuse
+from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.calls import entering_a_model, inside_a_model, own_code
 from mindspeed_mm.parallel.consistency.checksums import checksum
 from mindspeed_mm.parallel.replicated import can_talk
-
-from ._inputs import has_values
 
 if TYPE_CHECKING:
     from ._base import PretrainedModel
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-# Set inside an entry, so that a model's towers do not compare what it has compared already.
-_entered: ContextVar[ParallelContext | None] = ContextVar("entered", default=None)
 
 
 def entry_point(method: Method) -> Method:
@@ -50,25 +46,15 @@ def entry_point(method: Method) -> Method:
         if not may_fuse() and not inside_a_model(self.parallel):
             whole = functools.partial(_with_whole_gradient, self.parallel)
             args, kwargs = tuple(map(whole, args)), {k: whole(x) for k, x in kwargs.items()}
-        token = _entered.set(self.parallel)
-        try:
+        with entering_a_model(self.parallel):
             return method(self, *args, **kwargs)
-        finally:
-            _entered.reset(token)
 
-    # torch.compile limits its graphs by code object, so the families must not share one.
-    checked.__code__ = checked.__code__.replace(co_name=method.__name__)
-    return cast(Method, functools.update_wrapper(checked, method))
+    return cast(Method, own_code(checked, method))
 
 
 def _with_whole_gradient(parallel: ParallelContext, x: Any) -> Any:
     """Whoever asks for second derivatives is about to compute with the gradient of an input."""
     return parallel.replicated_input(x) if isinstance(x, Tensor) and x.requires_grad else x
-
-
-def inside_a_model(parallel: ParallelContext) -> bool:
-    """Say whether a model's entry has compared the inputs from which this call's derive."""
-    return _entered.get() is parallel
 
 
 def compare_inputs(
@@ -85,7 +71,7 @@ def compare_inputs(
         return
     if all(map(has_values, inputs.values())):
         inputs = {name: _comparable(x) for name, x in inputs.items()}
-        model._replicated_inputs.survey(
+        model._replicated_inputs.compare(
             parallel, inputs, lambda: (check(), {}), only_when_due=only_when_due
         )
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from mindspeed_mm.backends.host import keep_host_values
+from mindspeed_mm.backends.tracing import has_values
 
 Inputs = Mapping[str, tuple[Tensor | None, str]]
 
@@ -24,13 +24,6 @@ def check_shapes(inputs: Inputs) -> dict[str, int]:
         if x is not None:
             sizes = _match(name, x, pattern, sizes)
     return sizes
-
-
-def has_values(x: Any) -> bool:
-    """Whether the host may look at the elements of `x`, which it cannot in a trace or a plan."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (isinstance(x, Tensor) and (x.is_meta or is_fake(x)))
 
 
 def _match(name: str, x: Any, pattern: str, sizes: dict[str, int]) -> dict[str, int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 IGNORED = -100
 
@@ -36,7 +36,7 @@ def labels_per_replica(
         return sum(count_labels(_predicted(batch, shift)) for batch in batches)
 
     # The mean over all ranks is that over the replicas, whose ranks hold the same labels.
-    counts = share(parallel.groups.stage_host, count)
+    counts = gather_results(parallel.groups.stage_host, count)
     return max(sum(counts), 1) / len(counts)
 
 

@@ -16,12 +16,13 @@ from mindspeed_mm.checkpoint._export import write_weights
 from mindspeed_mm.checkpoint._files import Spec, replacing, write_durably
 from mindspeed_mm.checkpoint._model import ModelState, listed
 from mindspeed_mm.checkpoint.file_keys import file_keys
+from mindspeed_mm.checkpoint.weight_files import WeightNames
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._building import build_fresh
 from ._registry import ARCHITECTURES, model_type_of
-from ._source import CONFIG, GENERATION_CONFIG, WeightNames
+from ._source import CONFIG, GENERATION_CONFIG
 from .common.lora._saving import claim_for_merged, merges
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def save_pretrained(
 ) -> None:
     names, most = WeightNames(model.library, variant), _bytes(max_shard_size)
     state, group = ModelState(model), model.parallel.groups.stage_host
-    share(group, lambda: claim_for_merged(model, folder))
+    gather_results(group, lambda: claim_for_merged(model, folder))
     changes = merges(model)
     for name in changes:  # an adapter on a tied head changes the head alone
         state.untie(name)
@@ -83,7 +84,7 @@ def save_pretrained(
                 if stale.name not in (*file_of.values(), *files):
                     stale.unlink()
 
-    share(group, write_the_rest)
+    gather_results(group, write_the_rest)
     _warn_of_other_shapes(model, state, config)
 
 

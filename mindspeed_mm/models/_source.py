@@ -13,16 +13,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.checkpoint.json_files import read_config
+from mindspeed_mm.checkpoint.weight_files import WeightNames, files_in_index
+from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.parallel.mesh.group import Group
 
-from ._config import read_json, with_whole_token_ids
+from ._config import with_whole_token_ids
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 _PIPELINE_INDEX = "model_index.json"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-_STEMS = {"transformers": "model", "diffusers": "diffusion_pytorch_model"}
 # What tokenizers and processors read. It travels with the weights.
 _COMPANIONS = (
     "added_tokens.json",
@@ -39,47 +40,6 @@ _COMPANIONS = (
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HEARTBEAT_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class WeightNames:
-    """What transformers or diffusers calls the files of a model's weights."""
-
-    library: str
-    variant: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.variant is not None and not re.fullmatch(r"[\w-]+", str(self.variant)):
-            raise ValueError(f"variant={self.variant!r} must be a word, such as 'fp16'.")
-
-    @property
-    def single(self) -> str:
-        return self.shard(1, 1)
-
-    @property
-    def index(self) -> str:
-        return f"{_STEMS[self.library]}.safetensors.index{self._suffix}.json"
-
-    @property
-    def any_shard(self) -> str:
-        return f"{_STEMS[self.library]}{self._suffix}-?????-of-?????.safetensors"
-
-    def shard(self, number: int, count: int) -> str:
-        place = f"-{number:05d}-of-{count:05d}" if count > 1 else ""
-        return f"{_STEMS[self.library]}{self._suffix}{place}.safetensors"
-
-    @property
-    def entries(self) -> list[str]:
-        """The files to look for. Saving over a folder can leave both, so the order is theirs."""
-        libraries = sorted(_STEMS, key=lambda library: library != self.library)
-        pairs = ((x.single, x.index) for x in (replace(self, library=name) for name in libraries))
-        return [
-            name for pair in pairs for name in pair[:: -1 if self.library == "diffusers" else 1]
-        ]
-
-    @property
-    def _suffix(self) -> str:
-        return "" if self.variant is None else f".{self.variant}"
 
 
 Choose = Callable[[dict[str, Any]], WeightNames]  # from a config, which it may also refuse
@@ -105,11 +65,11 @@ class Source:
     folder: Path
 
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / CONFIG)
+        return read_config(self.folder / CONFIG)
 
     def generation_config(self) -> dict[str, Any] | None:
         path = self.folder / GENERATION_CONFIG
-        return with_whole_token_ids(read_json(path)) if path.exists() else None
+        return with_whole_token_ids(read_config(path)) if path.exists() else None
 
     def has_adapter(self) -> bool:
         return (self.folder / _ADAPTER_FILES[0]).is_file()
@@ -117,18 +77,8 @@ class Source:
     def has_second_transformer(self) -> bool:
         """Wan 2.2 has one for the noisy steps, and `transformer_2` for the others."""
         index = self.folder.parent / _PIPELINE_INDEX
-        entry = read_json(index).get("transformer_2") if index.is_file() else None
+        entry = read_config(index).get("transformer_2") if index.is_file() else None
         return self.folder.name == "transformer" and isinstance(entry, list) and any(entry)
-
-    def weights(self, names: WeightNames) -> Path:
-        """Return the one safetensors file, or the index of many."""
-        for name in names.entries:
-            if (self.folder / name).is_file():
-                return self.folder / name
-        raise FileNotFoundError(
-            f"{self.folder} has none of {', '.join(names.entries)}. Only safetensors are read: "
-            "load other weights with transformers or diffusers, and call save_pretrained there."
-        )
 
     def companions(self) -> dict[str, bytes]:
         paths = (path for pattern in _COMPANIONS for path in self.folder.glob(pattern))
@@ -142,7 +92,7 @@ class Source:
         }
 
 
-def locate(
+def find_source(
     name: str | os.PathLike[str],
     group: Group,
     subfolder: str | None,
@@ -155,13 +105,13 @@ def locate(
     """
     path = Path(name).expanduser()
     may_be_remote = isinstance(name, str) and _HUB_NAME.fullmatch(name) is not None
-    ranks = share(group, lambda: (socket.gethostname(), path.is_dir()))
+    ranks = gather_results(group, lambda: (socket.gethostname(), path.is_dir()))
     if may_be_remote and not any(is_local for _, is_local in ranks):
         hosts = [host for host, _ in ranks]
         path = _once_per_host(group, hosts, lambda: _download(str(name), subfolder, hub, choose))
     elif (revision := hub.revision) is not None:
         raise ValueError(f"revision={revision!r} is for hub names, but {name} is a path. Omit it.")
-    folders = share(group, lambda: str(_model_folder(path, subfolder)))
+    folders = gather_results(group, lambda: str(_model_folder(path, subfolder)))
     return Source(Path(folders[group.rank]))
 
 
@@ -199,7 +149,7 @@ def _once_per_host(group: Group, hosts: list[str], download: Callable[[], str]) 
         folders: list[Any] = [None]
         while None in folders:
             wait([job], _HEARTBEAT_SECONDS)
-            folders = share(group, lambda: job.result() if job.done() else None)
+            folders = gather_results(group, lambda: job.result() if job.done() else None)
     commits = [{"revision": Path(folders[hosts.index(host)]).name} for host in hosts]
     require_same(group, commits, "Pass revision=, so that all hosts load the same weights.")
     return Path(folders[leader])
@@ -212,7 +162,7 @@ def _download(name: str, subfolder: str | None, hub: Hub, choose: Choose | None)
     if choose is None:
         return str(root)
     folder = _model_folder(root, subfolder)
-    names = choose(read_json(folder / CONFIG))
+    names = choose(read_config(folder / CONFIG))
 
     def fetch(files: Collection[str], quiet: bool = False) -> None:
         paths = [(folder / file).relative_to(root).as_posix() for file in files]
@@ -224,7 +174,7 @@ def _download(name: str, subfolder: str | None, hub: Hub, choose: Choose | None)
         fetch([entry], quiet=entry.endswith(".json"))
         if (folder / entry).exists():
             if entry.endswith(".json"):
-                fetch(set(read_json(folder / entry).get("weight_map", {}).values()))
+                fetch(files_in_index(folder / entry))
             break
     return str(root)
 

@@ -4,8 +4,8 @@ The names exported here are public. The submodules are not.
 """
 
 from .arguments import add_parallel_arguments, initialize_from_arguments
-from .context import ParallelContext, get_parallel_context
-from .gathered import full_parameter, gathered_parameters
+from .context import ParallelContext, gathered_parameters, get_parallel_context
+from .gathered import full_parameter
 from .initialize import initialize_model_parallel
 from .layer import shard_parameter
 from .parameters.sharding import local_parameter

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
@@ -17,14 +17,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm import backends
 
-from .consistency.history import history_of, note_split
+from .consistency.history import History
 from .exchanges.collectives import all_reduce
 from .exchanges.tokens import TokenAxes, TokenLayout
-from .gathered import full_parameter, gathered_parameters
+from .gathered import full_parameter, gathering_parameters
 from .gradients import clipping, norms, reduction, wrappers
 from .gradients.guard import Guard
 from .gradients.overlapped import sending_early
-from .mesh.agreement import require_same, share, true_on_all
+from .mesh.agreement import gather_results, require_same, true_on_all
 from .mesh.communicators import form_communicator
 from .mesh.group import AXES, Group, GroupFactory
 from .mesh.liveness import Monitor
@@ -52,6 +52,7 @@ class ParallelContext:
         self.mesh: DeviceMesh | None = None
         self.timeout = DEFAULT_TIMEOUT
         self.on_destroy = ExitStack()  # what must end while the groups are still alive
+        self.history = History()
         self._factory: GroupFactory | None = None
         self._guard: Guard | None = None
         self._monitor: Monitor | None = None
@@ -167,7 +168,7 @@ class ParallelContext:
 
     def partition_of(self, x: Tensor, dim: int, over: Over = "all") -> Partition:
         """Return the partition of a sequence that the caller has cut. A collective."""
-        return self.observe(x, dim, self.token_axes(over)).partition
+        return self.gather_layout(x, dim, self.token_axes(over)).partition
 
     def split_sequence(
         self, x: Tensor, dim: int, over: Over = "all", *, partition: Partition | None = None
@@ -177,11 +178,12 @@ class ParallelContext:
         The cut is by CP and then, under sequence parallelism, by TP. `over` picks one of the two.
         """
         axes = self.token_axes(over)
-        if axes.size == self.groups.replica_host.size:  # else TP ranks may differ in their features
-            note_split(self, x)
+        # Over fewer ranks than the replica's, TP ranks may differ in their features.
+        if axes.size == self.groups.replica_host.size > 1 and not torch.compiler.is_compiling():
+            self.history.note_split(x, self.settings.always_compare_inputs)
         if partition is None:
             return axes.balanced(x.shape[dim]).span.of(x, dim)
-        layout = axes.place(partition, self.tp_size)
+        layout = axes.layout_of(partition, self.tp_size)
         if layout.length != x.shape[dim]:
             raise ValueError(
                 f"{partition} covers {layout.length} tokens, but dim {dim} of the tensor has "
@@ -194,8 +196,8 @@ class ParallelContext:
     ) -> Tensor:
         """Undo `split_sequence`. Without a `partition`, the ranks first tell their lengths."""
         if partition is None:
-            return self.observe(x, dim, self.token_axes(over)).gather(x, dim)
-        layout = self.token_axes(over).place(partition, self.tp_size)
+            return self.gather_layout(x, dim, self.token_axes(over)).gather(x, dim)
+        layout = self.token_axes(over).layout_of(partition, self.tp_size)
         layout.check(x.shape[dim], "sequence")
         return layout.gather(x, dim)
 
@@ -221,7 +223,7 @@ class ParallelContext:
             tp=self.groups.tp if over != "cp" and cut_by_tp else ALONE,
         )
 
-    def observe(self, x: Tensor, dim: int, axes: TokenAxes) -> TokenLayout:
+    def gather_layout(self, x: Tensor, dim: int, axes: TokenAxes) -> TokenLayout:
         """Ask the other ranks how the sequence of which `x` is a piece is cut over `axes`."""
         if axes.size == 1:
             return axes.balanced(x.shape[dim])
@@ -231,23 +233,25 @@ class ParallelContext:
             # TP ranks that hold the same tokens may hold different features of them.
             return (length, form), form if axes.tp.size == self.tp_size else {"dtype": str(x.dtype)}
 
-        reports = self.survey(report)
+        reports = self.gather_reports(report)
         self.require_same_along_cp([shape for _, shape in reports])
         if axes.cp.size == 1:  # each TP group cuts its own chunk, and chunks may differ in length
             reports = reports[self.cp_rank * self.tp_size :][: self.tp_size]
-        return axes.observed([length for length, _ in reports], self.tp_size, "sequence")
+        return axes.layout_of_lengths([length for length, _ in reports], self.tp_size, "sequence")
 
-    def survey(self, report: Callable[[], tuple[Any, Mapping[str, Any]]]) -> Sequence[Any]:
+    def gather_reports(self, report: Callable[[], tuple[Any, Mapping[str, Any]]]) -> Sequence[Any]:
         """Check a call on all ranks of this replica at once, and return each rank's own values.
 
         `report` returns this rank's own values and the facts that all must share, or raises.
         """
         group = self.groups.replica_host
         if not torch.compiler.is_compiling():
-            history_of(self).surveys += 1
-        reports = share(group, report)
+            self.history.gathers += 1
+        reports = gather_results(group, report)
         require_same(group, [facts for _, facts in reports], _SAME_CALL)
         return [own for own, _ in reports]
+
+    observe, survey = gather_layout, gather_reports  # their names in version 0.1
 
     def require_same_along_cp(self, facts: Sequence[Mapping[str, Any]]) -> None:
         """Raise if two ranks of one CP group differ in the `facts` that a survey has brought."""
@@ -262,7 +266,11 @@ class ParallelContext:
 
     # Whole parameters. The shards know their ranks, so these need nothing of the context.
 
-    gathered_parameters = staticmethod(gathered_parameters)
+    @staticmethod
+    def gathered_parameters(module: nn.Module) -> AbstractContextManager[None]:
+        """Call `mindspeed_mm.parallel.gathered_parameters`."""
+        return gathered_parameters(module)
+
     full_parameter = staticmethod(full_parameter)
 
     # Training
@@ -376,7 +384,7 @@ class _NoContext(ParallelContext):
 
 _current: ParallelContext | None = None
 _open: list[ParallelContext] = []
-_NO_CONTEXT = _NoContext(Settings(), torch.device("cpu"))
+NO_CONTEXT = _NoContext(Settings(), torch.device("cpu"))
 
 
 def describe_tokens(x: Tensor, dim: int) -> dict[str, str]:
@@ -387,7 +395,42 @@ def describe_tokens(x: Tensor, dim: int) -> dict[str, str]:
 
 def get_parallel_context() -> ParallelContext:
     """Return the current context; without one, a single device that has no process group."""
-    return _NO_CONTEXT if _current is None else _current
+    return NO_CONTEXT if _current is None else _current
+
+
+def context_of(model: nn.Module) -> ParallelContext:
+    """Return the largest context that the model's layers are bound to, else the current one."""
+    require_module(model)
+    bound = [getattr(module, "parallel", None) for module in model.modules()]
+    contexts = [context for context in bound if isinstance(context, ParallelContext)]
+    context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
+    context.check_usable()
+    return context
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
+            "only modules know which of their tensors are shards."
+        )
+
+
+@contextmanager
+def gathered_parameters(module: nn.Module) -> Iterator[None]:
+    """Make the parameters of `module` whole inside a `with` block. All ranks must enter it.
+
+    Read or write their values there, as `nn.init`, `state_dict` and `load_state_dict` do. On
+    leaving, each rank keeps its slice in the parameter that it had before. What only some ranks
+    wrote reaches the others. If the block raises on one rank, it raises on all, and no sharded
+    parameter changes.
+
+    Each rank holds all of `module` meanwhile, so pass a large model block by block. The whole
+    parameters take no gradient, and a module that owns one cannot be called.
+    """
+    context = context_of(module)
+    with gathering_parameters(module, context.groups, context.device):
+        yield
 
 
 def make_current(context: ParallelContext) -> None:

@@ -13,10 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .exchanges.collectives import scale_gradient
 from .gradients.reduction import require_same_model
-from .gradients.wrappers import _Alone
+from .gradients.wrappers import SingleProcessDDP
+from .mesh.topology import Groups
 from .parameters import fsdp_lookup
 from .parameters.edits import checksum, sharing_edits
-from .parameters.sharding import Shard, shards_of
+from .parameters.shard import Shard, shards_of
 from .parameters.state_dicts import note_loaded, refuse_renamed
 from .parameters.weights import (
     Weight,
@@ -47,21 +48,8 @@ def full_parameter(module: nn.Module, name: str) -> Tensor:
 
 
 @contextmanager
-def gathered_parameters(module: nn.Module) -> Iterator[None]:
-    """Make the parameters of `module` whole inside a `with` block. All ranks must enter it.
-
-    Read or write their values there, as `nn.init`, `state_dict` and `load_state_dict` do. On
-    leaving, each rank keeps its slice in the parameter that it had before. What only some ranks
-    wrote reaches the others. If the block raises on one rank, it raises on all, and no sharded
-    parameter changes.
-
-    Each rank holds all of `module` meanwhile, so pass a large model block by block. The whole
-    parameters take no gradient, and a module that owns one cannot be called.
-    """
-    from .layer import context_of  # which imports the context, whose methods call this
-
-    context = context_of(module)
-    groups, device = context.groups, context.device
+def gathering_parameters(module: nn.Module, groups: Groups, device: torch.device) -> Iterator[None]:
+    """Do `gathered_parameters` over these groups."""
     with ExitStack() as stack:
         stack.enter_context(fsdp_lookup.set_aside(module))
         for each in module.modules():
@@ -92,7 +80,9 @@ def gathered_parameters(module: nn.Module) -> Iterator[None]:
 
 
 def _owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
-    if isinstance(module, DistributedDataParallel | _Alone) and not name.startswith("module."):
+    if isinstance(module, DistributedDataParallel | SingleProcessDDP) and not name.startswith(
+        "module."
+    ):
         module = module.module
     *path, own_name = name.split(".")
     owner: Any = module

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from .context import ParallelContext, get_parallel_context
 from .exchanges.tokens import TokenAxes, TokenLayout
-from .parameters.sharding import Part, Shard, declare_shard, local_parameter, shards_of
+from .parameters.shard import Part, Shard, shards_of
+from .parameters.sharding import declare_shard, local_parameter
 from .partition import Partition
 
 
@@ -50,28 +51,10 @@ class ParallelLayer(nn.Module):
     def token_layout(self, x: Tensor, partition: Partition | None) -> TokenLayout:
         """Return where the tokens of `x` are. Without a `partition`, this asks the other ranks."""
         if partition is None:
-            return self.parallel.observe(x, self.sequence_dim, self.token_axes)
-        layout = self.token_axes.place(partition, self.parallel.tp_size)
+            return self.parallel.gather_layout(x, self.sequence_dim, self.token_axes)
+        layout = self.token_axes.layout_of(partition, self.parallel.tp_size)
         layout.check(x.shape[self.sequence_dim], "input")
         return layout
-
-
-def context_of(model: nn.Module) -> ParallelContext:
-    """Return the largest context that the model's layers are bound to, else the current one."""
-    require_module(model)
-    bound = [getattr(module, "parallel", None) for module in model.modules()]
-    contexts = [context for context in bound if isinstance(context, ParallelContext)]
-    context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
-    context.check_usable()
-    return context
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
-            "only modules know which of their tensors are shards."
-        )
 
 
 def shard_parameter(

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mindspeed_mm.backends import derivatives
 from mindspeed_mm.backends.reads import Reads, note_read
+from mindspeed_mm.backends.torch_internals import current_saver
 
 T = TypeVar("T")
 
@@ -40,12 +41,6 @@ class _Keeper:
             return None  # an inner checkpoint, whose second pass will run without this keeper
         self._calls += 1
         return self._results[self._calls]
-
-
-def current_saver() -> object:
-    """Return the hook that takes the tensors saved for backward. Each checkpoint has its own."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks and hooks[0]
 
 
 _keeper: ContextVar[_Keeper | None] = ContextVar("keeper", default=None)

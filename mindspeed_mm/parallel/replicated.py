@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from mindspeed_mm.backends.torch_internals import in_backward
+
 from .consistency.checksums import Checksum, checksum
-from .consistency.history import USUAL_CAUSES, Report, history_of, survey_with_history
 from .consistency.spot_checks import SpotCheck
 from .context import ParallelContext
+from .reports import USUAL_CAUSES, Report, gather_with_history
 
 Inputs = Mapping[str, Any]
 
@@ -28,11 +30,6 @@ def can_talk(parallel: ParallelContext) -> bool:
     return hosts.size > 1 and hosts.backend != "fake"
 
 
-def is_recomputing() -> bool:
-    """Say whether backward is running. torch has no public way to ask."""
-    return torch._C._current_graph_task_id() != -1
-
-
 class ReplicatedInputs:
     """Compares the inputs of one module's calls between the ranks of a replica.
 
@@ -44,7 +41,7 @@ class ReplicatedInputs:
     def __init__(self) -> None:
         self._spot_check = SpotCheck()
 
-    def survey(
+    def compare(
         self,
         parallel: ParallelContext,
         inputs: Inputs,
@@ -55,7 +52,7 @@ class ReplicatedInputs:
         only_when_due: bool = False,
         check: Callable[[Sequence[Any]], object] = lambda reports: None,
     ) -> Sequence[Any]:
-        """Do `parallel.survey(report)`, and raise on all ranks if they differ in `inputs`.
+        """Do `parallel.gather_reports(report)`, and raise on all ranks if they differ in `inputs`.
 
         Where no message is sent, as in compiled code, this rank's report stands for all.
 
@@ -76,10 +73,10 @@ class ReplicatedInputs:
             return alone()
         # A rank that has failed on its way here may not count this call, so none does yet.
         counted, always = copy.copy(self._spot_check), parallel.settings.always_compare_inputs
-        due = not is_recomputing() and (counted.is_due() or always)
+        due = not in_backward() and (counted.is_due() or always)
         if only_when_due and not due:
             self._spot_check = counted
-            history_of(parallel).surveys += 1
+            parallel.history.gathers += 1
             return alone()
         groups = {
             "all": inputs,
@@ -91,7 +88,7 @@ class ReplicatedInputs:
             own, facts = report()
             return (own, [_digest(named or {}, due) for named in groups.values()]), facts
 
-        reports, digests = zip(*survey_with_history(parallel, with_checksums), strict=True)
+        reports, digests = zip(*gather_with_history(parallel, with_checksums), strict=True)
         check(reports)
         self._spot_check = counted
         for (axes, named), by_rank in zip(groups.items(), zip(*digests, strict=True), strict=True):
@@ -107,7 +104,7 @@ def _digest(inputs: Inputs, read: bool) -> Checksum | tuple[str]:
 
 def _raise_by_name(parallel: ParallelContext, axes: str, inputs: Inputs, read: bool) -> None:
     """Find the input that differs, in a second message."""
-    held = parallel.survey(lambda: ({k: checksum(x, read) for k, x in inputs.items()}, {}))
+    held = parallel.gather_reports(lambda: ({k: checksum(x, read) for k, x in inputs.items()}, {}))
     ranks = parallel.groups.replica_host.ranks
     for name in dict.fromkeys(name for checksums in held for name in checksums):
         by_rank = [checksums.get(name, ["None"]) for checksums in held]

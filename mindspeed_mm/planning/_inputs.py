@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from mindspeed_mm.backends.torch_internals import unset_fake_temporarily
 from mindspeed_mm.models._base import PretrainedModel
 
 Inputs = dict[str, Any]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from mindspeed_mm.backends.torch_internals import TorchDispatchMode
 from mindspeed_mm.parallel.mesh.group import Group
 
 from ._cluster import Cluster, Pattern

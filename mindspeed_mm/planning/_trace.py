@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from mindspeed_mm.backends.torch_internals import FakeTensorMode, fake_store
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context, initialize_model_parallel
 from mindspeed_mm.parallel.parameters.weights import weights_of
@@ -83,8 +83,6 @@ def trace(workload: Workload, cluster: Cluster, layout: Layout, rank: int = 0) -
 @contextmanager
 def _pretend(layout: Layout, rank: int, cluster: Cluster) -> Iterator[ParallelContext]:
     """Be `rank` of one replica, and leave the process as it was."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the back end
-
     if dist.is_initialized():
         raise RuntimeError(
             "The planner starts a fake process group of its own, but this process has one. "
@@ -94,7 +92,7 @@ def _pretend(layout: Layout, rank: int, cluster: Cluster) -> Iterator[ParallelCo
         stack.enter_context(get_parallel_context().as_current())
         stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch prefixes it with a rank
         dist.init_process_group(
-            "fake", store=FakeStore(), rank=rank, world_size=layout.tp * layout.cp
+            "fake", store=fake_store(), rank=rank, world_size=layout.tp * layout.cp
         )
         stack.callback(dist.destroy_process_group)
         parallel = initialize_model_parallel(**layout.settings(), device="cpu")

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+from mindspeed_mm.backends.torch_internals import pytree
 
 Fill = Callable[[Tensor], None]
 
@@ -53,7 +54,7 @@ class DeferredDraws(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _METADATA:
-            for argument in tree_leaves((args, kwargs)):
+            for argument in pytree.tree_leaves((args, kwargs)):
                 if isinstance(argument, Tensor) and argument in self._fills:
                     self._draw_in_place(argument)
         return func(*args, **(kwargs or {}))

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.consistency.history import RANDOM_STATE, survey_with_history
 from mindspeed_mm.parallel.context import describe_tokens
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
+from mindspeed_mm.parallel.reports import RANDOM_STATE, gather_with_history
 
 from ._seeds import generator_fingerprint, note_seed
 
@@ -133,7 +133,7 @@ def _locate(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayout:
         length = x.shape[_dims(x, cut)[0]]
         if partition is None or axes.size == 1:
             return axes.balanced(length)
-        tokens = axes.place(partition, parallel.tp_size)
+        tokens = axes.layout_of(partition, parallel.tp_size)
         tokens.check(length, "input")
         return tokens
 
@@ -142,7 +142,7 @@ def _locate(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayout:
         facts = describe_tokens(x if cut.features is None else x[..., :0], dim)
         return x.shape[dim], facts | {RANDOM_STATE: generator_fingerprint()}
 
-    return axes.observed(survey_with_history(parallel, report), parallel.tp_size, "input")
+    return axes.layout_of_lengths(gather_with_history(parallel, report), parallel.tp_size, "input")
 
 
 def to_uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
+from mindspeed_mm.backends.torch_internals import is_fake
 from mindspeed_mm.parallel.mesh.topology import ALONE
-from mindspeed_mm.parallel.parameters.sharding import Shard, shards_of
+from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
 from mindspeed_mm.parallel.parameters.weights import local_piece, local_spans
 from mindspeed_mm.parallel.partition import Partition, Span
 

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.group import Group, GroupFactory
 
 from ._errors import RequestError, Status, log
@@ -72,7 +72,9 @@ class Ranks:
 
     def from_first(self, compute: Callable[[], T]) -> T:
         """Compute on the first rank. All get its result, or its error."""
-        results: list[Any] = share(self._orders, compute if self.is_first else lambda: None)
+        results: list[Any] = gather_results(
+            self._orders, compute if self.is_first else lambda: None
+        )
         return results[0]
 
     def close(self) -> None:
@@ -107,7 +109,7 @@ class Ranks:
                 log.exception("The model raised on rank %d.", self._orders.rank)
             backends.synchronize(self.device)  # raises if the device is beyond use
         with self._connected():
-            verdicts = share(self._orders, lambda: verdict)
+            verdicts = gather_results(self._orders, lambda: verdict)
         self._raised = None
         for message, name in filter(None, verdicts):
             raise RequestError(message, Status[name])
@@ -187,7 +189,9 @@ class Ranks:
         # A failing rank notes its loss before it finishes, so they are read in the other order.
         state = [self._finished.is_set(), self.wants_stop, self._loss or self._stranded()]
         with self._connected(peer):
-            finished, stops, losses = zip(*share(self._pairs[peer], lambda: state), strict=True)
+            finished, stops, losses = zip(
+                *gather_results(self._pairs[peer], lambda: state), strict=True
+            )
         for loss in filter(None, losses):
             raise ConnectionError(loss)
         if any(stops):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.parameters.sharding import Shard, named_shards
+from mindspeed_mm.parallel.parameters.shard import Shard, named_shards
 
 from ._sites import Site, map_tensors, named_tensors
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def from_first_rank(parallel: ParallelContext, compute: Callable[[], T]) -> T:
         if group.rank == 0:
             message[0] = compute()
 
-    share(group, on_each_rank)
+    gather_results(group, on_each_rank)
     if group.size > 1:
         dist.broadcast_object_list(message, group.ranks[0], group.process_group)
     return message[0]

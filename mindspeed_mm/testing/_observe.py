@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from mindspeed_mm.backends.torch_internals import pytree
 
 from ._allowance import LEAST_MEASURED, Allowance
 from ._call import input_name

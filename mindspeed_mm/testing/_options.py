@@ -1,4 +1,4 @@
-"""`--update-golden`, which gives way to an option of that name in the user's project."""
+"""The plugin's options. `--update-golden` gives way to one of that name in the user's project."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ._pytest_internals import add_flag_unless_taken
 if TYPE_CHECKING:
     import pytest
 
+SETTING = "mindspeed_mm_torchrun"  # in pytest's ini file
 _FLAG = "--update-golden"
 _OWN_FLAG = "--mindspeed-mm-update-golden"
 

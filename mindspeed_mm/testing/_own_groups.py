@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from mindspeed_mm.backends.torch_internals import group_maker
+
 
 @contextlib.contextmanager
 def before_group_of(size: int, notify: Callable[[], None]) -> Iterator[None]:
@@ -26,12 +28,12 @@ def before_group_of(size: int, notify: Callable[[], None]) -> Iterator[None]:
 
         return wrapper
 
-    c10d = dist.distributed_c10d
+    maker = group_maker()
     new_store = watched(dist.TCPStore.__init__, _members_of_store)
-    new_group = watched(c10d._new_process_group_helper, _members_of_group)
+    new_group = watched(getattr(*maker), _members_of_group)
     with (
         mock.patch.object(dist.TCPStore, "__init__", new_store),
-        mock.patch.object(c10d, "_new_process_group_helper", new_group),
+        mock.patch.object(*maker, new_group),
     ):
         yield
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from mindspeed_mm.backends.torch_internals import TorchDispatchMode, is_in_place, pytree
 
 aten = torch.ops.aten
 
@@ -95,7 +95,7 @@ class Widening(DtypeWatch):
         try:
             return func(*args, **kwargs)
         except RuntimeError:
-            if _is_in_place(func):
+            if is_in_place(func):
                 raise
         # It may have no float64 kernel, like a grouped matmul. Any other error comes again.
         args, kwargs = pytree.tree_map_only(Tensor, _in_float32, (args, kwargs))
@@ -125,11 +125,6 @@ def _is_view(func: Any) -> bool:
     return getattr(func, "is_view", False)
 
 
-def _is_in_place(func: Any) -> bool:
-    """torch has no public way to ask this."""
-    return hasattr(func, "_schema") and func._schema.is_mutable
-
-
 def _writes_narrow(func: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
     target = kwargs.get("out", args[0] if args else None)
-    return _is_in_place(func) and isinstance(target, Tensor) and target.dtype in _WIDER
+    return is_in_place(func) and isinstance(target, Tensor) and target.dtype in _WIDER

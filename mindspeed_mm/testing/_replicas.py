@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.gradients.reduction import host_maximum, require_same_model
-from mindspeed_mm.parallel.mesh.agreement import share
-from mindspeed_mm.parallel.parameters.sharding import Shard
+from mindspeed_mm.parallel.mesh.agreement import gather_results
+from mindspeed_mm.parallel.parameters.shard import Shard
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
 from ._compare import Difference, assert_no_complaints, compare, tolerance_for
@@ -37,7 +37,7 @@ def assert_replicas_equal(
         _difference(*entry, parallel).complaint for entry in _tensors(model, gradients, parallel)
     ]
     by_rank = zip(
-        hosts.ranks, share(hosts, lambda: [each for each in mine if each][:3]), strict=True
+        hosts.ranks, gather_results(hosts, lambda: [each for each in mine if each][:3]), strict=True
     )
     assert_no_complaints(
         "The ranks' copies differ from the first. Was one seed set on all ranks before the model "

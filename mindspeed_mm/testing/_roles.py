@@ -14,10 +14,10 @@ import pytest
 from ._failure import RankError
 from ._job import JobRanks, Keeper, Link
 from ._meeting import meet
+from ._options import SETTING
 from ._own_groups import before_group_of
 from ._pool import Pool, share_pool
 from ._pytest_internals import drop_junit_file, temporary_folders
-from ._torchrun import SETTING
 
 _EXIT_TIMEOUT = 20.0
 _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from mindspeed_mm.backends.torch_internals import pytree
 
 # What torch's checkpoint wrapper and torch.compile put into names. Neither changes a model.
 _WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from ._options import SETTING
 from ._pytest_internals import fixture_modules, hold_terminal_output
 
-SETTING = "mindspeed_mm_torchrun"
 _MODES = ("auto", "once", "everywhere")
 _CLAIM = "MINDSPEED_MM_PYTEST_JOB"  # tells a pytest that a test starts that it is not torchrun's
 _KIT = __name__.rpartition(".")[0]

@@ -21,9 +21,10 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.torch_internals import forget_default_device, open_groups, reset_compiler
 from mindspeed_mm.parallel.context import destroy_all, finish_all
 from mindspeed_mm.parallel.mesh import liveness
-from mindspeed_mm.parallel.mesh.process_groups import disconnect, open_groups
+from mindspeed_mm.parallel.mesh.process_groups import disconnect
 from mindspeed_mm.parallel.parameters.fsdp_internals import forget_meshes
 from mindspeed_mm.random import set_random_seed
 
@@ -221,8 +222,7 @@ def barrier() -> None:
 def _reset_torch() -> None:
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float32)
-    torch.set_default_device(None)
-    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.9's get_default_device raises
+    forget_default_device()
     torch.set_grad_enabled(True)
     torch.use_deterministic_algorithms(False)
     backends.forbid_fallback(None)
@@ -240,9 +240,7 @@ def leave_groups() -> None:
         threads.map(list.clear, references)
     # Both caches refer to groups by name, and the next task uses the same names for others.
     forget_meshes()
-    if "torch._dynamo" in sys.modules and any(torch._dynamo.utils.counters.values()):
-        torch.compiler.reset()
-        torch._dynamo.utils.counters.clear()
+    reset_compiler()
 
 
 def main(handle: str, rank: str, folder: str) -> None:

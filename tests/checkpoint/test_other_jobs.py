@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from mindspeed_mm.checkpoint import _boxes, _folder, _load, export, load, save
 from mindspeed_mm.checkpoint._files import open_weights, share_opening
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing import run_ranks
 from tests.checkpoint.file_systems import before_each_operation, nfs
 from tests.checkpoint.helpers import Job, assert_equal, build, on_one_device, weights_of_version
@@ -53,7 +53,7 @@ def load_with_action_at_each_point(parallel, root, reset, action, file_system, r
         hook, acted = at_operation(number if parallel.tp_rank == rank else -1, action, file_system)
         with before_each_operation(root, hook):
             version = job.load(root / "run")
-        if not any(share(parallel.groups.stage_host, acted.__len__)):
+        if not any(gather_results(parallel.groups.stage_host, acted.__len__)):
             break
         versions.append(version)
     return versions

@@ -16,7 +16,7 @@ from mindspeed_mm.checkpoint import full_gradients
 from mindspeed_mm.checkpoint.file_keys import file_keys
 from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.parallel import ParallelContext, Schedule
-from mindspeed_mm.parallel.parameters.sharding import named_shards
+from mindspeed_mm.parallel.parameters.shard import named_shards
 from mindspeed_mm.testing import run_ranks
 from mindspeed_mm.testing._compare import assert_no_complaints, compare, typical_size
 

@@ -9,7 +9,7 @@ from mindspeed_mm.checkpoint import export, full_state_dict
 from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing import run_ranks
 from tests.checkpoint.file_systems import before_each_operation, s3
 from tests.checkpoint.helpers import Job, assert_equal, weights_of_version
@@ -30,11 +30,11 @@ def versions_read(parallel, root, write, read, weights):
     """Return the version that `read` gives, with a save before each file operation of rank 1."""
     versions = []
     for number in itertools.count():
-        share(parallel.groups.stage_host, lambda: write(OLD) if parallel.tp_rank else None)
+        gather_results(parallel.groups.stage_host, lambda: write(OLD) if parallel.tp_rank else None)
         hook, acted = at_operation(number if parallel.tp_rank else -1, lambda: write(NEW))
         with before_each_operation(root, hook):
             state = full_state_dict(read())
-        if not any(share(parallel.groups.stage_host, acted.__len__)):
+        if not any(gather_results(parallel.groups.stage_host, acted.__len__)):
             break
         is_new = all(tensor.equal(weights[NEW][name]) for name, tensor in state.items())
         versions.append(NEW if is_new else OLD)

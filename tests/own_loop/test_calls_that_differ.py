@@ -160,7 +160,7 @@ def test_a_blocks_messages_in_the_steady_state(layout, messages):
             if isinstance(block, DualStreamBlock):
                 cuts["text_partition"] = parallel.partition(3)
             block(**arguments), block(**arguments)
-            with mock.patch.object(parallel, "survey", wraps=parallel.survey) as survey:
+            with mock.patch.object(parallel, "survey", wraps=parallel.gather_reports) as survey:
                 assert_close(block(**arguments), block(**arguments, **cuts))
             assert survey.call_count == messages
 

@@ -75,7 +75,7 @@ def test_a_draw_with_a_partition_sends_nothing_and_the_next_survey_compares_it()
 @pytest.mark.parametrize(("always", "messages"), [(False, 4), (True, 12)])
 def test_only_a_sample_of_the_draws_sends_a_message(always, messages):
     def program(parallel):
-        with mock.patch.object(parallel, "survey", wraps=parallel.survey) as survey:
+        with mock.patch.object(parallel, "survey", wraps=parallel.gather_reports) as survey:
             for _ in range(12):
                 rand_per_sample(2)
         return survey.call_count

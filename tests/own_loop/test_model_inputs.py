@@ -76,7 +76,7 @@ def test_a_model_with_towers_sends_one_message(architecture):
     def count(parallel):
         model, batch = build(architecture), batch_for(architecture)
         model(**batch), model(**batch)
-        with mock.patch.object(parallel, "survey", wraps=parallel.survey) as survey:
+        with mock.patch.object(parallel, "survey", wraps=parallel.gather_reports) as survey:
             model(**batch)
         return survey.call_count
 

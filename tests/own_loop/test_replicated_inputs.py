@@ -57,12 +57,12 @@ def calls_that_raise(parallel, inputs, count):
     for call in range(1, count + 1):
         try:
             ids = torch.tensor([dist.get_rank()])
-            copy.deepcopy(inputs).survey(parallel, {"same": torch.ones(2), "ids": ids})
+            copy.deepcopy(inputs).compare(parallel, {"same": torch.ones(2), "ids": ids})
         except ValueError as error:
             assert "input ids differs" in str(error) and "data loader" in str(error)
             assert "[0] on rank 0, but [1] torch.int64 holding [1] on rank 1" in str(error)
             raised.append(call)
-        inputs.survey(parallel, {})
+        inputs.compare(parallel, {})
     return raised
 
 
@@ -79,7 +79,7 @@ def test_recomputation_does_not_count():
         inputs = ReplicatedInputs()
 
         def square(x):
-            inputs.survey(parallel, {"x": x})
+            inputs.compare(parallel, {"x": x})
             return x * x
 
         checkpoint(square, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
@@ -94,12 +94,12 @@ def test_a_call_is_one_message_which_always_compares_shapes_and_scalars():
         given = {"text": torch.randn(5, 3), "plan": torch.empty(3, device="meta"), "keep": 1}
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent:
             for _ in range(4):
-                assert list(inputs.survey(parallel, given, lambda: (rank, {}))) == [0, 1]
+                assert list(inputs.compare(parallel, given, lambda: (rank, {}))) == [0, 1]
         assert sent.call_count <= 4
         with pytest.raises(ValueError, match=r"keep differs .* 0 on rank 0, but 1 on rank 1"):
-            inputs.survey(parallel, given | {"keep": rank})
+            inputs.compare(parallel, given | {"keep": rank})
         with pytest.raises(ValueError, match=r"mask differs .* None on rank 0, but \[2\]"):
-            inputs.survey(parallel, given | ({"mask": torch.ones(2)} if rank else {}))
+            inputs.compare(parallel, given | ({"mask": torch.ones(2)} if rank else {}))
 
     run_ranks(program, cp=2)
 
@@ -107,10 +107,10 @@ def test_a_call_is_one_message_which_always_compares_shapes_and_scalars():
 def test_inputs_that_only_one_axis_shares():
     def program(parallel):
         by_cp, by_tp = ({"x": torch.tensor(1.0 + r)} for r in (parallel.cp_rank, parallel.tp_rank))
-        ReplicatedInputs().survey(parallel, {}, along_tp=by_cp, along_cp=by_tp)
+        ReplicatedInputs().compare(parallel, {}, along_tp=by_cp, along_cp=by_tp)
         with pytest.raises(ValueError, match=r"rank 0, but .* rank 2. The ranks of one CP group"):
-            ReplicatedInputs().survey(parallel, {}, along_cp=by_cp)
+            ReplicatedInputs().compare(parallel, {}, along_cp=by_cp)
         with pytest.raises(ValueError, match=r"rank 0, but .* rank 1. The ranks of one TP group"):
-            ReplicatedInputs().survey(parallel, {}, along_tp=by_tp)
+            ReplicatedInputs().compare(parallel, {}, along_tp=by_tp)
 
     run_ranks(program, tp=2, cp=2)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from mindspeed_mm.models.common import communications
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.exchanges import collectives, transport
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.testing import run_ranks
 from tests.devices import finest_dtype
@@ -93,9 +93,9 @@ def test_cudas_autocast_does_not_widen_an_uneven_reduce_scatter():
 def test_long_messages_and_errors_reach_every_rank():
     def check(parallel):
         group = parallel.groups.replica_host
-        assert share(group, lambda: "é" * 900 * group.rank) == ["", "é" * 900]
+        assert gather_results(group, lambda: "é" * 900 * group.rank) == ["", "é" * 900]
         with pytest.raises(ZeroDivisionError, match="division by zero"):
-            share(group, lambda: 1 / group.rank)
+            gather_results(group, lambda: 1 / group.rank)
 
     run_ranks(check, cp=2)
 

@@ -57,10 +57,14 @@ _TABLE = {
         "parallel/gradients/clipping.py": "training/norms own_loop/reduction",
         "parallel/gradients/norms.py": "training/norms own_loop/reduction",
         "parallel/parameters/weights.py": "own_loop/reduction training/guard training/gradients",
-        "parallel/parameters/parameter_state.py": "own_loop/reduction training/guard training/gradients",
-        "parallel/gradients/ddp_follower.py": "own_loop/reduction training/guard training/gradients",
+        "parallel/parameters/parameter_state.py": (
+            "own_loop/reduction training/guard training/gradients"
+        ),
+        "parallel/gradients/ddp_follower.py": (
+            "own_loop/reduction training/guard training/gradients"
+        ),
         "parallel/gradients/guard.py": "training/guard own_loop/reduction",
-        "parallel/parameters/sharding.py": "layers/linear training/gradients",
+        "parallel/parameters/shard*.py": "layers/linear training/gradients",
         "parallel/gradients/wrappers.py": "training/wrappers own_loop/reduction",
         "parallel/parameters/fsdp_internals.py": "training/wrappers own_loop/reduction",
     },

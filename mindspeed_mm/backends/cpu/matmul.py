@@ -13,13 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindspeed_mm.backends.torch_internals import without_overrides
+
 _SMALLEST_WEIGHT = 2**16
 _MOST_ROWS = 128
-# MKL streams the weight once for up to three rows. For more, it first copies the weight into
-# panels, which pays only for many rows. Its batched product of strips does not copy. On AMD's
-# processors the strips are faster from the first row on.
-_IS_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in str(torch.cpu.get_capabilities())
-_FEWEST_ROWS_FOR_STRIPS = 1 if _IS_AMD else 4
+# MKL's matmul first copies the weight into panels, which pays only for many rows. Its batched
+# matmul of strips does not copy.
 _NARROW_STRIP, _MOST_ROWS_FOR_NARROW = 16, 15
 
 
@@ -40,9 +39,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     if (pack := packs[id(weight)]) is not None:
         # The search for overrides raises and catches an error for a packed weight, which is slow.
-        with torch._C.DisableTorchFunction():
+        with without_overrides():
             y = pack.multiply(x, pack.weight)
-    elif x.numel() >= _FEWEST_ROWS_FOR_STRIPS * width:
+    elif x.numel():
         y = _in_strips(x.reshape(-1, width), weight).reshape(*x.shape[:-1], -1)
     else:
         return F.linear(x, weight, bias)

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 from mindspeed_mm.backends.derivatives import first_order_only
 from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Gradients, Kernel, Options, Result
 from mindspeed_mm.backends.mask import AttentionMask, blind_rows
+from mindspeed_mm.backends.torch_internals import without_dispatch_modes
 from mindspeed_mm.backends.tracing import run_when_traced
 
 from .alignment import ALIGNMENT, aligned, aligned_bias
@@ -160,7 +161,7 @@ def torch_prefers_cudnn(
     if not torch.cuda.is_available():  # a dry run on fake tensors
         return False
     # The question is no part of the model, so fake tensors and checkpoint policies do not see it.
-    with torch._C._DisableTorchDispatch(), torch.enable_grad():
+    with without_dispatch_modes(), torch.enable_grad():
         x, mask = _example(device, dtype, head_dim, has_mask)
         call = torch.backends.cuda.SDPAParams(x, x, x, mask, 0.0, False, False)
         # The choice raises if no enabled kernel is left.

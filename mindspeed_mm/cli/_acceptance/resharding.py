@@ -12,7 +12,7 @@ from torch import nn
 
 from mindspeed_mm import checkpoint
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.liveness.diagnosis import name_ranks
 
 from .comparison import LIMITS, compare_shards, compare_tokens
@@ -72,9 +72,9 @@ def _shared_folder(job: Job) -> Iterator[Path]:
     def create() -> str | None:
         return tempfile.mkdtemp(prefix="mindspeed-mm-", dir=job.checkpoint_dir) if first else None
 
-    folder = Path(share(hosts, create)[0] or "").absolute()
+    folder = Path(gather_results(hosts, create)[0] or "").absolute()
     try:
-        seen = share(hosts, lambda: os.access(folder, os.W_OK))
+        seen = gather_results(hosts, lambda: os.access(folder, os.W_OK))
         if blind := [rank for rank, sees in zip(hosts.ranks, seen, strict=True) if not sees]:
             problem = (
                 f"{name_ranks(blind)} cannot write to the first rank's {folder.parent}; "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mindspeed_mm import backends
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing._compare import Difference
 from mindspeed_mm.testing._failure import Failure
 
@@ -27,7 +27,7 @@ class Stalled(Exception):
 def run_case(job: Job, check: Check, planned: Result) -> Result:
     start = time.perf_counter()
     own = _attempt(job, check, planned.dtype)
-    by_rank = dict(zip(job.hosts.ranks, share(job.hosts, lambda: own), strict=True))
+    by_rank = dict(zip(job.hosts.ranks, gather_results(job.hosts, lambda: own), strict=True))
     result = replace(planned, seconds=time.perf_counter() - start)
     if raised := {rank: each for rank, each in by_rank.items() if "traceback" in each}:
         job.close_contexts()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends.derivatives import is_transformed
+from mindspeed_mm.backends.torch_internals import will_backward_run
 from mindspeed_mm.parallel.exchanges.steps import concatenated
 
 Factors = tuple[Tensor, Sequence[Tensor]]  # a matmul's input, and the gradients of its results
@@ -156,7 +157,7 @@ def _is_read(ctx: Any) -> bool:
     freed. torch has no public way to ask whether this backward pass wants the weight's gradient.
     """
     link_node, _ = ctx.next_functions[1]
-    return not torch.is_grad_enabled() or torch._C._will_engine_execute_node(link_node)
+    return not torch.is_grad_enabled() or will_backward_run(link_node)
 
 
 class _WeightGradient(torch.autograd.Function):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.models._inputs import has_values
+from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.parallel.parameters.weights import local_piece
 
 M = TypeVar("M", bound="TiedWeight")

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.parallel import Partition
-from mindspeed_mm.parallel.calls import Surveys
-from mindspeed_mm.parallel.consistency.history import RANDOM_STATE
+from mindspeed_mm.parallel.calls import InputChecks
 from mindspeed_mm.parallel.context import describe_tokens
 from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random._seeds import generator_fingerprint
 
-from .attention._call import Held, Replicated, Stream, ask, table_facts
+from .attention._call import Held, Replicated, Stream, gather_layouts, table_facts
 from .dropout import Dropout
 
 
@@ -39,9 +39,9 @@ class Tokens(NamedTuple):
     feature_dims: int = 1
 
 
-def block_surveys(block: ParallelLayer, _: object = None) -> Surveys:
+def block_checks(block: ParallelLayer, _: object = None) -> InputChecks:
     """A block must ask for the lengths of sharded tokens. Otherwise it only takes samples."""
-    return Surveys.ALWAYS if block.token_axes.size > 1 else Surveys.WHEN_DUE
+    return InputChecks.ALWAYS if block.token_axes.size > 1 else InputChecks.WHEN_DUE
 
 
 def partitions_of(
@@ -78,7 +78,7 @@ def partitions_of(
         return facts
 
     cuts = [Stream(tokens.name, axes, tokens.partition) for tokens in streams]
-    layouts = ask(block, "forward", cuts, inspect, common, block_surveys(block))
+    layouts = gather_layouts(block, "forward", cuts, inspect, common, block_checks(block))
     return [layout.partition for layout in layouts]
 
 

@@ -17,7 +17,7 @@ from mindspeed_mm.parallel.context import describe_tokens
 from mindspeed_mm.parallel.exchanges.collectives import all_gather, reduce_scatter, scale_gradient
 from mindspeed_mm.parallel.exchanges.exchange import Exchange, Pieces
 from mindspeed_mm.parallel.exchanges.linear_maps import linear_map
-from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.parallel.mesh.group import Group
 
 __all__ = [
@@ -139,7 +139,7 @@ def _cut(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
 
 def _held(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
     if sizes is None:
-        reports = share(group, lambda: (x.shape[dim], describe_tokens(x, dim)), x.device)
+        reports = gather_results(group, lambda: (x.shape[dim], describe_tokens(x, dim)), x.device)
         require_same(group, [facts for _, facts in reports], f"Only dim {dim} may differ.")
         return Partition(tuple(length for length, _ in reports))
     partition = Partition(tuple(int(size) for size in sizes))

@@ -11,7 +11,7 @@ from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._tokens import Tokens, block_surveys, partitions_of
+from ._tokens import Tokens, block_checks, partitions_of
 from .activations import get_activation_layer
 from .attention import AttnType, JointAttention, ParallelAttention
 from .attention._added_key import AddedKeyAttention
@@ -86,7 +86,7 @@ class DiTBlock(ParallelLayer):
         self.norm3 = AdaptiveLayerNorm(dim, norm_eps, parallel=self.parallel)
         self.mlp = _feed_forward(dim, inner_dim, activation_fn, bias, dropout, self.layer_options)
 
-    @raises_on_all_ranks(block_surveys)
+    @raises_on_all_ranks(block_checks)
     def forward(
         self,
         x: Tensor,
@@ -169,7 +169,7 @@ class DualStreamBlock(ParallelLayer):
         )
         self.mlp, self.text_mlp = _feed_forward(*mlp, options), _feed_forward(*mlp, options)
 
-    @raises_on_all_ranks(block_surveys)
+    @raises_on_all_ranks(block_checks)
     def forward(
         self,
         image: Tensor,
@@ -263,7 +263,7 @@ class SingleStreamBlock(ParallelLayer):
             dim + inner_dim, dim, bias, parts=parts, **self.layer_options
         )
 
-    @raises_on_all_ranks(block_surveys)
+    @raises_on_all_ranks(block_checks)
     def forward(
         self,
         x: Tensor,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
+from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
@@ -49,8 +49,8 @@ class Dropout(ParallelLayer):
         self.p, self.batch_dim, self.whole = p, batch_dim, whole
         self.feature_partition = feature_partition
 
-    def _surveys(self, _: object) -> Surveys:
-        return Surveys.ALWAYS if self.training and self.p else Surveys.NEVER
+    def _surveys(self, _: object) -> InputChecks:
+        return InputChecks.ALWAYS if self.training and self.p else InputChecks.NEVER
 
     @raises_on_all_ranks(_surveys)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:

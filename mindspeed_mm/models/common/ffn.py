@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mindspeed_mm import backends
 from mindspeed_mm.backends.elementwise import fuses_swiglu, stacked_swiglu
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
+from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.layer import ParallelLayer
 
@@ -79,7 +79,7 @@ class FeedForward(ParallelLayer):
         if tile_tokens is not None:
             self._check_tiles()
 
-    @raises_on_all_ranks(lambda self, _: Surveys.ALWAYS if self._gathers else Surveys.NEVER)
+    @raises_on_all_ranks(lambda self, _: InputChecks.ALWAYS if self._gathers else InputChecks.NEVER)
     def forward(self, hidden_states: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map this rank's tokens, [s, ..., dim], to [s, ..., dim_out]."""
         if partition is None and self._gathers:

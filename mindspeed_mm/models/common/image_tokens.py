@@ -5,7 +5,7 @@ from __future__ import annotations
 from einops import rearrange
 from torch import Tensor
 
-from mindspeed_mm.models._inputs import has_values
+from mindspeed_mm.backends.tracing import has_values
 
 __all__ = ["pixel_shuffle", "place_features"]
 

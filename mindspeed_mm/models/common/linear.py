@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter, schedule
-from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
+from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce
 from mindspeed_mm.parallel.exchanges.steps import Steps
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.parameters.sharding import FixedUses, Part, Shard, declare_shard
+from mindspeed_mm.parallel.parameters.shard import Part, Shard
+from mindspeed_mm.parallel.parameters.sharding import FixedUses, declare_shard
 from mindspeed_mm.random._weights import init_normal_
 
 from ._hooks import is_untouched
@@ -29,7 +30,7 @@ __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
 OfMatmul = Callable[[Matmul, Tensor], Tensor]
 
 
-class _ParallelLinear(ParallelLayer):
+class ParallelLinear(ParallelLayer):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
@@ -107,7 +108,7 @@ class _ParallelLinear(ParallelLayer):
         )
 
 
-class ColumnParallelLinear(_ParallelLinear):
+class ColumnParallelLinear(ParallelLinear):
     """A linear layer of which each TP rank computes some of the output features.
 
     Under sequence parallelism it first gathers the TP ranks' tokens, so the output covers this
@@ -134,8 +135,8 @@ class ColumnParallelLinear(_ParallelLinear):
         self.gather_output = gather_output
         self._create((out_features, in_features), 0, bias, parts)
 
-    def _surveys(self, _: object) -> Surveys:
-        return Surveys.ALWAYS if self.token_axes.tp.size > 1 else Surveys.NEVER
+    def _surveys(self, _: object) -> InputChecks:
+        return InputChecks.ALWAYS if self.token_axes.tp.size > 1 else InputChecks.NEVER
 
     @raises_on_all_ranks(_surveys)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
@@ -171,7 +172,7 @@ class ColumnParallelLinear(_ParallelLinear):
         return result()
 
 
-class RowParallelLinear(_ParallelLinear):
+class RowParallelLinear(ParallelLinear):
     """A linear layer of which each TP rank reads some of the input features.
 
     The ranks' results are summed. Under sequence parallelism each rank keeps its own tokens of
@@ -238,7 +239,7 @@ class RowParallelLinear(_ParallelLinear):
     def _cut_of_chunk(self, length: int, partition: Partition | None) -> Partition:
         if partition is None:
             return Partition.balanced(length, self.parallel.tp_size)
-        cut = self.token_axes.place(partition, self.parallel.tp_size).over_tp
+        cut = self.token_axes.layout_of(partition, self.parallel.tp_size).over_tp
         if cut.total != length:
             raise ValueError(
                 f"The input has {length} tokens, but {partition} gives this rank's CP chunk "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
+from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from .ffn import FeedForward
@@ -45,8 +45,8 @@ class PatchMerger(ParallelLayer):
             dim * self.group_size, dim_out, mult=1, activation_fn="gelu", **self.layer_options
         )
 
-    def _surveys(self, _: object) -> Surveys:
-        return Surveys.ALWAYS if self.token_axes.size > 1 else Surveys.NEVER
+    def _surveys(self, _: object) -> InputChecks:
+        return InputChecks.ALWAYS if self.token_axes.size > 1 else InputChecks.NEVER
 
     @raises_on_all_ranks(_surveys)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.torch_internals import detect_fake_mode
 
 from ._frequencies import ladder
 
@@ -149,7 +150,7 @@ class RotaryEmbedding:
 
     def _frequencies_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         # A copy to the device waits for its queue, so it is made once. Traced tensors are not kept.
-        if torch.compiler.is_compiling() or torch._guards.detect_fake_mode() is not None:
+        if torch.compiler.is_compiling() or detect_fake_mode() is not None:
             return torch.tensor(self._frequencies, dtype=dtype, device=device)
         if (device, dtype) not in self._on_device:
             frequencies = torch.tensor(self._frequencies, dtype=dtype, device=device)

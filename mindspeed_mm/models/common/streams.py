@@ -37,7 +37,7 @@ class JoinedStreams:
             raise ValueError("JoinedStreams needs a partition for each stream, but got none.")
         parallel = get_parallel_context() if parallel is None else parallel
         axes = parallel.token_axes("all", sequence_parallel)
-        self._layouts = [axes.place(partition, parallel.tp_size) for partition in partitions]
+        self._layouts = [axes.layout_of(partition, parallel.tp_size) for partition in partitions]
         self._dim = sequence_dim
         self.partition = joined(*(layout.partition for layout in self._layouts))
 

@@ -9,7 +9,7 @@ from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from .attention import ParallelAttention
-from .attention._call import attention_surveys
+from .attention._call import attention_checks
 from .attention._masks import CumulativeLengths
 from .attention._parallel import KeyValueCache
 from .attention._projections import Rope
@@ -103,7 +103,7 @@ class TransformerLayer(ParallelLayer):
         )
         self.dropout = Dropout(dropout, **self.layer_options) if dropout else None
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         x: Tensor,

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from mindspeed_mm.backends.derivatives import is_transformed
 from mindspeed_mm.backends.devices import supports_async_assert
+from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.backends.transfer import to_device
-from mindspeed_mm.models._entry import inside_a_model
-from mindspeed_mm.models._inputs import has_values
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context, local_parameter
-from mindspeed_mm.parallel.calls import replicated_inputs
+from mindspeed_mm.parallel.calls import inside_a_model, replicated_inputs
 from mindspeed_mm.parallel.exchanges.collectives import all_gather, all_reduce, reduce_scatter
 from mindspeed_mm.parallel.gradients.label_counts import record_mean
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.group import Group
-from mindspeed_mm.parallel.parameters.sharding import Shard, declare_shard, shards_of
+from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
+from mindspeed_mm.parallel.parameters.sharding import declare_shard
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.replicated import DifferentInputsError, Inputs, can_talk
 from mindspeed_mm.random._weights import init_normal_
@@ -107,7 +107,7 @@ class VocabParallelEmbedding(ParallelLayer, TiedWeight):
         term = _nan_if(invalid, self._own_rows(ids))
         if partition is None or not self.sequence_parallel:
             return all_reduce(term, group)
-        return reduce_scatter(term, dim, group, axes.place(partition, group.size).over_tp)
+        return reduce_scatter(term, dim, group, axes.layout_of(partition, group.size).over_tp)
 
     def _own_rows(self, ids: Tensor) -> Tensor:
         """Return this rank's term of the result: zeros for the ids of other ranks."""
@@ -223,7 +223,7 @@ class VocabParallelHead(ColumnParallelLinear, TiedWeight):
         axes, dim = self.parallel.token_axes("all", self._input_is_split), self.sequence_dim
         if partition is None:
             partition = axes.balanced(labels.shape[dim]).partition
-        layout = axes.place(partition, self.parallel.tp_size)
+        layout = axes.layout_of(partition, self.parallel.tp_size)
         targets = self.parallel.split_sequence(labels, dim, "cp", partition=partition)
         layout.check(x.shape[dim], "input")
         x = layout.gather_chunk(x, dim)
@@ -282,7 +282,7 @@ def vocab_parallel_cross_entropy(
 
     if torch.compiler.is_compiling():
         return _nan_if(check(), _cross_entropy(logits, labels, columns, group, ignore_index))
-    parallel.survey(lambda: (check(), {}))
+    parallel.gather_reports(lambda: (check(), {}))
     return _cross_entropy(logits, labels, columns, group, ignore_index)
 
 
@@ -293,7 +293,7 @@ def _compare(layer: ParallelLayer, inputs: Inputs, along_tp: Inputs | None = Non
         return
     parallel.check_usable()
     try:
-        replicated_inputs(layer).survey(parallel, inputs, along_tp=along_tp, only_when_due=True)
+        replicated_inputs(layer).compare(parallel, inputs, along_tp=along_tp, only_when_due=True)
     except DifferentInputsError as error:
         # As with `split_sequence`, the ranks' slices of different tensors may be what is meant.
         if not vars(layer).get("_has_warned"):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_mm.backends.host import host_values, note_reader
-from mindspeed_mm.models._inputs import has_values
+from mindspeed_mm.backends.tracing import has_values
 
 
 def document_borders(

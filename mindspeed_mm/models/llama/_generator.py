@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.models._base import PretrainedModel
-from mindspeed_mm.models._inputs import has_values, hidden_keys
+from mindspeed_mm.models._inputs import hidden_keys
 from mindspeed_mm.models._labels import IGNORED
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention._parallel import KeyValueCache

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from mindspeed_mm.backends.torch_internals import unset_fake_temporarily
 
 Grid = Sequence[int]
 

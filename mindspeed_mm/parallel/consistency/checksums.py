@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mindspeed_mm.backends.host import _is_readable
+from mindspeed_mm.backends.host import is_readable
 
 # Floats differ in their last bits where each rank has run an encoder of its own. These are shares
 # of a tensor's norm. That of float32 allows for matmuls in TF32.
@@ -81,7 +81,7 @@ def _joined(brackets: str, labels: list[str], values: Sequence[Any], read: bool)
 
 def _of_tensor(x: Tensor, read: bool) -> Checksum:
     form = f"{list(x.shape)} {x.dtype}"
-    if not (read and x.numel() and x.layout == torch.strided and _is_readable(x)):
+    if not (read and x.numel() and x.layout == torch.strided and is_readable(x)):
         return Checksum(form)
     x = _thinned(x).cpu()
     if x.is_complex():

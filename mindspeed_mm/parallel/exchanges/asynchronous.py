@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mindspeed_mm.backends import profiler_range
 from mindspeed_mm.backends.derivatives import is_transformed
+from mindspeed_mm.backends.torch_internals import current_saver
 from mindspeed_mm.parallel.mesh.group import Group
-from mindspeed_mm.parallel.recomputation import current_saver
 
 from .linear_maps import linear_map
 from .transport import Pending

@@ -27,7 +27,7 @@ class TokenAxes:
     def balanced(self, length: int) -> TokenLayout:
         return TokenLayout(self, Partition.balanced(length, self.cp.size).subdivided(self.tp.size))
 
-    def place(self, partition: Partition, tp_size: int) -> TokenLayout:
+    def layout_of(self, partition: Partition, tp_size: int) -> TokenLayout:
         """Read a caller's partition, which has a run per CP rank or one per CP and TP rank."""
         if not isinstance(partition, Partition):
             raise TypeError(
@@ -48,7 +48,7 @@ class TokenAxes:
             "Get one from parallel.partition(length) or parallel.partition_of(x, dim)."
         )
 
-    def observed(self, lengths: Sequence[int], tp_size: int, what: str) -> TokenLayout:
+    def layout_of_lengths(self, lengths: Sequence[int], tp_size: int, what: str) -> TokenLayout:
         """Read the lengths that all CP x TP ranks report. Copies must be equally long."""
         rows = [lengths[i : i + tp_size] for i in range(0, len(lengths), tp_size)]
         sizes = [n for row in rows[: self.cp.size] for n in row[: self.tp.size]]

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd
 
+from mindspeed_mm.backends.torch_internals import all_to_all_single_autograd
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.liveness import raise_if_rank_is_missing
 

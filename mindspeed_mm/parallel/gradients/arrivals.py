@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.nn.parallel.distributed import _find_tensors
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.torch_internals import find_tensors
 from mindspeed_mm.parallel.mesh.group import Group
 
 from .reduction import host_maximum
@@ -34,7 +34,7 @@ class Arrival(NamedTuple):
 
 def arrivals_of(outputs: Any) -> dict[Tensor, Arrival]:
     """Return the arrival of each leaf of the graph. Reentrant checkpoints hide theirs."""
-    unvisited: list[Any] = [output.grad_fn for output in _find_tensors(outputs)]
+    unvisited: list[Any] = [output.grad_fn for output in find_tensors(outputs)]
     children: dict[Any, list[Any]] = {}
     while unvisited:
         if (node := unvisited.pop()) is not None and node not in children:

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from mindspeed_mm.backends.torch_internals import BatchNorm
 from mindspeed_mm.parallel.consistency.spot_checks import SpotCheck
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce_max
 from mindspeed_mm.parallel.mesh.topology import Groups
@@ -24,7 +24,7 @@ def warn_of_batch_norm(model: nn.Module, groups: Groups, device: torch.device) -
     if check is None or not check.is_due():
         return
     for name, module in model.named_modules():
-        plain = isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
+        plain = isinstance(module, BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
         if plain and _differs_by_rank(module, groups, device):
             _checks[model] = None
             warnings.warn(
@@ -37,7 +37,7 @@ def warn_of_batch_norm(model: nn.Module, groups: Groups, device: torch.device) -
             return
 
 
-def _differs_by_rank(norm: _BatchNorm, groups: Groups, device: torch.device) -> bool:
+def _differs_by_rank(norm: BatchNorm, groups: Groups, device: torch.device) -> bool:
     """Running statistics tell a norm before the split, or one in eval mode, from the others."""
     if norm.running_mean is None or norm.running_var is None:
         return groups.dp.size > 1

@@ -15,7 +15,6 @@ from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakSet
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -26,15 +25,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from mindspeed_mm.backends.torch_internals import not_compiled
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.parameter_state import Left, state_of
-from mindspeed_mm.parallel.parameters.sharding import named_shards
+from mindspeed_mm.parallel.parameters.shard import named_shards
 from mindspeed_mm.parallel.parameters.weights import Weight, is_fully_sharded, weights_of
 
 from . import optimizers
 from .ddp_follower import follow_ddp
 
-_not_compiled = torch._disable_dynamo  # the public decorator would import the compiler now
 _guards: list[Guard] = []  # those that see each `Optimizer.load_state_dict`
 
 
@@ -87,7 +86,7 @@ class Guard:
         if ranks in (set(groups.dp_cp.ranks), set(groups.stage.ranks)):
             follow_ddp(wrapper)
 
-    @_not_compiled
+    @not_compiled
     def _before_step(
         self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]
     ) -> tuple[tuple, dict[str, Any]]:
@@ -166,7 +165,7 @@ class Guard:
         return {parameter: found[parameter] for parameter in parameters if parameter in found}
 
 
-@_not_compiled
+@not_compiled
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for parameter in _parameters(optimizer):
         state_of(parameter).is_spent = True

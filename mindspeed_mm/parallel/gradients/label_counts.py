@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.parallel.consistency.spot_checks import SpotCheck
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 
@@ -71,7 +71,7 @@ def warn_of_unequal_label_counts(groups: Groups) -> None:
     if (history := _history_of(groups)) is None:
         return
     if history.spot_check.is_due():
-        by_replica = share(groups.stage_host, history.take)[:: groups.replica_host.size]
+        by_replica = gather_results(groups.stage_host, history.take)[:: groups.replica_host.size]
         counts = next(_unequal_counts(by_replica), None)
     else:
         counts = None

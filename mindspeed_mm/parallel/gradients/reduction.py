@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mindspeed_mm.parallel.exchanges.buckets import average_
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce
-from mindspeed_mm.parallel.mesh.agreement import all_reduce_, require_same, share
+from mindspeed_mm.parallel.mesh.agreement import all_reduce_, gather_results, require_same
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.fsdp_internals import finish_reduction
@@ -97,12 +97,14 @@ def _survey(
         facts = {"call": "clip_grad_norm_", **clipping()} if clipping else {"call": "reduction"}
     except Exception as error:
         _same_on_all(hosts, f"rank {hosts.rank} failed", "")
-        share(hosts, partial(_raise, error))
+        gather_results(hosts, partial(_raise, error))
         raise
     statuses = [_status(weight, after_unscaling=clipping is not None) for weight in weights]
     same_call, same_statuses = _same_on_all(hosts, (facts, _described(weights)), statuses)
     if not same_call:
-        require_same(hosts, share(hosts, lambda: facts), "Make the same call on every rank.")
+        require_same(
+            hosts, gather_results(hosts, lambda: facts), "Make the same call on every rank."
+        )
         require_same_model(weights, hosts)
     if not same_statuses:
         statuses = [_Status(*row) for row in host_maximum(statuses, hosts)]
@@ -127,7 +129,7 @@ def require_same_model(weights: Sequence[Weight], hosts: Group) -> None:
     """Raise on all ranks unless they are about to send the same tensors."""
     described = _described(weights)
     if not all(_same_on_all(hosts, described)):
-        by_rank = [set(names) for names in share(hosts, lambda: described)]
+        by_rank = [set(names) for names in gather_results(hosts, lambda: described)]
         odd = sorted(set.union(*by_rank) - set.intersection(*by_rank))
         raise ValueError(
             f"The ranks' models differ in {odd[:6] or 'the order of their parameters'}. "

@@ -26,7 +26,7 @@ from .arrivals import keep_in_step
 _ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or fully_shard alone."
 
 
-class _Alone(nn.Module):
+class SingleProcessDDP(nn.Module):
     """What a training script uses of DDP, for a process without a process group."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -48,7 +48,7 @@ def ddp(
     if any(map(is_fully_sharded, model.parameters())):
         raise ValueError(_ONE_WRAPPER)
     if group.process_group is None:
-        return _Alone(model)
+        return SingleProcessDDP(model)
     if not (options.get("broadcast_buffers") or options.get("forward_sync_buffers")):
         # A buffer may cover this rank's tokens only, so another rank's must not replace it.
         buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from mindspeed_mm.backends.torch_internals import without_functorch
+
 from .group import Group
 from .liveness import MissingRankError, raise_if_rank_is_missing
 
@@ -19,7 +21,9 @@ _HEADER_BYTES = 8
 _USUAL_BYTES = 504  # a longer message takes a second round
 
 
-def share(group: Group, compute: Callable[[], T], device: torch.device | str = "cpu") -> list[T]:
+def gather_results(
+    group: Group, compute: Callable[[], T], device: torch.device | str = "cpu"
+) -> list[T]:
     """Run `compute` on each rank and return all results, in the group's order.
 
     If it raises on any rank, this raises on all. Results travel as JSON, in one collective.
@@ -35,7 +39,7 @@ def share(group: Group, compute: Callable[[], T], device: torch.device | str = "
         failure = error
         message = json.dumps({"error": _builtin_base(error).__name__, "text": str(error)})
     # torch.func would wrap the message in a tensor that has no bytes, and has no public switch.
-    with torch._C._DisableFuncTorch():
+    with without_functorch():
         packets = _all_gather_bytes(group, message.encode(), device)
     replies = [json.loads(packet) for packet in packets]
     if failure is not None:
@@ -47,7 +51,7 @@ def share(group: Group, compute: Callable[[], T], device: torch.device | str = "
 
 
 def true_on_all(group: Group, flag: bool) -> bool:
-    return flag if group.backend == "fake" else all(share(group, lambda: flag))
+    return flag if group.backend == "fake" else all(gather_results(group, lambda: flag))
 
 
 def all_reduce_(x: torch.Tensor, group: Group, operation: Any = dist.ReduceOp.SUM) -> None:

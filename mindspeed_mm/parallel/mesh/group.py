@@ -11,7 +11,9 @@ import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 
-from .process_groups import closed_stand_in, disconnect, free, open_groups
+from mindspeed_mm.backends.torch_internals import open_groups
+
+from .process_groups import closed_stand_in, disconnect, free
 
 AXES = ("pp", "dp", "cp", "tp")
 

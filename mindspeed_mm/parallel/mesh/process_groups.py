@@ -20,6 +20,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
+from mindspeed_mm.backends.torch_internals import default_store
+
 _UNUSED_TAG = 2**31 - 7
 
 
@@ -40,10 +42,6 @@ class Channel:
 
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Channel]] = weakref.WeakKeyDictionary()
-
-
-def open_groups() -> list[dist.ProcessGroup]:
-    return list(dist.distributed_c10d._world.pg_map)
 
 
 def started_collectives(groups: Iterable[dist.ProcessGroup]) -> dict[Channel, int]:
@@ -79,7 +77,7 @@ def _channels_of(group: dist.ProcessGroup) -> list[Channel]:
 
 def rendezvous_store() -> tuple[dist.Store, dist.Store]:
     """Return the default group's store, and the store underneath all its prefixes."""
-    store = root = dist.distributed_c10d._get_default_store()
+    store = root = default_store()
     while isinstance(root, dist.PrefixStore):
         root = root.underlying_store
     return store, root

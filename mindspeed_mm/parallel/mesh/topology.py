@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm.parallel.settings import Settings
 
-from .agreement import require_same, share
+from .agreement import gather_results, require_same
 from .group import AXES, Group, GroupFactory
 from .liveness import Monitor
 
@@ -52,9 +52,9 @@ def connect(
         groups = _groups(factory, grid, grid.shape[2] // settings.ulysses_size)
         if world.size > 1 and world.backend != "fake":
             # A store may outlive the job's attempts, and the user's seed must not choose the name.
-            name = share(world, lambda: secrets.token_hex(8))[0]
+            name = gather_results(world, lambda: secrets.token_hex(8))[0]
             monitor = Monitor.start(name, timeout.total_seconds())
-            share(world, lambda: None)  # all have connected and reported, so any may leave
+            gather_results(world, lambda: None)  # all have connected and reported, so any may leave
         return groups, grid, factory, monitor
     except BaseException:
         if monitor is not None:
@@ -71,7 +71,9 @@ def _agree(settings: Settings, world: Group) -> None:
     if world.backend == "fake":
         facts()
     else:
-        require_same(world, share(world, facts), "Start every rank with the same settings.")
+        require_same(
+            world, gather_results(world, facts), "Start every rank with the same settings."
+        )
 
 
 def _groups(factory: GroupFactory, grid: Tensor, ring: int) -> Groups:

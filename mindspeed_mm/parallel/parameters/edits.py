@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel.exchanges.buckets import BUCKET_BYTES, split_large
-from mindspeed_mm.parallel.mesh.agreement import all_reduce_, share
+from mindspeed_mm.parallel.mesh.agreement import all_reduce_, gather_results
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import ALONE, Groups
 
@@ -47,8 +47,10 @@ def sharing_edits(module: nn.Module, groups: Groups, device: torch.device) -> It
         after = {name: checksum(tensor) for name, tensor in tensors().items()}
         return {name: value for name, value in after.items() if value != before[name]}
 
-    by_rank, current, disputed = share(hosts, changes), tensors(), []
-    own_buffers = share(hosts, lambda: {name: before[name] for name in buffers if name in current})
+    by_rank, current, disputed = gather_results(hosts, changes), tensors(), []
+    own_buffers = gather_results(
+        hosts, lambda: {name: before[name] for name in buffers if name in current}
+    )
     for name in sorted(set().union(*by_rank)):
         if name not in forms and len({each.get(name) for each in own_buffers}) > 1:
             continue

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel.distributed import _find_tensors
+
+from mindspeed_mm.backends.torch_internals import find_tensors, in_backward
 
 from .parameter_state import state_of
 from .pieces import cut_like, local_piece
@@ -43,7 +44,7 @@ class GatheredCopies:
 
     def _post_forward(self, post_forward: Callable[..., Any], *args: Any) -> Any:
         output, group = post_forward(*args), self._group
-        if torch._C._current_graph_task_id() != -1:  # a recomputation, within backward
+        if in_backward():  # a recomputation, within backward
             return output
         self._awaits_backward = False
         self._note_output(output)
@@ -54,7 +55,7 @@ class GatheredCopies:
         return output
 
     def _note_output(self, output: Any) -> None:
-        if any(x.requires_grad for x in _find_tensors(output)):
+        if any(x.requires_grad for x in find_tensors(output)):
             self._awaits_backward = True
             for each in self._group.fsdp_params:
                 state_of(each.sharded_param).watch(each._unsharded_param)

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from mindspeed_mm.backends.torch_internals import TorchDispatchMode
 
 from .weights import cut_like, is_fully_sharded, local_piece, weights_of
 

@@ -1,180 +1,22 @@
-"""The one description of a parameter that differs between tensor-parallel ranks.
-
-Initialisation, loading, export, clipping and gradient reduction all read it. It lives on the
-owning module, not on the tensor, so it survives `deepcopy`, `to_empty` and FSDP.
-"""
+"""Declare a module's parameter a shard, so that its uses get the right gradient."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.parallel.exchanges.collectives import all_gather, all_reduce
-from mindspeed_mm.parallel.exchanges.linear_maps import identity, linear_map
-from mindspeed_mm.parallel.mesh.group import Group
-from mindspeed_mm.parallel.partition import Partition, Span
-
+from .shard import Shard, fixed_uses, shards_of
 from .state_dicts import guard_state_dict, refuse_renamed
-from .state_dicts import shards_of as shards_of
 
-Part = Partition | Sequence[Span]  # a span per rank; the spans of neighbours may overlap
 T = TypeVar("T")
-
-_uses: ContextVar[dict[int, Tensor] | None] = ContextVar("uses", default=None)  # see FixedUses
-
-
-class Run(NamedTuple):
-    """Consecutive indices of a shard that the same ranks hold."""
-
-    local: Span
-    whole: Span
-    holders: tuple[int, ...]  # indices in the TP group; the first one counts and saves the run
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Rank t holds the spans `spans[t]` along `dim`, one per part of a fused weight, end to end."""
-
-    dim: int
-    length: int
-    spans: tuple[tuple[Span, ...], ...]
-    group: Group
-    runs: tuple[Run, ...]  # this rank's spans, cut where their holders change
-    shared: tuple[Span, ...]  # every run that several ranks hold, on any rank
-
-    @classmethod
-    def of(cls, dim: int, parts: Sequence[Part], group: Group) -> Shard:
-        """Describe a weight that stacks `parts` along `dim`, each cut over `group` on its own."""
-        stacked, length = [], 0
-        for part in parts:
-            spans = part.spans if isinstance(part, Partition) else [Span(*span) for span in part]
-            if len(spans) != group.size:
-                raise ValueError(
-                    f"{part} has {len(spans)} pieces, but tensor_model_parallel_size={group.size}. "
-                    "Give one piece per tensor-parallel rank."
-                )
-            stacked.append([span.shifted(length) for span in spans])
-            length += max(span.stop for span in spans)
-        by_rank = tuple(zip(*stacked, strict=True))
-        runs, shared, held = [], [], 0
-        for whole, holders in _holders(by_rank):
-            if len(holders) > 1:
-                shared.append(whole)
-            if group.rank in holders:
-                runs.append(Run(Span(held, held + whole.size), whole, holders))
-                held += whole.size
-        return cls(dim, length, by_rank, group, tuple(runs), tuple(shared))
-
-    @property
-    def local_spans(self) -> tuple[Span, ...]:
-        return self.spans[self.group.rank]
-
-    @property
-    def local_length(self) -> int:
-        return sum(span.size for span in self.local_spans)
-
-    @property
-    def owned_runs(self) -> tuple[Run, ...]:
-        """The runs that this rank answers for. Over all ranks they cover each index once."""
-        return tuple(run for run in self.runs if run.holders[0] == self.group.rank)
-
-    def on_one_rank(self) -> Shard:
-        """Describe the same weight, with the same parts, as one device holds it."""
-        lengths = (
-            max(span.stop for span in part) - min(span.start for span in part)
-            for part in zip(*self.spans, strict=True)
-        )
-        return Shard.of(self.dim, [Partition((length,)) for length in lengths], Group())
-
-    def whole_shape(self, local_shape: Sequence[int]) -> torch.Size:
-        return torch.Size(self.length if d == self.dim else n for d, n in enumerate(local_shape))
-
-    def cut(self, whole: Tensor, dim: int | None = None) -> Tensor:
-        """Return a copy of this rank's share of a whole tensor."""
-        dim = self.dim if dim is None else dim
-        return torch.cat([span.of(whole, dim) for span in self.local_spans], dim)
-
-    def gather(self, local: Tensor, dim: int | None = None) -> Tensor:
-        """Return the whole tensor on every rank. A collective, with a gradient."""
-        dim = self.dim if dim is None else dim
-        sizes = Partition(tuple(sum(span.size for span in spans) for spans in self.spans))
-        gathered = all_gather(local, dim, self.group, sizes)
-        if len(self.local_spans) == 1 and not self.shared:
-            return gathered
-        spans = [span for spans in self.spans for span in spans]
-        pieces = zip(spans, gathered.split([span.size for span in spans], dim), strict=True)
-        in_order, done = [], 0
-        for span, piece in sorted(pieces, key=lambda pair: pair[0]):
-            in_order.append(Span(done, self.length).within(span).of(piece, dim))
-            done = max(done, span.stop)
-        return torch.cat(in_order, dim)
-
-    def used(self, parameter: Tensor) -> Tensor:
-        """Return `parameter` for use in a forward pass, so that it gets its true gradient.
-
-        The objective is the mean of all ranks' losses, so a gradient is the sum over the copies
-        divided by the number of ranks. This does the part of that which concerns the TP group.
-        """
-        if self.group.size == 1 or not (parameter.requires_grad and torch.is_grad_enabled()):
-            return parameter
-        uses = _uses.get() if self.shared and not torch.compiler.is_compiling() else None
-        if uses is not None and id(parameter) in uses:
-            return uses[id(parameter)]
-        return linear_map(parameter, identity, self._true_gradient)
-
-    def _true_gradient(self, grad: Tensor) -> Tensor:
-        grad = grad / self.group.size
-        return self._sum_shared_runs(grad) if self.shared else grad
-
-    def _sum_shared_runs(self, grad: Tensor) -> Tensor:
-        mine = {run.whole: run.local.of(grad, self.dim) for run in self.runs}
-        shapes = [
-            [s.size if d == self.dim else n for d, n in enumerate(grad.shape)] for s in self.shared
-        ]
-        terms = [
-            mine[span] if span in mine else grad.new_zeros(shape)
-            for span, shape in zip(self.shared, shapes, strict=True)
-        ]
-        total = all_reduce(torch.cat(terms, self.dim), self.group)
-        sums = dict(
-            zip(self.shared, total.split([s.size for s in self.shared], self.dim), strict=True)
-        )
-        pieces = [sums.get(span, piece) for span, piece in mine.items()]
-        return torch.cat(pieces, self.dim) if pieces else grad
-
-
-def _holders(by_rank: Sequence[Sequence[Span]]) -> Iterator[tuple[Span, tuple[int, ...]]]:
-    borders = sorted({0, *(i for spans in by_rank for span in spans for i in span)})
-    for start, stop in pairwise(borders):
-        holders = tuple(
-            rank
-            for rank, spans in enumerate(by_rank)
-            if any(span.start <= start < span.stop for span in spans)
-        )
-        if not holders:
-            raise ValueError(f"No rank holds indices {start} to {stop - 1}. Cover the whole axis.")
-        yield Span(start, stop), holders
 
 
 def declare_shard(module: nn.Module, name: str, shard: Shard) -> None:
     """Record that `module`'s parameter `name` is this rank's share. Use it by `local_parameter`."""
     module.__dict__.setdefault("_shards", {})[name] = shard
     guard_state_dict(module)
-
-
-def named_shards(model: nn.Module) -> dict[str, Shard]:
-    """Return the shards of all parameters below `model`, by their full names."""
-    return {
-        f"{prefix}.{name}" if prefix else name: shard
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for name, shard in shards_of(module).items()
-    }
 
 
 def local_parameter(module: nn.Module, name: str) -> Tensor:
@@ -209,8 +51,8 @@ class FixedUses:
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function in which `local_parameter` gives the tensors that it gave then."""
-        token = _uses.set(self._uses)
+        token = fixed_uses.set(self._uses)
         try:
             return function(*args)
         finally:
-            _uses.reset(token)
+            fixed_uses.reset(token)

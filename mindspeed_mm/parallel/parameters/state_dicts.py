@@ -5,23 +5,18 @@ A state dict's `_metadata`, which `torch.save` keeps, says which part of each te
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
-if TYPE_CHECKING:
-    from .sharding import Shard
+from mindspeed_mm.backends.torch_internals import is_fake
+
+from .shard import shards_of
 
 FIRST_VALUES = 16
 _LABELS = "mindspeed_mm_shards"
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
-
-
-def shards_of(module: nn.Module) -> dict[str, Shard]:
-    """Return the shards of `module`'s own parameters, by name."""
-    return module.__dict__.get("_shards", {})
 
 
 def guard_state_dict(module: nn.Module) -> None:

@@ -20,7 +20,7 @@ from .pieces import cut_like as cut_like
 from .pieces import is_fully_sharded as is_fully_sharded
 from .pieces import local_piece as local_piece
 from .pieces import local_spans as local_spans
-from .sharding import Shard, shards_of
+from .shard import Shard, shards_of
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from mindspeed_mm.parallel.attention.parts import Core
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.partition import Span
 
-from ._call import attention_surveys
+from ._call import attention_checks
 from ._inputs import Call, Rotary, swapped
 from ._masks import CumulativeLengths
 from ._parallel import KeyValueCache, ParallelAttention
@@ -53,7 +53,7 @@ class AddedKeyAttention(ParallelAttention):
         if self.use_qk_norm:
             self.added_k_norm = copy.deepcopy(self.k_norm)
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         query: Tensor,

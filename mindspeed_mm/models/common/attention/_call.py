@@ -13,11 +13,11 @@ from torch import Tensor
 from mindspeed_mm import backends
 from mindspeed_mm.backends.derivatives import plain_operators_enabled
 from mindspeed_mm.parallel import Partition
-from mindspeed_mm.parallel.calls import Surveys, replicated_inputs
-from mindspeed_mm.parallel.consistency.history import RANDOM_STATE
+from mindspeed_mm.parallel.calls import InputChecks, replicated_inputs
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
+from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random._seeds import generator_fingerprint
 
 from ._masks import CumulativeLengths, describe_mask, host_lengths
@@ -56,13 +56,13 @@ class Replicated:
             (self.along_cp if sharded_over.cp.size == 1 else self.along_tp)[name] = value
 
 
-def attention_surveys(layer: ParallelLayer, keywords: Mapping[str, Any]) -> Surveys:
+def attention_checks(layer: ParallelLayer, keywords: Mapping[str, Any]) -> InputChecks:
     """A decoding step sends no message that it can do without."""
     silent = keywords.get("cache") is not None and layer.token_axes.size == 1
-    return Surveys.NEVER if silent else Surveys.ALWAYS
+    return InputChecks.NEVER if silent else InputChecks.ALWAYS
 
 
-def locate(
+def layouts_of(
     layer: ParallelLayer,
     method: str,
     streams: Sequence[Stream],
@@ -82,21 +82,23 @@ def locate(
     needed = any(s.partition is None and s.axes.size > 1 for s in streams)
     unchecked = all(s.partition is None for s in streams) and parallel.groups.replica_host.size > 1
     if not (needed or (unchecked and common is not None)):
-        return _place_all(streams, inspect(), parallel.tp_size)
-    return ask(layer, method, streams, inspect, common)
+        return _layouts_of(streams, inspect(), parallel.tp_size)
+    return gather_layouts(layer, method, streams, inspect, common)
 
 
-def ask(
+def gather_layouts(
     layer: ParallelLayer,
     method: str,
     streams: Sequence[Stream],
     inspect: Callable[[], Sequence[Held]],
     common: Callable[[Replicated], dict[str, Any]] | None,
-    surveys: Surveys = Surveys.ALWAYS,
+    checks: InputChecks = InputChecks.ALWAYS,
 ) -> list[TokenLayout]:
-    """Do `locate` by a message between the hosts, which breaks a compiled graph."""
+    """Do `layouts_of` by a message between the hosts, which breaks a compiled graph."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(ask)(layer, method, streams, inspect, common, surveys)
+        return torch.compiler.disable(gather_layouts)(
+            layer, method, streams, inspect, common, checks
+        )
     parallel, tp, shared = layer.parallel, layer.parallel.tp_size, Replicated()
     layouts: list[TokenLayout] = []
 
@@ -104,41 +106,43 @@ def ask(
         mine = inspect()
         for stream, held in zip(streams, mine, strict=True):
             if stream.partition is not None:
-                _place(stream, held, tp)
+                _layout_of(stream, held, tp)
         return mine, {} if common is None else common(shared)
 
     def find_layouts(reports: Sequence[Any]) -> None:
         for stream, ranks in zip(streams, zip(*reports, strict=True), strict=True):
             by_rank = [Held(*held) for held in ranks]
             parallel.require_same_along_cp([{stream.name: held.form} for held in by_rank])
-            layouts.append(stream.axes.observed([held.tokens for held in by_rank], tp, stream.name))
+            layouts.append(
+                stream.axes.layout_of_lengths([held.tokens for held in by_rank], tp, stream.name)
+            )
             for rank, held in enumerate(by_rank):
                 _check_fit(held, layouts[-1], rank // tp % stream.axes.cp.size, stream.name)
 
-    replicated_inputs(layer, method).survey(
+    replicated_inputs(layer, method).compare(
         parallel,
         shared.everywhere,
         report,
         along_cp=shared.along_cp,
         along_tp=shared.along_tp,
-        only_when_due=surveys is Surveys.WHEN_DUE,
+        only_when_due=checks is InputChecks.WHEN_DUE,
         check=find_layouts,
     )
     return layouts
 
 
-def _place_all(streams: Sequence[Stream], held: Sequence[Held], tp_size: int) -> list[TokenLayout]:
-    (first, second), layout = streams, _place(streams[0], held[0], tp_size)
+def _layouts_of(streams: Sequence[Stream], held: Sequence[Held], tp_size: int) -> list[TokenLayout]:
+    (first, second), layout = streams, _layout_of(streams[0], held[0], tp_size)
     # Comparing symbolic sizes would specialise a graph.
     same = not torch.compiler.is_compiling() and (first[1:], held[0]) == (second[1:], held[1])
-    return [layout, layout if same else _place(second, held[1], tp_size)]
+    return [layout, layout if same else _layout_of(second, held[1], tp_size)]
 
 
-def _place(stream: Stream, held: Held, tp_size: int) -> TokenLayout:
+def _layout_of(stream: Stream, held: Held, tp_size: int) -> TokenLayout:
     if stream.partition is None:
         layout = stream.axes.balanced(held.tokens)
     else:
-        layout = stream.axes.place(stream.partition, tp_size)
+        layout = stream.axes.layout_of(stream.partition, tp_size)
         layout.check(held.tokens, stream.name)
     _check_fit(held, layout, stream.axes.cp.rank, stream.name)
     return layout

@@ -13,7 +13,7 @@ from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.attention.core import KernelOptions, SoftmaxCore
 from mindspeed_mm.parallel.attention.heads import Heads
-from mindspeed_mm.parallel.calls import Surveys, raises_on_all_ranks
+from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
@@ -27,7 +27,7 @@ from ._call import (
     common_facts,
     inspect_heads,
     kernel_settings,
-    locate,
+    layouts_of,
 )
 from ._masks import CumulativeLengths, Scores, build_mask, describe_mask, note_masks
 
@@ -62,9 +62,9 @@ class FlashAttention(ParallelLayer):
             context_parallel = self.parallel.groups.ring.size > 1
         self.context_parallel = context_parallel
 
-    def _surveys(self, keywords: Mapping[str, Any]) -> Surveys:
+    def _surveys(self, keywords: Mapping[str, Any]) -> InputChecks:
         on_chunks = self._axes(keywords.get("context_parallel")).size > 1
-        return Surveys.ALWAYS if on_chunks else Surveys.NEVER
+        return InputChecks.ALWAYS if on_chunks else InputChecks.NEVER
 
     def _axes(self, context_parallel: bool | None) -> TokenAxes:
         on_chunks = self.context_parallel if context_parallel is None else context_parallel
@@ -115,7 +115,7 @@ class FlashAttention(ParallelLayer):
             queries, keys = (axes.balanced(held.tokens) for held in inspect())
         else:
             keys_cut = partition if key_partition is None else key_partition
-            queries, keys = locate(
+            queries, keys = layouts_of(
                 self,
                 "forward",
                 [Stream("query", axes, partition), Stream("key", axes, keys_cut)],

@@ -23,10 +23,10 @@ from ._call import (
     Held,
     Replicated,
     Stream,
-    attention_surveys,
+    attention_checks,
     common_facts,
     kernel_settings,
-    locate,
+    layouts_of,
     table_facts,
 )
 from ._inputs import Call, inspect_inputs, swapped
@@ -90,7 +90,7 @@ class JointAttention(ParallelLayer):
             for width in (dim, dim if text_dim is None else text_dim)
         )
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         image: Tensor,
@@ -209,4 +209,4 @@ class JointAttention(ParallelLayer):
             Stream("image", self.token_axes, partition),
             Stream("text", text_axes, text_partition),
         ]
-        return locate(self, "forward", streams, inspect, common)
+        return layouts_of(self, "forward", streams, inspect, common)

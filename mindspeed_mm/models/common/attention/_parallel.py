@@ -30,12 +30,12 @@ from ._call import (
     Held,
     Replicated,
     Stream,
-    attention_surveys,
+    attention_checks,
     check_kernel_options,
     common_facts,
     inspect_heads,
     kernel_settings,
-    locate,
+    layouts_of,
     table_facts,
 )
 from ._inputs import Call, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
@@ -197,7 +197,7 @@ class ParallelAttention(ParallelLayer):
             width, features, bias, parts=parts, parallel=self.parallel, sequence_parallel=False
         )
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         query: Tensor,
@@ -234,7 +234,7 @@ class ParallelAttention(ParallelLayer):
 
     # MindSpeed-MM's stages, which subclasses override. Each runs one part of the route.
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def function_before_core_attention(
         self,
         query: Tensor,
@@ -266,7 +266,7 @@ class ParallelAttention(ParallelLayer):
             return q, k, v
         return q, self.proj_k(source), self.proj_v(source)
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def core_attention_flash(
         self,
         query: Tensor,
@@ -299,7 +299,7 @@ class ParallelAttention(ParallelLayer):
 
         note_masks(self, "core", mask, cu_seqlens)
         query_axes, key_axes = (TokenAxes(a.cp, ALONE) for a in (self.token_axes, self._key_axes))
-        queries, keys = locate(
+        queries, keys = layouts_of(
             self,
             "core_attention_flash",
             [Stream("query", query_axes, partition), Stream("key", key_axes, key_partition)],
@@ -472,7 +472,7 @@ class ParallelAttention(ParallelLayer):
             return facts | table_facts("key", tables[1], self.rope, keys.axes, shared)
 
         streams = [Stream("query", axes, partition), keys]
-        layouts = locate(self, method, streams, inspect, common if cache is None else None)
+        layouts = layouts_of(self, method, streams, inspect, common if cache is None else None)
         if axes.tp.size > 1 and not torch.compiler.is_compiling():
             self._last_partition = layouts[0].partition
         return Call(query, key, layout, rotary, *layouts)

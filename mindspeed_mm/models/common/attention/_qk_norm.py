@@ -12,7 +12,8 @@ from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.parallel import ParallelContext, local_parameter
 from mindspeed_mm.parallel.exchanges.collectives import AllReduce
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.parameters.sharding import Part, Shard, declare_shard
+from mindspeed_mm.parallel.parameters.shard import Part, Shard
+from mindspeed_mm.parallel.parameters.sharding import declare_shard
 
 
 class RMSNormAcrossHeads(ParallelLayer):

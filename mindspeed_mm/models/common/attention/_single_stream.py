@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from mindspeed_mm.backends.torch_internals import is_fake
 from mindspeed_mm.models.common.linear import RowParallelLinear
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.attention import route

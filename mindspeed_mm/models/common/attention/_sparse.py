@@ -24,7 +24,7 @@ from mindspeed_mm.parallel.exchanges.collectives import repartition
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
 
-from ._call import attention_surveys
+from ._call import attention_checks
 from ._inputs import Rotary
 from ._masks import CumulativeLengths, Scores, build_mask, describe_mask
 from ._parallel import AttnType, ParallelAttention
@@ -166,7 +166,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
                 "attention_type=AttnType.cross_attn."
             )
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def forward(  # type: ignore[override]
         self,
         query: Tensor,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from mindspeed_mm.parallel import schedule
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.mesh.agreement import require_same, share
+from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 
 from ._inputs import Call
 
@@ -31,5 +31,5 @@ def compare_structure(
         "list of overridden stages": overridden(),
         "list of adapters": [name for name, _ in layer.named_modules() if name.endswith("adapter")],
     }
-    require_same(hosts, share(hosts, lambda: facts), _REMEDY)
+    require_same(hosts, gather_results(hosts, lambda: facts), _REMEDY)
     layer.__dict__["_structure_agrees"] = True

@@ -13,14 +13,15 @@ from torch import Tensor, nn
 from mindspeed_mm.checkpoint._held import Held
 from mindspeed_mm.models.common._matmul import LowRank
 from mindspeed_mm.models.common.dropout import Dropout
-from mindspeed_mm.models.common.linear import _ParallelLinear
+from mindspeed_mm.models.common.linear import ParallelLinear
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter
-from mindspeed_mm.parallel.parameters.sharding import Shard, declare_shard, shards_of
+from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
+from mindspeed_mm.parallel.parameters.sharding import declare_shard
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, local_piece
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.random._weights import init_normal_
 
-Linear = _ParallelLinear | nn.Linear
+Linear = ParallelLinear | nn.Linear
 
 
 class Options(NamedTuple):

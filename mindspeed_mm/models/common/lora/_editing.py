@@ -11,7 +11,7 @@ from torch import nn
 
 from mindspeed_mm.checkpoint._model import ModelState, plain_name
 from mindspeed_mm.checkpoint.file_keys import spellings
-from mindspeed_mm.parallel.layer import context_of
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
 from ._adapters import Adapter, Options, adapters_of, detach, merged_weight

@@ -14,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from mindspeed_mm.checkpoint._files import open_weights
-from mindspeed_mm.models._config import read_json
+from mindspeed_mm.checkpoint.json_files import read_config
 
 from ._adapters import Options
 from ._editing import scale_of
@@ -98,7 +98,7 @@ def read_adapter(path: Path) -> AdapterFile:
     tensors = open_weights(file)
     if file.stem == _PEFT_STEM:
         own = {key.removeprefix(_PEFT_PREFIX): tensors[key] for key in tensors}
-        return AdapterFile(str(file.parent), own, read_json(file.with_name(PEFT_CONFIG)))
+        return AdapterFile(str(file.parent), own, read_config(file.with_name(PEFT_CONFIG)))
     metadata = {}
     if file.suffix == ".safetensors":
         with safe_open(file, "pt") as opened:

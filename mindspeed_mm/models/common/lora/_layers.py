@@ -14,9 +14,9 @@ from mindspeed_mm.checkpoint._held import Held
 from mindspeed_mm.checkpoint._model import plain_name
 from mindspeed_mm.checkpoint._weights import rows_of_parts
 from mindspeed_mm.checkpoint.file_keys import module_keys, spellings
-from mindspeed_mm.models.common.linear import _ParallelLinear
+from mindspeed_mm.models.common.linear import ParallelLinear
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.parameters.sharding import shards_of
+from mindspeed_mm.parallel.parameters.shard import shards_of
 from mindspeed_mm.parallel.partition import Span
 
 from ._adapters import Adapter, Linear, Options, PartAdapters, attach, local_height
@@ -66,7 +66,7 @@ def layers_of(model: nn.Module) -> list[Layer]:
     root, layers = unwrapped(model), []
     never_called = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     for name, module in model.named_modules():
-        if isinstance(module, _ParallelLinear | nn.Linear) and module not in never_called:
+        if isinstance(module, ParallelLinear | nn.Linear) and module not in never_called:
             plain = plain_name(model, name)
             layers.append(Layer(name, plain, module, _parts(root, plain, module)))
     return layers
@@ -102,7 +102,7 @@ def select(layers: Sequence[Layer], targets: Iterable[str]) -> dict[Layer, list[
         found: list[tuple[Layer, int | None]] = [
             (layer, None)
             for layer in layers
-            if isinstance(layer.linear, _ParallelLinear) and is_target(layer.name, target)
+            if isinstance(layer.linear, ParallelLinear) and is_target(layer.name, target)
         ]
         found = found or [
             (layer, index if len(layer.parts) > 1 else None)

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.checkpoint._held import Box
-from mindspeed_mm.checkpoint._model import ModelState, listed
+from mindspeed_mm.checkpoint._model import ModelState, host_group, listed
 from mindspeed_mm.checkpoint._weights import Part, parts_of, require_fit
 from mindspeed_mm.checkpoint.file_keys import file_keys, spellings
-from mindspeed_mm.models._building import host_group
-from mindspeed_mm.parallel.layer import context_of
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.context import context_of
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._adapters import Options, adapters_of
 from ._editing import adapt, refuse_adapted, refuse_fsdp, untie
@@ -45,7 +44,7 @@ def load_adapter(
 
 def load(model: nn.Module, read: Callable[[], AdapterFile], scale: float) -> list[str]:
     plans: list[_Plan] = []
-    share(host_group(context_of(model)), lambda: plans.append(_Plan(model, read(), scale)))
+    gather_results(host_group(context_of(model)), lambda: plans.append(_Plan(model, read(), scale)))
     return plans[0].apply()
 
 

@@ -19,8 +19,8 @@ from mindspeed_mm.checkpoint._model import ModelState, listed, require_one_stage
 from mindspeed_mm.checkpoint._weights import rows_of_parts
 from mindspeed_mm.checkpoint.file_keys import module_keys
 from mindspeed_mm.models.common._matmul import LowRank
-from mindspeed_mm.parallel.layer import context_of
-from mindspeed_mm.parallel.mesh.agreement import share
+from mindspeed_mm.parallel.context import context_of
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.partition import Span
 
 from ._adapters import Adapter, adapters_of, merged_weight
@@ -42,7 +42,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     layers = [layer for layer in layers_of(model) if adapters_of(layer.linear)]
     trained = _trained_weights(root, state)
     target = Path(folder).expanduser()
-    share(group, lambda: _check(state, layers, trained, library))
+    gather_results(group, lambda: _check(state, layers, trained, library))
     if library != "diffusers" and target.resolve() in vars(root).get("_merged_into", ()):
         raise _applied_twice(target)
 
@@ -72,7 +72,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             with replacing(target / name) as file:
                 write_durably(file, [content])
 
-    share(group, write)
+    gather_results(group, write)
 
 
 def whole_term(adapter: Adapter) -> LowRank:

@@ -13,7 +13,8 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from mindspeed_mm.parallel.mesh.process_groups import Channel, open_groups, started_collectives
+from mindspeed_mm.backends.torch_internals import open_groups
+from mindspeed_mm.parallel.mesh.process_groups import Channel, started_collectives
 
 from .board import Board
 from .diagnosis import SILENT, Report, Verdict, diagnose
