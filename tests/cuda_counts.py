@@ -23,7 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mindspeed_mm.backends import dispatch
+from mindspeed_mm.backends import _dispatch as dispatch
 from mindspeed_mm.parallel import get_parallel_context, initialize_model_parallel
 from tests.stand_ins import stand_in
 

@@ -1,7 +1,10 @@
 """Devices and fused kernels: the only part of the package that knows what it runs on."""
 
-from .attend import attention, block_backward, block_forward
-from .autocast import autocast_inputs
+from ._attend import attention, block_backward, block_forward
+from ._autocast import autocast_inputs
+from ._dispatch import FallbackError, FallbackWarning, forbid_fallback, kernel_for
+from ._paged import paged_attention, preferred_block_size
+from ._tiling import merge_blocks
 from .cpu.matmul import FewRows, linear
 from .derivatives import plain_operators
 from .devices import (
@@ -18,13 +21,10 @@ from .devices import (
     supports_float64,
     synchronize,
 )
-from .dispatch import FallbackError, FallbackWarning, forbid_fallback, kernel_for
 from .elementwise import layer_norm, rms_norm, rotate, swiglu
 from .kernel import KERNEL_LAYOUTS
 from .mask import AttentionMask
-from .paged import paged_attention, preferred_block_size
 from .pages import PagedCache, PagedPlan
-from .tiling import merge_blocks
 from .tracing import profiler_range
 
 __all__ = [

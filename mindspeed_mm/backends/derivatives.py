@@ -3,6 +3,8 @@
 Plain operators have all three. A transform is active during the forward pass, so the layers switch
 to them by themselves. A second derivative is asked for only afterwards, so it is refused unless the
 caller has switched beforehand.
+
+Internal.
 """
 
 from collections.abc import Iterator, Sequence

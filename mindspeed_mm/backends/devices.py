@@ -1,4 +1,4 @@
-"""Find and select this process's device, and reach its random generator."""
+"""Find and select this process's device, and reach its random generator. Internal."""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""Norms, rotary positions and gates: fused on an NPU, in few passes elsewhere."""
+"""Norms, rotary positions and gates: fused on an NPU, in few passes elsewhere. Internal."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import cuda, npu
+from ._dispatch import BACKENDS
 from .derivatives import is_transformed, may_fuse
-from .dispatch import BACKENDS
 from .kernel import at_least_float32
 from .reads import note_read
 

@@ -3,6 +3,8 @@
 A copy belongs to the tensor's memory, so views of the same elements share it, and it is dropped
 when the tensor is changed in place or freed. torch does not count a write by a collective or
 through `.data`, so a copy of a user's tensor also lasts for one forward pass only.
+
+Internal.
 """
 
 from collections.abc import Hashable

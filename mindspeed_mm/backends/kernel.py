@@ -1,4 +1,4 @@
-"""What an attention kernel offers to the code above it."""
+"""What an attention kernel offers to the code above it. Internal."""
 
 import sys
 from abc import ABC, abstractmethod

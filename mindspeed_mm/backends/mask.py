@@ -1,4 +1,4 @@
-"""Attention masks that stay symbolic until a kernel needs a tensor."""
+"""Attention masks that stay symbolic until a kernel needs a tensor. Internal."""
 
 from dataclasses import dataclass, field, replace
 from itertools import pairwise

@@ -6,6 +6,8 @@
 | anything else: holes, or never read      | one call, with the mask in extra head features   |
 
 Both give padded queries what the mask tensor would: attention to the real keys in their reach.
+
+Internal.
 """
 
 from collections.abc import Callable
@@ -17,10 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._tiling import Strip, Tile, plan_strips, plan_tile
 from .host import host_values
 from .kernel import Case, Gradients, Kernel, Options, Result, Scores
 from .mask import AttentionMask, Box, Padding, padding_of, without_tensor
-from .tiling import Strip, Tile, plan_strips, plan_tile
 
 Choice = Callable[[Case], Kernel | str]  # the fused kernel for a case, or why there is none
 

@@ -1,4 +1,7 @@
-"""The paged KV cache of one layer, and the plan of one generation step over such caches."""
+"""The paged KV cache of one layer, and the plan of one generation step over such caches.
+
+Internal.
+"""
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property

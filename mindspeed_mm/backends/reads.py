@@ -2,6 +2,8 @@
 
 Autograd checks the tensors that it saves. A checkpoint saves only its positional arguments, and
 reads masks, document borders and rotary tables again from wherever the function finds them.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 Two kinds stand elsewhere. Operators whose names begin with an underscore are called by the code
 that needs them, such as the attention kernels. FSDP's own state is read in `fsdp_internals`.
 `make test-oldest` checks all of them on the oldest supported torch.
+
+Internal.
 """
 
 from __future__ import annotations

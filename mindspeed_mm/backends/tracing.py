@@ -1,4 +1,4 @@
-"""Working beside the profiler, the compiler and fake tensors."""
+"""Working beside the profiler, the compiler and fake tensors. Internal."""
 
 import functools
 from collections.abc import Callable, Hashable

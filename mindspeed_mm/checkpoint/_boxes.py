@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._files import DTYPE_CODES, Spec, bytes_of, safetensors_header
-from ._folder import write_data_file
-from ._held import Box, Held
 from ._snapshot import Snapshot
+from .files import DTYPE_CODES, Spec, bytes_of, safetensors_header
+from .folder import write_data_file
+from .held import Box, Held
 
 _READ_BYTES = 16 * 2**20  # about what a load holds in host memory at a time
 

@@ -20,7 +20,7 @@ from torch.futures import Future
 from mindspeed_mm.parallel.mesh.group import Group
 
 from ._boxes import Offer, write_boxes
-from ._held import Box
+from .held import Box
 
 Commit = Callable[[dict[str, Any]], None]
 

@@ -19,12 +19,12 @@ from mindspeed_mm.random import RandomState, set_random_state
 
 from . import _background
 from ._boxes import BoxReader
-from ._files import READ_ATTEMPTS, PathLike, replaced_too_often
-from ._model import ModelState, context_of, layout_of, listed, require_one_stage
 from ._optimizer import Optimizers, as_list, decode_optimizer, merge_optimizer
 from ._snapshot import Snapshot
 from ._values import Node, ValueReader, entries
-from ._weights import require_fit
+from .files import READ_ATTEMPTS, PathLike, replaced_too_often
+from .model_state import ModelState, context_of, layout_of, listed, require_one_stage
+from .weights import require_fit
 
 
 def load(

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 
-from ._model import ModelState, listed
 from ._values import Like, Node, ValueReader, ValueWriter, entries, undivided_tensors
+from .model_state import ModelState, listed
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

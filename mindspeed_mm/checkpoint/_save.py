@@ -19,11 +19,11 @@ from mindspeed_mm.random import get_current_random_state
 from . import _background
 from ._background import BackgroundSave
 from ._boxes import Offer
-from ._files import PathLike
-from ._folder import Draft, data_file
-from ._model import ModelState, context_of, layout_of, listed, require_one_stage
 from ._optimizer import Optimizers, as_list, encode_optimizer
 from ._values import ValueWriter, undivided_tensors
+from .files import PathLike
+from .folder import Draft, data_file
+from .model_state import ModelState, context_of, layout_of, listed, require_one_stage
 
 
 def save(

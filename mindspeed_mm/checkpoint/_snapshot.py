@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ._folder import DATA_FILE, USE_ANOTHER, manifest_head, read_manifest
+from .folder import DATA_FILE, USE_ANOTHER, manifest_head, read_manifest
 
 
 class Snapshot:

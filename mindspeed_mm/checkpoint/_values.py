@@ -23,9 +23,9 @@ from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 from mindspeed_mm.random import RandomState, RandomStates
 
 from ._boxes import BoxReader, Offer
-from ._files import bytes_of
-from ._held import Held
-from ._model import ModelState
+from .files import bytes_of
+from .held import Held
+from .model_state import ModelState
 
 Node = Any
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from ._model import ModelState, context_of
+from .model_state import ModelState, context_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:

@@ -9,6 +9,8 @@ Any module may have a table `file_names`, from dotted fragments of our keys to t
     "": ("vision_model", "")                           # a prefix
 
 A table covers the path from its module down to the next submodule that has one.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The one reader of JSON files."""
+"""The one reader of JSON files. Internal."""
 
 from __future__ import annotations
 

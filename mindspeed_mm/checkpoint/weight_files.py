@@ -1,4 +1,4 @@
-"""The one finder of the files that hold a model's weights."""
+"""The one finder of the files that hold a model's weights. Internal."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ._model import listed
 from ._mounts import is_clutter
 from .json_files import read_json
+from .model_state import listed
 
 _STEMS = {"transformers": "model", "diffusers": "diffusion_pytorch_model"}
 _ANY_NAME = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin")

@@ -1,4 +1,7 @@
-"""`mindspeed-mm doctor`: what is installed, which kernels run, and whether the ranks connect."""
+"""`mindspeed-mm doctor`: what is installed, which kernels run, and whether the ranks connect.
+
+Internal.
+"""
 
 import os
 import platform

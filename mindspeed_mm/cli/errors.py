@@ -1,4 +1,4 @@
-"""Show a user's mistake as one line, and anything else as a traceback."""
+"""Show a user's mistake as one line, and anything else as a traceback. Internal."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from mindspeed_mm.testing._failure import RankError
+from mindspeed_mm.testing.failure import RankError
 
 _MISTAKES = (ValueError, OSError, NotImplementedError, ImportError, RankError)
 

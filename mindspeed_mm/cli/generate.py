@@ -1,4 +1,4 @@
-"""`mindspeed-mm generate`: stream a model's answer to one prompt or conversation."""
+"""`mindspeed-mm generate`: stream a model's answer to one prompt or conversation. Internal."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspeed_mm.checkpoint.json_files import read_json
 from mindspeed_mm.inference import Completion, InferenceConfig, InferenceEngine, read_image
-from mindspeed_mm.inference._conversations import split_images, user_message
+from mindspeed_mm.inference.conversations import split_images, user_message
 from mindspeed_mm.parallel import ParallelContext
 
 from .layout import add_device_arguments, launch_layout, positive_int

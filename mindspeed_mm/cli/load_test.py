@@ -1,4 +1,7 @@
-"""`mindspeed-mm load-test`: load a v2 server from several processes, and check every reply."""
+"""`mindspeed-mm load-test`: load a v2 server from several processes, and check every reply.
+
+Internal.
+"""
 
 import inspect
 import itertools
@@ -13,8 +16,8 @@ import numpy as np
 from rich.console import Console
 
 from mindspeed_mm.serving import LoadReport, load_test
-from mindspeed_mm.serving._load import DEFAULT_URLS, MODES
-from mindspeed_mm.serving._token import VARIABLE, find_token
+from mindspeed_mm.serving.load import DEFAULT_URLS, MODES
+from mindspeed_mm.serving.token import VARIABLE, find_token
 
 _NUMBERS = {
     "requests": "in each run, over all processes",

@@ -1,4 +1,4 @@
-"""How the commands that run a pretrained model load it."""
+"""How the commands that run a pretrained model load it. Internal."""
 
 from argparse import ArgumentParser
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine
-from mindspeed_mm.inference._prompts import load_processor
+from mindspeed_mm.inference.prompts import load_processor
 from mindspeed_mm.models import PretrainedModel, from_pretrained
 from mindspeed_mm.parallel import ParallelContext
 

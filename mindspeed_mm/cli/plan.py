@@ -1,4 +1,7 @@
-"""`mindspeed-mm plan`: rank the layouts for training a model on a cluster, without the cluster."""
+"""`mindspeed-mm plan`: rank the layouts for training a model on a cluster, without the cluster.
+
+Internal.
+"""
 
 import json
 import re
@@ -12,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mindspeed_mm.planning import Cluster, Layout, Prediction, Workload, plan
-from mindspeed_mm.planning._cluster import GIB
+from mindspeed_mm.planning.cluster import GIB
 
 from .layout import positive_int
 

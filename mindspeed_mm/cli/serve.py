@@ -1,4 +1,4 @@
-"""`mindspeed-mm serve`: put a model behind the Triton / KServe v2 protocol."""
+"""`mindspeed-mm serve`: put a model behind the Triton / KServe v2 protocol. Internal."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -10,9 +10,9 @@ from mindspeed_mm.inference import InferenceConfig
 from mindspeed_mm.models.llama import TextGenerator
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.serving import Limits, serve
-from mindspeed_mm.serving._listeners import FLUSH_SECONDS
-from mindspeed_mm.serving._server import check_address
-from mindspeed_mm.serving._token import VARIABLE, find_token
+from mindspeed_mm.serving.listeners import FLUSH_SECONDS
+from mindspeed_mm.serving.server import check_address
+from mindspeed_mm.serving.token import VARIABLE, find_token
 
 from .layout import add_layout_arguments, launch_layout, positive_int
 from .loading import add_dtype_argument, build_engine, load_model

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import get_args
 
 from mindspeed_mm.planning import Layout
-from mindspeed_mm.planning._layout import Recompute
+from mindspeed_mm.planning.layout import Recompute
 
 from .layout import positive_int
 

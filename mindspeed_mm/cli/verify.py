@@ -1,4 +1,4 @@
-"""`mindspeed-mm verify`: the acceptance test for a new cluster."""
+"""`mindspeed-mm verify`: the acceptance test for a new cluster. Internal."""
 
 import pickle
 import tempfile
@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from mindspeed_mm import __version__, backends
-from mindspeed_mm.checkpoint._files import replacing
+from mindspeed_mm.checkpoint.files import replacing
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 

@@ -2,8 +2,8 @@
 
 from ._config import InferenceConfig
 from ._engine import InferenceEngine
-from ._images import read_image
-from ._requests import Completion, PreparedRequest, RefusedRequests, Update
+from .images import read_image
+from .requests import Completion, PreparedRequest, RefusedRequests, Update
 
 __all__ = [
     "Completion",

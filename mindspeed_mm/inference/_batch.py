@@ -17,10 +17,10 @@ from ._drafts import DraftModel, look_up
 from ._generation import Generation, Pick
 from ._penalties import Context
 from ._ranks import Ranks
-from ._requests import Update
 from ._runner import Feed, ModelRunner, bytes_per_token
 from ._sampling import choose
 from ._scheduler import Chunk, Scheduler
+from .requests import Update
 
 
 class Batcher:

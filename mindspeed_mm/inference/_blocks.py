@@ -8,7 +8,7 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from ._requests import Images
+from .requests import Images
 
 
 @dataclass(eq=False)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ._blocks import SequenceState
 from ._penalties import Context
-from ._requests import Completion, FinishReason, PreparedRequest, RequestId, Update
 from ._text import TextStream, completes_stop_string
+from .requests import Completion, FinishReason, PreparedRequest, RequestId, Update
 
 
 class Pick(NamedTuple):

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from mindspeed_mm.checkpoint._files import open_weights, share_opening
-from mindspeed_mm.checkpoint._model import host_group
 from mindspeed_mm.checkpoint.file_keys import matches
+from mindspeed_mm.checkpoint.files import open_together, open_weights
 from mindspeed_mm.checkpoint.json_files import read_config
+from mindspeed_mm.checkpoint.model_state import host_group
 from mindspeed_mm.checkpoint.weight_files import WeightNames, find_weights
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.mesh.agreement import require_same
@@ -104,7 +104,7 @@ def from_pretrained(
         checksum = f"{zlib.crc32(repr(config).encode()):08x}"
         return {"class": cls.__name__, "config's checksum": checksum, "dtype": str(model.dtype)}
 
-    facts = share_opening(group, source.folder, prepare)
+    facts = open_together(group, source.folder, prepare)
     require_same(group, facts, "All ranks must load the same model.")
     model, tensors = opened.pop()
     fill(model, tensors, fresh)

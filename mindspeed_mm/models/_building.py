@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mindspeed_mm.backends.torch_internals import active_fake_mode
-from mindspeed_mm.checkpoint._model import ModelState, plain_name
-from mindspeed_mm.checkpoint._weights import Rename, load_weights, plan_loading
 from mindspeed_mm.checkpoint.file_keys import file_keys, matches
+from mindspeed_mm.checkpoint.model_state import ModelState, plain_name
+from mindspeed_mm.checkpoint.weights import Rename, load_weights, plan_loading
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.random._deferred import DeferredDraws, deferring
+from mindspeed_mm.random.deferred import DeferredDraws, deferring
 
 if TYPE_CHECKING:
     from ._base import PretrainedModel

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._base import PretrainedModel
 from ._pipeline_guards import guard_pipelines
-from .common.lora._pipelines import add_from_config, load_from_pipeline, scaled_adapters
+from .common.lora.for_diffusers import add_from_config, load_from_pipeline, scaled_adapters
 
 _ATTENTION_NAMES = {
     "proj_q": "to_q",

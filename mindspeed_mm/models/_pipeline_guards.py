@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ._base import PretrainedModel
-from .common.lora._adapters import adapters_of
-from .common.lora._pipelines import unload
+from .common.lora.adapters import adapters_of
+from .common.lora.for_diffusers import unload
 
 Guard = Callable[[str, PretrainedModel], None]  # given a part of the pipeline, and its name
 

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mindspeed_mm.checkpoint._export import write_weights
-from mindspeed_mm.checkpoint._files import Spec, replacing, write_durably
-from mindspeed_mm.checkpoint._model import ModelState, listed
 from mindspeed_mm.checkpoint.file_keys import file_keys
+from mindspeed_mm.checkpoint.files import Spec, replacing, write_durably
+from mindspeed_mm.checkpoint.model_state import ModelState, listed
 from mindspeed_mm.checkpoint.weight_files import WeightNames
+from mindspeed_mm.checkpoint.writing import write_weights
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._building import build_fresh
 from ._registry import ARCHITECTURES, model_type_of
 from ._source import CONFIG, GENERATION_CONFIG
-from .common.lora._saving import claim_for_merged, merges
+from .common.lora.saving import claim_for_merged, merges
 
 if TYPE_CHECKING:
     from ._base import PretrainedModel

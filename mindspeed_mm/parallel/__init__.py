@@ -1,17 +1,14 @@
-"""Layouts: which rank holds which weights and tokens, and how they communicate.
+"""Layouts: which rank holds which weights or tokens."""
 
-The names exported here are public. The submodules are not.
-"""
-
-from .arguments import add_parallel_arguments, initialize_from_arguments
+from ._arguments import add_parallel_arguments, initialize_from_arguments
+from ._gathered import full_parameter
+from ._initialize import initialize_model_parallel
+from ._sampler import GlobalBatchSampler
 from .context import ParallelContext, gathered_parameters, get_parallel_context
-from .gathered import full_parameter
-from .initialize import initialize_model_parallel
 from .layer import shard_parameter
 from .parameters.sharding import local_parameter
 from .partition import Partition
 from .recomputation import recompute
-from .sampler import GlobalBatchSampler
 from .settings import Schedule
 
 __all__ = [

@@ -1,6 +1,8 @@
 """Let a call that is wrong on one rank raise on all, through the survey that the call begins with.
 
 A rank that fails before that survey still takes part in it, and sends its error as its report.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""`ParallelContext`: one rank's place in a layout, and the calls that a model makes on it."""
+"""`ParallelContext`: one rank's place in a layout, and the calls that a model makes on it.
+
+Internal.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm import backends
 
+from ._gathered import full_parameter, gathering_parameters
 from .consistency.history import History
 from .exchanges.collectives import all_reduce
 from .exchanges.tokens import TokenAxes, TokenLayout
-from .gathered import full_parameter, gathering_parameters
 from .gradients import clipping, norms, reduction, wrappers
 from .gradients.guard import Guard
 from .gradients.overlapped import sending_early

@@ -1,4 +1,7 @@
-"""What every parallel layer has in common, and how users shard parameters of their own."""
+"""What every parallel layer has in common, and how users shard parameters of their own.
+
+Internal.
+"""
 
 from __future__ import annotations
 

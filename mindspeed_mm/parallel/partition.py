@@ -1,4 +1,4 @@
-"""Who holds which tokens, heads or rows. An even split is one case of an uneven one."""
+"""Who holds which tokens, heads or rows. An even split is one case of an uneven one. Internal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recomputation that keeps the one result that is dear to compute again: attention's."""
+"""Recomputation that keeps the one result that is dear to compute again: attention's. Internal."""
 
 from __future__ import annotations
 

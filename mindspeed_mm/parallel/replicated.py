@@ -1,4 +1,7 @@
-"""Notice that the ranks of a replica were given different values of an input that is replicated."""
+"""Notice that the ranks of a replica were given different values of an input that is replicated.
+
+Internal.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Gather the ranks' reports on a call, with the history that they have not compared yet."""
+"""Gather the ranks' reports on a call, with the history that they have not compared yet.
+
+Internal.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 Every choice here follows from the settings and from sizes that all ranks of a group know, so that
 all cut their collectives alike.
+
+Internal.
 """
 
 from __future__ import annotations

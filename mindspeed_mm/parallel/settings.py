@@ -1,4 +1,4 @@
-"""The choices that describe a parallel layout, and their checks."""
+"""The choices that describe a parallel layout, and their checks. Internal."""
 
 from __future__ import annotations
 

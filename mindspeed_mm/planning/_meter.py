@@ -14,8 +14,8 @@ from torch.utils.flop_counter import flop_registry
 from mindspeed_mm.backends.torch_internals import TorchDispatchMode
 from mindspeed_mm.parallel.mesh.group import Group
 
-from ._cluster import Cluster, Pattern
 from ._storages import Block, Storages
+from .cluster import Cluster, Pattern
 
 _aten, _collectives, _in_place = torch.ops.aten, torch.ops._c10d_functional, torch.ops.c10d
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu

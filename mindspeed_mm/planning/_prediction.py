@@ -10,10 +10,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._cluster import Cluster
-from ._layout import Layout, count_communicators, ranks_along
 from ._trace import Parameters, Trace, trace
 from ._workload import Workload
+from .cluster import Cluster
+from .layout import Layout, count_communicators, ranks_along
 
 _FLOAT32 = 4
 _STATE_BYTES = 4 * _FLOAT32  # a weight, its gradient and AdamW's two moments

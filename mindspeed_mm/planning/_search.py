@@ -12,12 +12,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from ._cluster import Cluster, Pattern, check_counts
-from ._layout import Layout, ranks_along
 from ._meter import Attention
 from ._prediction import Prediction, step_of
 from ._trace import Parameters, Trace, trace
 from ._workload import Workload
+from .cluster import Cluster, Pattern, check_counts
+from .layout import Layout, ranks_along
 
 # Each needs less memory than the one before, and more time.
 _LEVELS: tuple[dict[str, Any], ...] = (

@@ -18,11 +18,11 @@ from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context, initialize_model_parallel
 from mindspeed_mm.parallel.parameters.weights import weights_of
 
-from ._cluster import Cluster
-from ._layout import Layout
 from ._meter import Attention, Meter
 from ._storages import Block
 from ._workload import Workload
+from .cluster import Cluster
+from .layout import Layout
 
 _AXES = ("cp", "ulysses", "ring", "tp")
 

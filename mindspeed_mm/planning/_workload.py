@@ -16,9 +16,9 @@ from mindspeed_mm.models._building import build_fresh
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.parallel import ParallelContext
 
-from ._cluster import check_counts
 from ._depth import shallow
 from ._inputs import Sample, inputs_for
+from .cluster import check_counts
 
 _LARGEST_SIZE = 2**28
 

@@ -1,7 +1,6 @@
 """Seeds, random states, and random values that do not depend on the layout."""
 
 from ._noise import rand_per_sample, randint_per_sample, randn_like
-from ._seeds import set_random_seed
 from ._states import (
     RandomState,
     RandomStates,
@@ -11,6 +10,7 @@ from ._states import (
     per_replica,
     set_random_state,
 )
+from .seeds import set_random_seed
 
 __all__ = [
     "RandomState",

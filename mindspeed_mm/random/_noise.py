@@ -10,8 +10,8 @@ from mindspeed_mm.parallel.context import Over
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from mindspeed_mm.parallel.mesh.topology import ALONE
 
-from ._hashing import Cut, high_half, random_bits, to_normal
-from ._seeds import spot_check_generator
+from .hashing import Cut, high_half, random_bits, to_normal
+from .seeds import spot_check_generator
 
 _WHOLE = TokenAxes(ALONE, ALONE)
 

@@ -17,7 +17,7 @@ from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.mesh.group import Group
 
-from ._seeds import draw_seed, note_seed, set_random_seed
+from .seeds import draw_seed, note_seed, set_random_seed
 
 
 @dataclass(frozen=True, eq=False)

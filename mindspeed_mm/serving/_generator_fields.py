@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mindspeed_mm.inference import Completion
-from mindspeed_mm.inference._conversations import split_images
-from mindspeed_mm.inference._images import count_pixels
+from mindspeed_mm.inference.conversations import split_images
 from mindspeed_mm.inference.decoder import Request
+from mindspeed_mm.inference.images import count_pixels
 
 from ._errors import RequestError, Status
 from ._json import parse_json

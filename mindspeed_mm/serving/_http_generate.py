@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mindspeed_mm.inference._conversations import from_base64
+from mindspeed_mm.inference.conversations import from_base64
 
 from ._errors import RequestError
 from ._http_bodies import Body

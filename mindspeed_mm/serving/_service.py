@@ -16,7 +16,7 @@ from ._limits import Limits
 from ._memory import Memory
 from ._requests import InferRequest, refuse_parameters
 from ._tensors import TensorSpec, dims_of
-from ._token import carries_token
+from .token import carries_token
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from ._errors import log
 from ._limits import Limits
-from ._listeners import TICK_SECONDS
 from ._ranks import Ranks
 from ._service import Service
+from .listeners import TICK_SECONDS
 
 _TORCHRUN_SECONDS = "30"  # between its SIGTERM and its SIGKILL
 

@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._failure import RankError
-    from ._parity import assert_matches_one_device
-    from ._pool import preload
     from ._ranks import run_ranks
     from ._replicas import assert_replicas_equal
     from ._test_class import DistributedTest, judge_expression
+    from .failure import RankError
+    from .parity import assert_matches_one_device
+    from .pool import preload
 
 __all__ = [
     "DistributedTest",
@@ -25,11 +25,11 @@ __all__ = [
 # should not wait for torch. `run_ranks`, in turn, must work without pytest.
 _HOMES = {
     "DistributedTest": "_test_class",
-    "RankError": "_failure",
-    "assert_matches_one_device": "_parity",
+    "RankError": "failure",
+    "assert_matches_one_device": "parity",
     "assert_replicas_equal": "_replicas",
     "judge_expression": "_test_class",
-    "preload": "_pool",
+    "preload": "pool",
     "run_ranks": "_ranks",
 }
 

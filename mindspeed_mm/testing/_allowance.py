@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._compare import HUGE, coarsest, gradient_scales, precise, tolerance_for, typical_size
 from ._sites import Site
+from .compare import HUGE, coarsest, gradient_scales, precise, tolerance_for, typical_size
 
 MULTIPLE = 4  # of one device's own error
 PEAK_MULTIPLE = 8  # the same for the worst element, which varies more

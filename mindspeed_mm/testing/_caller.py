@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from ._failure import Failure, RankError
+from .failure import Failure, RankError
 
 T = TypeVar("T")
 

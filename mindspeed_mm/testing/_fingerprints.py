@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._compare import HUGE, precise
-from ._draws import seeded_normal
 from ._sites import Site
+from .compare import HUGE, precise
+from .draws import seeded_normal
 
 _SAMPLES = (0.17, 0.53, 0.89)  # their places in the flattened tensor
 

@@ -58,9 +58,9 @@ class Nursery:
             self._connection.close()
             if fresh_interpreter:
                 os.set_inheritable(handle, True)
-                command = python_command("_worker", handle, rank, self._folder)
+                command = python_command("worker", handle, rank, self._folder)
                 os.execv(command[0], command)
-            from ._worker import serve
+            from .worker import serve
 
             serve(Connection(handle), rank, self._folder)
         except BaseException:

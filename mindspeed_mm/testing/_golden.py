@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from ._call import Cut, Inputs, Key
 from ._caller import in_caller
-from ._compare import assert_no_complaints
 from ._ledger import Entry, digest, is_unclaimed, locked_entry
 from ._module_check import check_module
 from ._module_recording import Archive
-from ._recording import (
+from ._runs import Case
+from ._sites import named_tensors
+from .compare import assert_no_complaints
+from .recording import (
     Recording,
     describe_file,
     floating_dtypes,
@@ -24,8 +26,6 @@ from ._recording import (
     source_of,
     unreadable,
 )
-from ._runs import Case
-from ._sites import named_tensors
 
 
 @dataclass(frozen=True)

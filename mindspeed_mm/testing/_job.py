@@ -17,12 +17,12 @@ from typing import Any
 
 import pytest
 
-from ._failure import Failure, RankError
 from ._meeting import address_of_rank_0, has_other_hosts
 from ._pickled_call import Changes, Surroundings
-from ._pool import can_fork_ranks
 from ._processes import IMPORT_TIMEOUT, Event, LocalRanks
-from ._worker import Place, Report, Task, host_store
+from .failure import Failure, RankError
+from .pool import can_fork_ranks
+from .worker import Place, Report, Task, host_store
 
 _ANSWER_TIMEOUT = 60.0
 _POLL_INTERVAL = 0.02

@@ -11,7 +11,6 @@ from mindspeed_mm.parallel import ParallelContext
 from ._allowance import FEW_ELEMENTS, LEAST_MEASURED, MULTIPLE, Allowance, Error
 from ._call import one_device_like
 from ._caller import in_caller
-from ._compare import coarsest, report
 from ._locate import Excess
 from ._module_recording import Archive
 from ._observe import dtype_label, observe
@@ -19,6 +18,7 @@ from ._precision import Jumps
 from ._runs import Case, Float64, Run, Weights
 from ._sites import Site
 from ._trace import Trace, Tracer
+from .compare import coarsest, report
 
 FURTHER_TRIALS = 7
 

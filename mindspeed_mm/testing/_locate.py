@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext
 
-from ._compare import precise
 from ._messages import from_first_rank, to_first_rank
 from ._sites import Site
 from ._trace import Call, Trace, Tracer
+from .compare import precise
 
 Excess = Callable[[Site, Tensor], float]  # a whole tensor's error, over what is allowed
 Joint = int | Literal["copies", "sum"]  # how ranks' pieces make a whole; a number is a dim

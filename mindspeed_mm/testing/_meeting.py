@@ -18,7 +18,7 @@ import torch.distributed as dist
 from mindspeed_mm.parallel.mesh.liveness.diagnosis import name_ranks
 from mindspeed_mm.parallel.mesh.rendezvous import agree_on_attempt
 
-from ._worker import LOOPBACK, listen
+from .worker import LOOPBACK, listen
 
 _TIMEOUT = timedelta(minutes=5)
 _GREETING_TIMEOUT = 10.0

@@ -14,7 +14,6 @@ from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from ._allowance import Error
 from ._call import input_name
 from ._caller import in_caller
-from ._compare import dtype_name, report
 from ._judge import FURTHER_TRIALS, Judge, Task
 from ._locate import locate
 from ._messages import from_all_ranks, from_first_rank, to_first_rank
@@ -25,6 +24,7 @@ from ._ranks import run_ranks
 from ._runs import Case, Run
 from ._sites import Site
 from ._trace import Tracer
+from .compare import dtype_name, report
 
 _DRAWS = (
     "The module draws random numbers. Only mindspeed_mm's Dropout draws the same in every layout: "

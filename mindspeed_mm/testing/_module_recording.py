@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._compare import is_coarser, listed, report, tolerance_for
 from ._fingerprints import Fingerprint, differing
 from ._ledger import Entry, locked_entry
-from ._recording import describe_file, missing_file, read_file, unreadable, write_file
 from ._runs import came_and_went
 from ._sites import Site
 from ._trace import Dtypes, Trace
+from .compare import is_coarser, listed, report, tolerance_for
+from .recording import describe_file, missing_file, read_file, unreadable, write_file
 
 _FORMAT = "mindspeed-mm golden module"
 _VERSION = "1"  # also stands for the way in which weights and fingerprints are made

@@ -12,14 +12,14 @@ from mindspeed_mm.backends.torch_internals import pytree
 
 from ._allowance import LEAST_MEASURED, Allowance
 from ._call import input_name
-from ._compare import dtype_name, precise, tolerance_for, typical_size
 from ._fingerprints import Fingerprint, differing
 from ._locate import HIDDEN_BY_HOOKS
 from ._module_recording import TABLES, ModuleRecording, Observation
-from ._recording import origin_of
 from ._runs import Case, Float64, Run
 from ._sites import Site
 from ._trace import Trace, Tracer
+from .compare import dtype_name, precise, tolerance_for, typical_size
+from .recording import origin_of
 
 _MOST_INPUT_BYTES = 64_000
 

@@ -20,10 +20,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ._caller import Request
-from ._failure import RankError, describe_death
 from ._fork_server import python_command, run_fork_server
 from ._pickled_call import Surroundings
-from ._worker import LOOPBACK, Place, Task, host_store, log_file
+from .failure import RankError, describe_death
+from .worker import LOOPBACK, Place, Task, host_store, log_file
 
 IMPORT_TIMEOUT = 600.0
 _LOGS = ("out", "err", "stack", "verdict")
@@ -89,7 +89,7 @@ class _Rank:
 
 
 def _runs_task(frame: str) -> bool:
-    return "_worker.py" in frame and frame.endswith(" in _run")
+    return "worker.py" in frame and frame.endswith(" in _run")
 
 
 class LocalRanks:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from mindspeed_mm.parallel import initialize_model_parallel
 
-from ._pool import shared_pool
-from ._worker import barrier
+from .pool import shared_pool
+from .worker import barrier
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.parameters.shard import Shard
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
-from ._compare import Difference, assert_no_complaints, compare, tolerance_for
+from .compare import Difference, assert_no_complaints, compare, tolerance_for
 
 
 @torch.no_grad()

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from mindspeed_mm.parallel import ParallelContext
 
 from ._call import Held, ModuleCall
-from ._compare import listed
-from ._draws import draw_parameters, seeded_like
 from ._messages import from_all_ranks
 from ._precision import DtypeWatch, Jumps, Widening
 from ._sites import Site, plain_name
 from ._trace import Trace, Tracer
+from .compare import listed
+from .draws import draw_parameters, seeded_like
 
 Weights = Mapping[str, Any]  # a whole state dict
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ._call import input_name
-from ._compare import coarsest, dtype_name
 from ._sites import Site, named_tensors, plain_name
+from .compare import coarsest, dtype_name
 
 Call = tuple[str, int]  # a module's name, and which of its calls this is
 ROOT: Call = ("", 1)

@@ -26,5 +26,5 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(trylast=True)  # after torchrun's ranks have become the pool, if they do
 def pytest_collection_finish() -> None:
     # All imports are done and no test has run: the best moment to copy this process for the ranks.
-    if pool := sys.modules.get(f"{__package__}._pool"):
+    if pool := sys.modules.get(f"{__package__}.pool"):
         pool.shared_pool(clone_caller=True)

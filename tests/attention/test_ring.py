@@ -9,7 +9,7 @@ import torch
 from mindspeed_mm import backends
 from mindspeed_mm.models.common.attention import FlashAttention
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.attention.ring import Shift
+from mindspeed_mm.parallel.attention._ring import Shift
 from mindspeed_mm.testing import run_ranks
 from tests.attention.cases import RING
 from tests.cuda_counts import pretend_gpu

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mindspeed_mm.backends import dispatch
+from mindspeed_mm.backends import _dispatch as dispatch
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from mindspeed_mm.backends import KERNEL_LAYOUTS, AttentionMask, attention, cpu, npu, tiling
+from mindspeed_mm.backends import KERNEL_LAYOUTS, AttentionMask, attention, cpu, npu
+from mindspeed_mm.backends import _tiling as tiling
 from mindspeed_mm.backends import mask as masks
 from tests.backends.cases import Operators, assert_matches, random_bounds, random_problem
 from tests.backends.targets import KERNELS, TARGETS, Target, both, on, short_strips

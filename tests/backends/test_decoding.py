@@ -7,8 +7,8 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.cpu import _paged as cpu_pages
 from mindspeed_mm.backends.cpu import matmul as products
-from mindspeed_mm.backends.cpu import paged as cpu_pages
 from mindspeed_mm.models import from_transformers
 from tests.backends.targets import both, on
 from tests.backends.test_paged import CPU, generate

@@ -12,10 +12,10 @@ from mindspeed_mm.backends import (
     FallbackError,
     FallbackWarning,
     attention,
-    dispatch,
     forbid_fallback,
     kernel_for,
 )
+from mindspeed_mm.backends import _dispatch as dispatch
 from tests.backends.cases import assert_matches
 from tests.backends.targets import KERNELS, Target, on, short_strips
 from tests.reference import attention_written_out

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mindspeed_mm.backends import AttentionMask, PagedCache, PagedPlan, paged_attention
-from mindspeed_mm.backends.npu import paged
+from mindspeed_mm.backends.npu import _paged as paged
 from tests.backends.targets import Target, both, on
 from tests.reference import attention_written_out
 

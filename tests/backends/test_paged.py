@@ -9,10 +9,10 @@ from mindspeed_mm.backends import (
     FallbackWarning,
     PagedCache,
     PagedPlan,
-    paged,
     paged_attention,
     preferred_block_size,
 )
+from mindspeed_mm.backends import _paged as paged
 from tests.backends.targets import HOPPER, TARGETS, Target, both, on
 from tests.reference import attention_written_out
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from mindspeed_mm import checkpoint
-from mindspeed_mm.checkpoint._weights import load_weights
+from mindspeed_mm.checkpoint.weights import load_weights
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.models.common.linear import ColumnParallelLinear

@@ -17,7 +17,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import SGD, AdamW
 
-from mindspeed_mm.checkpoint import _dcp, _folder, export, full_state_dict, load, save
+from mindspeed_mm.checkpoint import _dcp, export, full_state_dict, load, save
+from mindspeed_mm.checkpoint import folder as _folder
 from mindspeed_mm.parallel import initialize_model_parallel
 from mindspeed_mm.testing import RankError, run_ranks
 from tests.checkpoint.helpers import assert_equal, build, on_one_device
@@ -161,8 +162,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_nothing_else(run, original, 
     ("victim", "step", "name", "survivor"),
     [
         (1, "os.fsync", "run", "old"),  # with its file written, but not reported
-        (0, "mindspeed_mm.checkpoint._folder.replacing", "run", "old"),  # just before the manifest
-        (0, "mindspeed_mm.checkpoint._folder.Draft.close", "run", "new"),  # just after it
+        (0, "mindspeed_mm.checkpoint.folder.replacing", "run", "old"),  # just before the manifest
+        (0, "mindspeed_mm.checkpoint.folder.Draft.close", "run", "new"),  # just after it
         (0, "pathlib.Path.rename", "first", None),
     ],
 )

@@ -11,8 +11,9 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from mindspeed_mm.checkpoint import _boxes, _folder, _load, export, load, save
-from mindspeed_mm.checkpoint._files import open_weights, share_opening
+from mindspeed_mm.checkpoint import _boxes, _load, export, load, save
+from mindspeed_mm.checkpoint import folder as _folder
+from mindspeed_mm.checkpoint.files import open_together, open_weights
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing import run_ranks
 from tests.checkpoint.file_systems import before_each_operation, nfs
@@ -223,7 +224,7 @@ def test_ranks_that_opened_different_exports_open_again(tmp_path, name):
             if len(opened) == 1 and parallel.tp_rank == 0:
                 dist.barrier()
 
-        share_opening(parallel.groups.stage_host, tmp_path / name, open_in_turn)
+        open_together(parallel.groups.stage_host, tmp_path / name, open_in_turn)
         assert_equal(opened[-1], weights_of_version(NEW))
 
     run_ranks(open_late, tp=2)

@@ -9,7 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 from mindspeed_mm.checkpoint import export, full_gradients, full_state_dict
-from mindspeed_mm.checkpoint._weights import Stored, load_weights
+from mindspeed_mm.checkpoint.weights import Stored, load_weights
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
 from mindspeed_mm.testing import run_ranks
 from tests.checkpoint.helpers import assert_equal, backward, build, on_one_device

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm import backends
-from mindspeed_mm.checkpoint._held import Held
+from mindspeed_mm.checkpoint.held import Held
 from mindspeed_mm.cli import main
 from mindspeed_mm.cli._acceptance.cases import CASES
 from mindspeed_mm.cli._acceptance.checks import CHECKS
 from mindspeed_mm.models import _blocks
-from mindspeed_mm.models.common import _matmul
+from mindspeed_mm.models.common import matmul as _matmul
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.parallel import ParallelContext, schedule
 from mindspeed_mm.parallel.exchanges.steps import Steps

@@ -13,7 +13,7 @@ from mindspeed_mm.parallel import initialize_model_parallel, shard_parameter
 from mindspeed_mm.parallel.gradients.reduction import spread_overflow
 from mindspeed_mm.parallel.parameters.weights import weights_of
 from mindspeed_mm.planning import Layout
-from mindspeed_mm.planning._layout import count_communicators
+from mindspeed_mm.planning.layout import count_communicators
 from tests.dry_run import counting, run_dry
 from tests.planning.workloads import CASES
 

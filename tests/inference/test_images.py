@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine
-from mindspeed_mm.inference._images import read_image
 from mindspeed_mm.inference.decoder import EngineDecoder, Request
+from mindspeed_mm.inference.images import read_image
 from mindspeed_mm.testing import run_ranks
 from tests.inference import vision
 from tests.inference.helpers import reference_on, tiny_model, tokens_of

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindspeed_mm.inference._blocks import BlockManager, SequenceState
-from mindspeed_mm.inference._requests import Images
 from mindspeed_mm.inference._scheduler import Scheduler
+from mindspeed_mm.inference.requests import Images
 
 requests = st.fixed_dictionaries(
     {

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from mindspeed_mm.cli import launcher
 from mindspeed_mm.cli.launcher import launch
 from mindspeed_mm.testing import RankError, run_ranks
-from mindspeed_mm.testing._worker import LOOPBACK, rank_environment
+from mindspeed_mm.testing.worker import LOOPBACK, rank_environment
 from tests.liveness import programs
 from tests.processes import environment, pids_in, running, wait_until
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from mindspeed_mm import checkpoint
-from mindspeed_mm.checkpoint import _files
+from mindspeed_mm.checkpoint import files as _files
 from mindspeed_mm.models import from_config, from_pretrained
 from mindspeed_mm.models._registry import ARCHITECTURES, model_class
 from mindspeed_mm.models.common.checkpoint import load_checkpoint

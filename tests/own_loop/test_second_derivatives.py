@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad, functional, grad
 
 from mindspeed_mm import backends
-from mindspeed_mm.backends import AttentionMask, FallbackWarning, dispatch, plain_operators
+from mindspeed_mm.backends import AttentionMask, FallbackWarning, plain_operators
+from mindspeed_mm.backends import _dispatch as dispatch
 from mindspeed_mm.models.common.communications import (
     gather_forward_split_backward,
     split_forward_gather_backward,

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 from mindspeed_mm import checkpoint
-from mindspeed_mm.checkpoint._weights import load_weights
+from mindspeed_mm.checkpoint.weights import load_weights
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.common.lora import add_lora, merge_lora

@@ -6,17 +6,19 @@ _TABLE = {
     "layers": {
         "models/common/attention/_joint.py": "layers/joint_attention layers/diffusion_blocks",
         "models/common/attention/_sparse.py": "layers/sparse_attention",
-        "models/common/attention/_added_key.py": "layers/diffusion_blocks models/wan",
-        "models/common/attention/_single_stream.py": "layers/diffusion_blocks models/flux",
-        "models/common/attention/_call.py": "attention/errors own_loop/calls_that_differ",
+        "models/common/attention/added_key.py": "layers/diffusion_blocks models/wan",
+        "models/common/attention/single_stream.py": "layers/diffusion_blocks models/flux",
+        "models/common/attention/call.py": "attention/errors own_loop/calls_that_differ",
         "models/common/attention/_overrides.py": "own_loop/overrides attention/users_habits",
         "models/common/attention/_structure.py": "attention/order",
-        "models/common/attention/_*.py": "attention/interface attention/errors attention/parity",
+        "models/common/attention/*[a-z].py": (
+            "attention/interface attention/errors attention/parity"
+        ),
         "models/common/linear.py": "layers/linear layers/ffn",
-        "models/common/_matmul.py": "layers/linear attention/parity training/lora",
-        "models/common/_hooks.py": "attention/schedule attention/order",
+        "models/common/matmul.py": "layers/linear attention/parity training/lora",
+        "models/common/hooks.py": "attention/schedule attention/order",
         "models/common/_ties.py": "own_loop/ties",
-        "models/common/_tokens.py": "layers/ffn own_loop/calls_that_differ",
+        "models/common/_block_checks.py": "layers/ffn own_loop/calls_that_differ",
         "models/common/ffn.py models/common/activations.py": "layers/ffn layers/tiles",
         "models/common/normalize.py": "layers/normalize layers/transformer",
         "models/common/rotary.py models/common/_frequencies.py": "layers/rotary",
@@ -30,7 +32,7 @@ _TABLE = {
         "models/common/streams.py": "own_loop/joined_streams",
         "models/common/image_tokens.py": "models/smolvlm models/qwen2_5_vl",
         "models/common/dropout.py": "random/dropout",
-        "models/common/lora/_*.py": "training/lora models/adapters",
+        "models/common/lora/*[a-z].py": "training/lora models/adapters",
     },
     "exchanges": {
         "parallel/exchanges/exchange.py": "parallel/collectives attention/parity",
@@ -41,7 +43,7 @@ _TABLE = {
         ),
         "models/common/communications.py": "parallel/collectives",
         "parallel/exchanges/tokens.py parallel/partition.py": "parallel/context attention/parity",
-        "parallel/attention/ring.py": "attention/ring attention/parity",
+        "parallel/attention/_ring.py": "attention/ring attention/parity",
         "parallel/attention/core.py": "attention/parity attention/interface",
         "parallel/attention/heads.py": "attention/parity attention/interface",
         "parallel/exchanges/steps.py parallel/schedule.py parallel/attention/route/_*.py": (
@@ -51,7 +53,7 @@ _TABLE = {
     "gradients": {
         "parallel/gradients/reduction.py": "training/gradients own_loop/reduction",
         "parallel/exchanges/buckets.py": "training/gradients own_loop/reduction",
-        "parallel/gradients/overlapped.py parallel/gradients/arrivals.py": (
+        "parallel/gradients/overlapped.py parallel/gradients/_arrivals.py": (
             "training/gradients training/order"
         ),
         "parallel/gradients/clipping.py": "training/norms own_loop/reduction",
@@ -60,7 +62,7 @@ _TABLE = {
         "parallel/parameters/parameter_state.py": (
             "own_loop/reduction training/guard training/gradients"
         ),
-        "parallel/gradients/ddp_follower.py": (
+        "parallel/gradients/_ddp_follower.py": (
             "own_loop/reduction training/guard training/gradients"
         ),
         "parallel/gradients/guard.py": "training/guard own_loop/reduction",

@@ -8,7 +8,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mindspeed_mm.models.common.dropout import Dropout
-from mindspeed_mm.random import _hashing, rand_per_sample, randint_per_sample, randn_like
+from mindspeed_mm.random import hashing as _hashing
+from mindspeed_mm.random import rand_per_sample, randint_per_sample, randn_like
 
 A, B, C, D = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xFF51AFD7ED558CCD
 

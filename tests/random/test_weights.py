@@ -11,7 +11,7 @@ from mindspeed_mm.checkpoint import full_state_dict
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.llama import LlamaForCausalLM
-from mindspeed_mm.random import _weights
+from mindspeed_mm.random import weights as _weights
 from mindspeed_mm.testing import run_ranks
 from tests.planning.workloads import CASES, DECODER
 

@@ -7,7 +7,7 @@ leaves a result open. They check our call sites; a run on them is not a run on a
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from mindspeed_mm.backends import dispatch
+from mindspeed_mm.backends import _dispatch as dispatch
 
 from . import cuda, npu
 from .common import Call

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from mindspeed_mm.backends.cuda import cudnn
+from mindspeed_mm.backends.cuda import _cudnn as cudnn
 
 from .common import HALF, Block, check_aligned, register, require, scale_of
 

@@ -14,13 +14,13 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
-from mindspeed_mm.models.common._hooks import is_untouched
 from mindspeed_mm.models.common.dropout import Dropout
+from mindspeed_mm.models.common.hooks import is_untouched
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.parallel import Schedule, get_parallel_context
 from mindspeed_mm.testing import run_ranks
-from mindspeed_mm.testing._draws import draw_parameters
+from mindspeed_mm.testing.draws import draw_parameters
 
 X = torch.randn(7, 2, 12, generator=torch.Generator().manual_seed(0))
 

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm.parallel import get_parallel_context
-from mindspeed_mm.testing import DistributedTest, RankError, _pool, judge_expression, run_ranks
+from mindspeed_mm.testing import DistributedTest, RankError, judge_expression, run_ranks
+from mindspeed_mm.testing import pool as _pool
 
 
 def sum_of_ranks(offset=0):

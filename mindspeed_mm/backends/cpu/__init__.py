@@ -1,4 +1,4 @@
-"""The CPU's fused attention kernel."""
+"""The CPU's fused attention kernel. Internal."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from mindspeed_mm.backends.kernel import (
 from mindspeed_mm.backends.mask import AttentionMask
 from mindspeed_mm.backends.tracing import strides_are_hidden
 
-from .paged import attend_to_pages as attend_to_pages
+from ._paged import attend_to_pages as attend_to_pages
 
 PAGE_SIZE = 16
 

@@ -1,6 +1,8 @@
 """The matrix product of a linear layer, in the form that is fastest for its number of rows.
 
 With the few rows of a decoding step, a CPU spends its time reading the weight.
+
+Internal.
 """
 
 import math

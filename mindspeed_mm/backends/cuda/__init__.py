@@ -2,6 +2,8 @@
 
 The operators are called directly, since `scaled_dot_product_attention` returns no log-sum-exp,
 has no windows or packed sequences, and turns quadratic without a word.
+
+Internal.
 """
 
 import functools
@@ -14,10 +16,10 @@ from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Kernel
 from mindspeed_mm.backends.pages import PagedCache, PagedPlan
 from mindspeed_mm.backends.tracing import run_when_traced
 
-from .alignment import ALIGNMENT
-from .cudnn import CudnnKernel, MaskedCudnnKernel
-from .efficient import EfficientKernel
-from .flash import FlashKernel, attend_to_cache
+from ._alignment import ALIGNMENT
+from ._cudnn import CudnnKernel, MaskedCudnnKernel
+from ._efficient import EfficientKernel
+from ._flash import FlashKernel, attend_to_cache
 
 PAGE_SIZE = 256  # FlashAttention 2 reads block tables only for multiples of this
 

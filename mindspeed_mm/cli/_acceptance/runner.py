@@ -10,8 +10,8 @@ import torch
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.testing._compare import Difference
-from mindspeed_mm.testing._failure import Failure
+from mindspeed_mm.testing.compare import Difference
+from mindspeed_mm.testing.failure import Failure
 
 from .job import Check, Job, NotApplicable
 from .results import Result

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_mm.inference._conversations import Conversation, split_images
+from mindspeed_mm.inference.conversations import Conversation, split_images
 
 from ._types import Request, values_of
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mindspeed_mm.inference._engine import InferenceEngine
-from mindspeed_mm.inference._requests import PreparedRequest, Update
+from mindspeed_mm.inference import InferenceEngine
+from mindspeed_mm.inference.requests import PreparedRequest, Update
 
 from ._base import Decoder
 from ._fields import Row

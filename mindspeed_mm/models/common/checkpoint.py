@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torch import nn
 
-from mindspeed_mm.checkpoint._files import PathLike
-from mindspeed_mm.checkpoint._folder import is_checkpoint
-from mindspeed_mm.checkpoint._model import listed
-from mindspeed_mm.checkpoint._weights import Mismatch, load_weights
+from mindspeed_mm.checkpoint.files import PathLike
+from mindspeed_mm.checkpoint.folder import is_checkpoint
+from mindspeed_mm.checkpoint.model_state import listed
+from mindspeed_mm.checkpoint.weights import Mismatch, load_weights
 
 __all__ = ["load_checkpoint"]
 

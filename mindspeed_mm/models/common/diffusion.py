@@ -11,13 +11,13 @@ from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._tokens import Tokens, block_checks, partitions_of
+from ._block_checks import Tokens, block_checks, partitions_of
 from .activations import get_activation_layer
 from .attention import AttnType, JointAttention, ParallelAttention
-from .attention._added_key import AddedKeyAttention
-from .attention._options import layout_name, projection_options
-from .attention._projections import Rope, Side
-from .attention._single_stream import SingleStreamAttention
+from .attention.added_key import AddedKeyAttention
+from .attention.options import layout_name, projection_options
+from .attention.projections import Rope, Side
+from .attention.single_stream import SingleStreamAttention
 from .ffn import FeedForward
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .modulation import AdaptiveLayerNorm, Modulation, ModulationTable, gated_residual, spread

@@ -9,7 +9,7 @@ from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
-from mindspeed_mm.random._hashing import Cut, random_bits
+from mindspeed_mm.random.hashing import Cut, random_bits
 
 __all__ = ["Dropout"]
 

@@ -15,12 +15,12 @@ from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._hooks import is_plain
-from ._matmul import Matmul
-from ._tokens import Tokens, partitions_of
+from ._block_checks import Tokens, partitions_of
 from .activations import ACTIVATIONS, get_activation_layer
 from .dropout import Dropout
+from .hooks import is_plain
 from .linear import ColumnParallelLinear, RowParallelLinear
+from .matmul import Matmul
 from .tiles import check_repeatable, check_tile_tokens, count_tiles, run_tile, split_tiles
 
 __all__ = ["FeedForward"]

@@ -20,10 +20,10 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.parameters.shard import Part, Shard
 from mindspeed_mm.parallel.parameters.sharding import FixedUses, declare_shard
-from mindspeed_mm.random._weights import init_normal_
+from mindspeed_mm.random.weights import init_normal_
 
-from ._hooks import is_untouched
-from ._matmul import Matmul
+from .hooks import is_untouched
+from .matmul import Matmul
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
 

@@ -15,7 +15,7 @@ from mindspeed_mm.backends.elementwise import add_gated
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._hooks import is_plain
+from .hooks import is_plain
 from .linear import ColumnParallelLinear
 from .normalize import FP32LayerNorm, LayerNorm, at_least_float32, normalize
 

@@ -9,10 +9,10 @@ from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from .attention import ParallelAttention
-from .attention._call import attention_checks
-from .attention._masks import CumulativeLengths
-from .attention._parallel import KeyValueCache
-from .attention._projections import Rope
+from .attention.call import attention_checks
+from .attention.masks import CumulativeLengths
+from .attention.parallel import KeyValueCache
+from .attention.projections import Rope
 from .dropout import Dropout
 from .ffn import FeedForward
 from .normalize import normalize

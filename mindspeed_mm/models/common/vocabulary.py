@@ -27,7 +27,7 @@ from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
 from mindspeed_mm.parallel.parameters.sharding import declare_shard
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.parallel.replicated import DifferentInputsError, Inputs, can_talk
-from mindspeed_mm.random._weights import init_normal_
+from mindspeed_mm.random.weights import init_normal_
 
 from ._ties import TiedWeight
 from .linear import ColumnParallelLinear

@@ -7,15 +7,15 @@ from typing import ClassVar
 from torch import Tensor
 
 from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models.common.attention._masks import CumulativeLengths
-from mindspeed_mm.models.common.attention._parallel import KeyValueCache
+from mindspeed_mm.models.common.attention.masks import CumulativeLengths
+from mindspeed_mm.models.common.attention.parallel import KeyValueCache
 from mindspeed_mm.models.common.normalize import RMSNorm
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding, VocabParallelHead
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._config import GATED, DecoderConfig
+from .config import GATED, DecoderConfig
 
 
 class Decoder(ParallelLayer):

@@ -7,9 +7,9 @@ from torch import Tensor
 from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
-from ._config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
 from ._decoder import Decoder
 from ._generator import Prediction, TextGenerator
+from .config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
 
 
 class _CausalLM(TextGenerator):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
-from mindspeed_mm.models.llama._config import Activation, Qwen2Config
+from mindspeed_mm.models.llama.config import Activation, Qwen2Config
 
 
 @dataclass(frozen=True, kw_only=True)

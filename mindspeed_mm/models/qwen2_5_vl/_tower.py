@@ -12,7 +12,7 @@ from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models.common.merging import PatchMerger
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
-from mindspeed_mm.models.llama._config import GATED
+from mindspeed_mm.models.llama.config import GATED
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.layer import ParallelLayer
 

@@ -1,1 +1,1 @@
-"""Attention over sharded sequences."""
+"""Attention over sharded sequences. Internal."""

@@ -1,6 +1,8 @@
 """Attention over a sequence that is cut over the CP ranks: Ulysses within, a ring across.
 
 This file says what is sent and computed for a run of heads. `route` says when.
+
+Internal.
 """
 
 from __future__ import annotations
@@ -24,9 +26,9 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Partition, Span
 from mindspeed_mm.parallel.recomputation import Kept, kept_results
 
+from ._ring import Ring, ring_attention
 from .heads import Heads
 from .parts import Core
-from .ring import Ring, ring_attention
 
 QKV = tuple[Tensor, Tensor, Tensor]
 

@@ -1,4 +1,4 @@
-"""Which attention heads a rank holds, and which key/value heads those read."""
+"""Which attention heads a rank holds, and which key/value heads those read. Internal."""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 A part computes; the route decides when, and sends. Shapes: s tokens, b batch, d width, h heads,
 e head size.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""What ranks compare in order to notice that their inputs differ."""
+"""What ranks compare in order to notice that their inputs differ. Internal."""

@@ -1,6 +1,8 @@
 """Short summaries of a call's inputs, by which ranks tell whether they hold the same.
 
 The host computes them, so they are the same on any device and launch no kernel of their own.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What a rank remembers between two messages to the other ranks of its replica."""
+"""What a rank remembers between two messages to the other ranks of its replica. Internal."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The collectives that move tensors between ranks."""
+"""The collectives that move tensors between ranks. Internal."""

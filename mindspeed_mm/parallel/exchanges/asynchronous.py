@@ -3,6 +3,8 @@
 In backward the two swap roles, so whatever overlaps a collective in forward overlaps its adjoint.
 Backward therefore sends in the reverse order of forward's waits: all ranks must wait, as well as
 start, in one order.
+
+Internal.
 """
 
 from __future__ import annotations

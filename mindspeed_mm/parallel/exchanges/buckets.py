@@ -1,4 +1,4 @@
-"""Average many tensors with few collectives."""
+"""Average many tensors with few collectives. Internal."""
 
 from __future__ import annotations
 

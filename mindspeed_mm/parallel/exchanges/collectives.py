@@ -1,4 +1,7 @@
-"""Collectives on activations. Each takes uneven and empty pieces; its backward is its adjoint."""
+"""Collectives on activations. Each takes uneven and empty pieces; its backward is its adjoint.
+
+Internal.
+"""
 
 from __future__ import annotations
 

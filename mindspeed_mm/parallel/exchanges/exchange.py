@@ -3,6 +3,8 @@
 An exchange cuts the local tensor into a piece per rank, sends them, and joins the pieces that it
 receives, adding where they overlap. All-gather, reduce-scatter and the Ulysses all-to-all differ
 only in their pieces. The adjoint of an exchange swaps its cut and its join.
+
+Internal.
 """
 
 from __future__ import annotations

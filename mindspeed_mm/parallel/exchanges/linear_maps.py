@@ -1,4 +1,7 @@
-"""A linear function and its backward as one autograd node, with derivatives of every kind."""
+"""A linear function and its backward as one autograd node, with derivatives of every kind.
+
+Internal.
+"""
 
 from __future__ import annotations
 

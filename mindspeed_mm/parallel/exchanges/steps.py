@@ -1,4 +1,7 @@
-"""Sequence parallelism in a few steps, so that some tokens travel while others are multiplied."""
+"""Sequence parallelism in a few steps, so that some tokens travel while others are multiplied.
+
+Internal.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the tokens of one sequence are: cut over CP, and each CP chunk cut over TP."""
+"""Where the tokens of one sequence are: cut over CP, and each CP chunk cut over TP. Internal."""
 
 from __future__ import annotations
 

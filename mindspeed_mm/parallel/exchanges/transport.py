@@ -2,6 +2,8 @@
 
 Buffers are flat. Nothing here knows of autograd, but the operators that compiled code takes have
 derivatives of their own.
+
+Internal.
 """
 
 from __future__ import annotations

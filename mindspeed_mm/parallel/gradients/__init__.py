@@ -1,1 +1,1 @@
-"""From each rank's backward pass to the gradients of one device."""
+"""From each rank's backward pass to the gradients of one device. Internal."""

@@ -1,4 +1,4 @@
-"""Clip gradients by the norm that they would have on one device."""
+"""Clip gradients by the norm that they would have on one device. Internal."""
 
 from __future__ import annotations
 

@@ -6,6 +6,8 @@ stock DDP around tensor-parallel shards, which overwrites one rank's with anothe
 
 torch offers only process-wide hooks for these. They read the parameters' records and decide nothing
 about the reduction.
+
+Internal.
 """
 
 from __future__ import annotations
@@ -31,8 +33,8 @@ from mindspeed_mm.parallel.parameters.parameter_state import Left, state_of
 from mindspeed_mm.parallel.parameters.shard import named_shards
 from mindspeed_mm.parallel.parameters.weights import Weight, is_fully_sharded, weights_of
 
-from . import optimizers
-from .ddp_follower import follow_ddp
+from . import _optimizers as optimizers
+from ._ddp_follower import follow_ddp
 
 _guards: list[Guard] = []  # those that see each `Optimizer.load_state_dict`
 

@@ -3,6 +3,8 @@
 The objective is the mean of the replicas' losses. It is the loss of the global batch only if they
 count equally many labels, or if the caller weights them, as `token_mean` does. So each mean is
 recorded in backward with its upstream gradient, and a loss that is only looked at never counts.
+
+Internal.
 """
 
 from __future__ import annotations

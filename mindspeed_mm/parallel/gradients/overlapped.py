@@ -1,4 +1,4 @@
-"""Average gradients while the backward pass is still computing others."""
+"""Average gradients while the backward pass is still computing others. Internal."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from mindspeed_mm.parallel.parameters.weights import (
     weights_of,
 )
 
-from .arrivals import Arrival, arrivals_of, in_step
+from ._arrivals import Arrival, arrivals_of, in_step
 from .reduction import host_maximum, require_same_model, spread_overflow
 
 

@@ -1,4 +1,7 @@
-"""From each rank's term of a gradient to the gradient of the mean of all ranks' losses."""
+"""From each rank's term of a gradient to the gradient of the mean of all ranks' losses.
+
+Internal.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,8 @@ from mindspeed_mm.parallel.parameters.weights import (
     weights_of,
 )
 
-from .batch_norm import warn_of_batch_norm
-from .drift import warn_of_drift
+from ._batch_norm import warn_of_batch_norm
+from ._drift import warn_of_drift
 from .label_counts import warn_of_unequal_label_counts
 from .norms import PieceNorms, piece_norms, statistics_dtype
 

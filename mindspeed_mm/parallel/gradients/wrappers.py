@@ -1,4 +1,4 @@
-"""Torch's DDP and FSDP2, applied over the ranks that hold the same shards."""
+"""Torch's DDP and FSDP2, applied over the ranks that hold the same shards. Internal."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from mindspeed_mm.parallel.parameters.fsdp_internals import adapt_unit
 from mindspeed_mm.parallel.parameters.state_dicts import guard_state_dict, note_loaded
 from mindspeed_mm.parallel.parameters.weights import Weight, is_fully_sharded, weights_of
 
-from .arrivals import keep_in_step
+from ._arrivals import keep_in_step
 
 _ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or fully_shard alone."
 

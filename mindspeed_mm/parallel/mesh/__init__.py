@@ -1,1 +1,4 @@
-"""The ranks of a job: their process groups, with the messages that their hosts exchange."""
+"""The ranks of a job: their process groups, with the messages that their hosts exchange.
+
+Internal.
+"""

@@ -1,4 +1,7 @@
-"""Small messages between the ranks' hosts, so that one rank's error is every rank's error."""
+"""Small messages between the ranks' hosts, so that one rank's error is every rank's error.
+
+Internal.
+"""
 
 from __future__ import annotations
 

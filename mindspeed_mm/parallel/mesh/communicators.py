@@ -3,6 +3,8 @@
 NCCL and HCCL do it in the group's first collective, and block the host until every rank has come.
 HCCL gives up after two minutes, which one rank may well spend on loading or compiling. Each
 communicator also takes device memory, so only groups that are about to be used belong here.
+
+Internal.
 """
 
 from __future__ import annotations

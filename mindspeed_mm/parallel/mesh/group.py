@@ -1,4 +1,4 @@
-"""A set of ranks that communicate, and how such sets are made from a grid of ranks."""
+"""A set of ranks that communicate, and how such sets are made from a grid of ranks. Internal."""
 
 from __future__ import annotations
 

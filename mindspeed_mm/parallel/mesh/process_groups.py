@@ -2,6 +2,8 @@
 
 `destroy_process_group` leaves a gloo group's threads and sockets to the last reference, and a model
 that was built on the group holds one.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 torchrun's store outlives the workers. New ranks would read the addresses of dead ones from it,
 so each attempt gets keys of its own. torchrun's restart count cannot name the attempt: it differs
 between nodes, as a node does not count a restart that another one caused.
+
+Internal.
 """
 
 from __future__ import annotations

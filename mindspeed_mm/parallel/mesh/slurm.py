@@ -1,4 +1,7 @@
-"""Make the tasks of an `srun` the ranks of one job, by giving each torchrun's variables."""
+"""Make the tasks of an `srun` the ranks of one job, by giving each torchrun's variables.
+
+Internal.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""All groups of one layout."""
+"""All groups of one layout. Internal."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""How a parameter is sharded, by tensor parallelism or by FSDP."""
+"""How a parameter is sharded, by tensor parallelism or by FSDP. Internal."""

@@ -1,6 +1,8 @@
 """Give all ranks what some of them wrote into their copies of a module's tensors.
 
 Edits are found by checksum, since torch's version counter misses a write through `.data`.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Where FSDP2 alone would differ from one device. That takes its private names."""
+"""Where FSDP2 alone would differ from one device. That takes its private names. Internal."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .fsdp_copies import GatheredCopies, wrap
+from ._fsdp_copies import GatheredCopies, wrap
 from .parameter_state import state_of
 
 

@@ -2,6 +2,8 @@
 
 FSDP2 shows either its piece of a parameter or a gathered copy, and has no public way from one to
 the other, or from a submodule to the unit that manages it. Those private calls are in this file.
+
+Internal.
 """
 
 from __future__ import annotations

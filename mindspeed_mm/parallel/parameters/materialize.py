@@ -2,6 +2,8 @@
 
 A module that has `awaits_stored_weights` is not reset. The `_load_stored_weights` of a module
 around it reads its weights from files.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -2,6 +2,8 @@
 
 Averaging a gradient again changes nothing but the time. So a gradient counts as reduced only on
 evidence: it is still the tensor that was reduced, and autograd has not computed another since.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The piece of a tensor that this rank stores under FSDP. A plain tensor is its own piece."""
+"""The piece of a tensor that this rank stores under FSDP. A plain tensor is its own piece.
+
+Internal.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 Initialisation, loading, export, clipping and gradient reduction all read it. It lives on the
 owning module, not on the tensor, so it survives `deepcopy`, `to_empty` and FSDP.
+
+Internal.
 """
 
 from __future__ import annotations

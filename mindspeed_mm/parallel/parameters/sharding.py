@@ -1,4 +1,4 @@
-"""Declare a module's parameter a shard, so that its uses get the right gradient."""
+"""Declare a module's parameter a shard, so that its uses get the right gradient. Internal."""
 
 from __future__ import annotations
 

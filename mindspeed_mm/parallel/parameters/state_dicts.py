@@ -1,6 +1,8 @@
 """How a module that holds shards behaves in `state_dict` and `load_state_dict`.
 
 A state dict's `_metadata`, which `torch.save` keeps, says which part of each tensor it holds.
+
+Internal.
 """
 
 from __future__ import annotations

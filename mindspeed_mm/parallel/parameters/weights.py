@@ -1,6 +1,8 @@
 """The one record of what a parameter needs: its shard, its copies, and its gradient's reduction.
 
 Reduction, clipping, the guard, the drift check and checkpoints all read it.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Span
 
-from ._call import (
+from .call import (
     Held,
     Replicated,
     Stream,
@@ -29,7 +29,7 @@ from ._call import (
     kernel_settings,
     layouts_of,
 )
-from ._masks import CumulativeLengths, Scores, build_mask, describe_mask, note_masks
+from .masks import CumulativeLengths, Scores, build_mask, describe_mask, note_masks
 
 
 class FlashAttention(ParallelLayer):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
-from ._call import Held
+from .call import Held
 
 Rotary = Tensor | Sequence[Tensor | None] | None
 

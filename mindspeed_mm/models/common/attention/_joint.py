@@ -19,7 +19,8 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 
-from ._call import (
+from ._inputs import Call, inspect_inputs, swapped
+from .call import (
     Held,
     Replicated,
     Stream,
@@ -29,11 +30,10 @@ from ._call import (
     layouts_of,
     table_facts,
 )
-from ._inputs import Call, inspect_inputs, swapped
-from ._masks import Scores, build_mask
-from ._options import layout_name, projection_options
-from ._parallel import ParallelAttention
-from ._projections import Rope
+from .masks import Scores, build_mask
+from .options import layout_name, projection_options
+from .parallel import ParallelAttention
+from .projections import Rope
 
 
 class JointAttention(ParallelLayer):

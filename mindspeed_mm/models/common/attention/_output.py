@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mindspeed_mm.models.common._hooks import is_plain
-from mindspeed_mm.models.common._matmul import Matmul
+from mindspeed_mm.models.common.hooks import is_plain
 from mindspeed_mm.models.common.linear import RowParallelLinear
+from mindspeed_mm.models.common.matmul import Matmul
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.attention.heads import Heads
 from mindspeed_mm.parallel.exchanges.steps import Steps

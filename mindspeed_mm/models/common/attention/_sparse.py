@@ -24,11 +24,11 @@ from mindspeed_mm.parallel.exchanges.collectives import repartition
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
 
-from ._call import attention_checks
 from ._inputs import Rotary
-from ._masks import CumulativeLengths, Scores, build_mask, describe_mask
-from ._parallel import AttnType, ParallelAttention
-from ._projections import Rope
+from .call import attention_checks
+from .masks import CumulativeLengths, Scores, build_mask, describe_mask
+from .parallel import AttnType, ParallelAttention
+from .projections import Rope
 
 _UNSTATED_GRID = (8, 16, 16)
 

@@ -2,6 +2,6 @@
 
 from ._editing import add_lora, merge_lora
 from ._loading import load_adapter
-from ._saving import save_adapter
+from .saving import save_adapter
 
 __all__ = ["add_lora", "load_adapter", "merge_lora", "save_adapter"]

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from mindspeed_mm.checkpoint._model import ModelState, plain_name
 from mindspeed_mm.checkpoint.file_keys import spellings
+from mindspeed_mm.checkpoint.model_state import ModelState, plain_name
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
-from ._adapters import Adapter, Options, adapters_of, detach, merged_weight
 from ._layers import (
     Choice,
     Layer,
@@ -25,6 +24,7 @@ from ._layers import (
     select,
     unwrapped,
 )
+from .adapters import Adapter, Options, adapters_of, detach, merged_weight
 
 
 def add_lora(

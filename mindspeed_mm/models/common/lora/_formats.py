@@ -13,11 +13,11 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from mindspeed_mm.checkpoint._files import open_weights
+from mindspeed_mm.checkpoint.files import open_weights
 from mindspeed_mm.checkpoint.json_files import read_config
 
-from ._adapters import Options
 from ._editing import scale_of
+from .adapters import Options
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 PEFT_CONFIG = "adapter_config.json"

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mindspeed_mm.checkpoint._held import Held
-from mindspeed_mm.checkpoint._model import plain_name
-from mindspeed_mm.checkpoint._weights import rows_of_parts
 from mindspeed_mm.checkpoint.file_keys import module_keys, spellings
+from mindspeed_mm.checkpoint.held import Held
+from mindspeed_mm.checkpoint.model_state import plain_name
+from mindspeed_mm.checkpoint.weights import rows_of_parts
 from mindspeed_mm.models.common.linear import ParallelLinear
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.parameters.shard import shards_of
 from mindspeed_mm.parallel.partition import Span
 
-from ._adapters import Adapter, Linear, Options, PartAdapters, attach, local_height
+from .adapters import Adapter, Linear, Options, PartAdapters, attach, local_height
 
 
 class Part(NamedTuple):

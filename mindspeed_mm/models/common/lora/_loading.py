@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.checkpoint._held import Box
-from mindspeed_mm.checkpoint._model import ModelState, host_group, listed
-from mindspeed_mm.checkpoint._weights import Part, parts_of, require_fit
 from mindspeed_mm.checkpoint.file_keys import file_keys, spellings
+from mindspeed_mm.checkpoint.held import Box
+from mindspeed_mm.checkpoint.model_state import ModelState, host_group, listed
+from mindspeed_mm.checkpoint.weights import Part, parts_of, require_fit
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from ._adapters import Options, adapters_of
 from ._editing import adapt, refuse_adapted, refuse_fsdp, untie
 from ._formats import DOWN, UP, AdapterFile, read_adapter
 from ._layers import Choice, Layer, layers_of, unwrapped
+from .adapters import Options, adapters_of
 
 
 def load_adapter(

@@ -11,8 +11,10 @@ tensors, so it multiplies at other times, but starts and waits exactly as the ot
 
 Without overlap there is one step and one group. Matmuls are put off until a collective needs their
 result, so that each runs while the collective before it is in flight.
+
+Internal.
 """
 
-from ._driver import attend, project, run
-
-__all__ = ["attend", "project", "run"]
+from ._driver import attend as attend
+from ._driver import project as project
+from ._driver import run as run

@@ -1,4 +1,7 @@
-"""From what each rank last reported, find the ranks at the root of a wait, and put it in words."""
+"""From what each rank last reported, find the ranks at the root of a wait, and put it in words.
+
+Internal.
+"""
 
 from __future__ import annotations
 

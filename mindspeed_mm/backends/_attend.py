@@ -1,0 +1,237 @@
+"""The attention call, and its block form for ring attention."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._autocast import autocast_inputs
+from ._dispatch import choose_kernel, fused_kernel
+from ._tiling import Strip, only_tile, plan_strips, tiled_backward, tiled_forward
+from .derivatives import final_gradients, may_fuse
+from .devices import forked_generator
+from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result, Scores
+from .mask import AttentionMask, check_fits, restored, saved_for_backward
+from .padding import plan_padded
+from .tracing import profiler_range
+
+_NO_MASK = AttentionMask()
+_STREAM_STEP = 0x9E3779B97F4A7C15  # odd, so streams differ in the 32 bits that a CPU seed keeps
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: AttentionMask | None = None,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    layout: str = "sbh",
+    dropout_stream: int = 0,
+) -> Tensor:
+    """Return softmax(scale * q k^T + mask) v as [Sq, B, N, D], from the device's fused kernel.
+
+    A query that sees no key gives zeros. Any axis but the last may be empty.
+
+    Args:
+        q: [Sq, B, N, D], with any strides.
+        k, v: [Sk, B, Nk, D]. Query head n reads key head n // (N / Nk).
+        scale: 1 / sqrt(D) by default.
+        dropout: the share of probabilities to drop. It costs one draw from the default CPU
+            generator, whatever the shapes, and leaves every generator alone otherwise.
+        layout: the inner layout of the NPU's kernel, one of `KERNEL_LAYOUTS`.
+        dropout_stream: calls that share the CPU generator's state drop different probabilities
+            if this differs, as it should between ranks and groups of heads.
+    """
+    q, k, v = autocast_inputs(q, k, v)
+    mask = _as_mask(mask)
+    trains_mask = mask.tensor is not None and mask.tensor.requires_grad and torch.is_grad_enabled()
+    kernel, strips, options = _prepare(q, k, v, mask, scale, dropout, layout, trains_mask)
+    if not dropout:
+        return _run(kernel, strips, options, q, k, v, mask)
+    with _dropout_state(q.device, dropout_stream):
+        return _run(kernel, strips, options, q, k, v, mask)
+
+
+def block_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: AttentionMask | None,
+    *,
+    scale: float | None,
+    layout: str = "sbh",
+) -> tuple[Tensor, Tensor]:
+    """Attend to one block of keys, outside autograd and autocast.
+
+    Returns:
+        The output, in the dtype of q, and the log-sum-exp of the scores, [Sq, B, N] in at least
+        float32. Where a query sees no key, they are zero and -inf. See `merge_blocks`.
+    """
+    with torch.no_grad():
+        kernel, strips, options = _prepare(q, k, v, _as_mask(mask), scale, 0.0, layout)
+        out, lse, _ = tiled_forward(kernel, strips, q, k, v, options)
+    return out, lse
+
+
+def block_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: AttentionMask | None,
+    *,
+    scale: float | None,
+    layout: str = "sbh",
+) -> Gradients:
+    """Return one block's share of dq, and its dk and dv, in the dtype of q.
+
+    `out` and `lse` are those of the same queries merged over all blocks.
+    """
+    if grad_out.shape != q.shape or out.shape != q.shape or lse.shape != q.shape[:3]:
+        raise ValueError(
+            f"For queries {list(q.shape)}, grad_out and out have that shape and lse lacks the last "
+            f"axis, but they are {list(grad_out.shape)}, {list(out.shape)} and {list(lse.shape)}."
+        )
+    with torch.no_grad():
+        kernel, strips, options = _prepare(q, k, v, _as_mask(mask), scale, 0.0, layout)
+        return tiled_backward(kernel, strips, grad_out, (q, k, v), options, Result(out, lse))
+
+
+def _as_mask(mask: AttentionMask | None) -> AttentionMask:
+    if mask is None:
+        return _NO_MASK
+    if not isinstance(mask, AttentionMask):
+        raise TypeError(
+            f"The mask is a {type(mask).__name__}, not an AttentionMask or None. Pass a tensor as "
+            "AttentionMask(tensor), in which True hides a key."
+        )
+    return mask
+
+
+def _prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: AttentionMask,
+    scale: float | None,
+    dropout: float,
+    layout: str,
+    trains_mask: bool = False,
+) -> tuple[Kernel, list[Strip], Options]:
+    """Check a call, choose its kernel and plan its tiles."""
+    _check_tensors(q, k, v)
+    if layout not in KERNEL_LAYOUTS:
+        raise ValueError(f"layout={layout!r} is unknown. Use one of {KERNEL_LAYOUTS}.")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"Attention dropout must be at least 0 and below 1, but it is {dropout}.")
+    (sq, batch, heads, head_dim), sk = q.shape, k.shape[0]
+    check_fits(mask, batch, heads, sq, sk)
+    # An empty rank chooses too, so that a forbidden fall raises on every rank.
+    scores = Scores(mask, sq, sk, batch)
+    case = Case(q.device, q.dtype, heads, head_dim, mask.tensor is not None, dropout > 0, scores)
+    if scale is None:
+        scale = int(head_dim) ** -0.5  # kernels take no symbolic scale
+    options = Options(scale, dropout, layout)
+    empty = sq == 0 or sk == 0 or batch == 0 or heads == 0
+    if not empty and (plan := plan_padded(case, scale, fused_kernel)) is not None:
+        return *plan, options
+    kernel = choose_kernel(case, trains_mask)
+    return kernel, [] if empty else plan_strips(kernel, mask, sq, sk, batch), options
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Refuse what the raw kernels would answer with wrong numbers or a crash."""
+    qs, ks = q.shape, k.shape
+    if (
+        len(qs) != 4
+        or len(ks) != 4
+        or ks != v.shape
+        or qs[1] != ks[1]
+        or qs[3] != ks[3]
+        or qs[3] == 0
+        or (qs[2] % ks[2] if ks[2] else qs[2]) != 0
+    ):
+        raise ValueError(
+            "Attention takes q as [Sq, B, N, D], and k and v as [Sk, B, Nk, D] with Nk dividing N, "
+            f"but they are {list(qs)}, {list(ks)} and {list(v.shape)}."
+        )
+    if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+        raise TypeError(
+            f"q, k and v need one floating dtype, but they are {q.dtype}, {k.dtype} and {v.dtype}. "
+            "Cast them, or run under autocast."
+        )
+
+
+def _dropout_state(device: torch.device, stream: int) -> AbstractContextManager[None]:
+    # Recomputation restores the default CPU generator, so it repeats this draw.
+    draw = torch.randint(2**62, (), device="cpu")
+    if type(draw) is not Tensor or device.type == "meta":  # a dry run has no values
+        return nullcontext()
+    return forked_generator(device, (int(draw) + stream * _STREAM_STEP) % 2**63)
+
+
+def _run(
+    kernel: Kernel,
+    strips: list[Strip],
+    options: Options,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: AttentionMask,
+) -> Tensor:
+    if not may_fuse():  # with no scores too, so that every rank has the same derivatives
+        return kernel.forward(q, k, v, mask, options).out
+    tile = only_tile(strips, q.shape[0], k.shape[0])
+    if tile is None or not kernel.has_derivative:
+        return _TiledAttention.apply(q, k, v, saved_for_backward(mask), kernel, strips, options)
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    options = Options(options.scale, options.dropout, options.layout, needs_lse=trains)
+    with profiler_range(kernel.name):  # the operator's own derivative costs no Python
+        return kernel.forward(q, k, v, tile.kernel_mask(q.device), options).out
+
+
+class _TiledAttention(torch.autograd.Function):
+    """Attention over any number of tiles, none included.
+
+    With none it still saves and unpacks tensors. Recomputation starts at the first unpack and
+    stops at the last save, so an empty rank has to do both where the others do.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask_tensor: Tensor | None,
+        kernel: Kernel,
+        strips: list[Strip],
+        options: Options,
+    ) -> Tensor:
+        out, lse, states = tiled_forward(kernel, strips, q, k, v, options)
+        ctx.save_for_backward(q, k, v, mask_tensor, out, lse)
+        ctx.plan = kernel, strips, options, states
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, mask_tensor, out, lse = ctx.saved_tensors
+        kernel, strips, options, states = ctx.plan
+        if mask_tensor is not None and not torch.compiler.is_compiling():
+            strips = [
+                [replace(tile, mask=restored(tile.mask, mask_tensor, tile.box)) for tile in strip]
+                for strip in strips
+            ]
+        result = Result(out, lse, states)
+        with torch.no_grad():
+            grads = tiled_backward(kernel, strips, grad, (q, k, v), options, result)
+        # A mask that is trained takes the quadratic kernel, so it comes here only without scores.
+        grad_mask = torch.zeros_like(mask_tensor) if ctx.needs_input_grad[3] else None
+        sources = grad, q, k, v, mask_tensor
+        return (*final_gradients((*grads, grad_mask), sources), None, None, None)

@@ -1,0 +1,125 @@
+"""Choose a kernel, and speak up when the choice is the quadratic one."""
+
+import os
+import warnings
+from types import ModuleType
+
+import torch
+
+from . import cpu, cuda, npu
+from ._quadratic import QUADRATIC
+from .derivatives import is_transformed, plain_operators_enabled
+from .devices import Device, type_of
+from .kernel import Case, Kernel, Scores
+from .mask import AttentionMask
+from .padding import plan_padded
+from .tracing import run_when_traced
+
+# Each module has `choose_kernel`, `attend_to_pages` and `PAGE_SIZE`.
+BACKENDS: dict[str, ModuleType] = {"npu": npu, "cuda": cuda, "cpu": cpu, "meta": cpu}
+
+_TYPICAL_LENGTH = 1024
+_FORBID_VARIABLE = "MINDSPEED_MM_FORBID_FALLBACK"
+_forbidden: bool | None = None
+_reported: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """Attention runs on the quadratic path, or copies the KV cache in every step."""
+
+
+class FallbackError(RuntimeError):
+    """Attention would run on the quadratic path, and that is forbidden."""
+
+
+def forbid_fallback(enabled: bool | None = True) -> None:
+    """Make a fall to the quadratic path an error in this process.
+
+    False allows it, with a warning. None leaves the choice to MINDSPEED_MM_FORBID_FALLBACK.
+    """
+    global _forbidden
+    _forbidden = enabled
+
+
+def _is_forbidden() -> bool:
+    if _forbidden is not None:
+        return _forbidden
+    value = os.environ.get(_FORBID_VARIABLE, "")
+    return value.strip().lower() not in ("", "0", "false", "no", "off")
+
+
+@run_when_traced
+def _report_fallback(reason: str) -> None:
+    problem = f"Attention has to hold all Sq x Sk scores in memory, because {reason}."
+    if _is_forbidden():
+        raise FallbackError(
+            f"{problem} Avoid that case, or allow it: call forbid_fallback(False) or unset "
+            f"{_FORBID_VARIABLE}."
+        )
+    warn_once(problem, stacklevel=5)
+
+
+def warn_once(problem: str, stacklevel: int) -> None:
+    """Issue a `FallbackWarning`, unless this process has had it."""
+    if problem not in _reported:
+        _reported.add(problem)
+        message = f"{problem} The result is the same."
+        warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
+
+
+def fused_kernel(case: Case, trains_mask: bool = False) -> Kernel | str:
+    """Return the device's kernel for the case, or the reason why there is none."""
+    kind = type_of(case.device)
+    if kind not in BACKENDS:
+        return f"there is no fused kernel for {kind} devices"
+    if plain_operators_enabled():
+        return "plain_operators() is in effect"
+    if is_transformed():
+        return (
+            "torch.func and forward-mode autograd need plain operators, as second derivatives do "
+            "(a call inside plain_operators() accepts that)"
+        )
+    if trains_mask:
+        return "the mask requires a gradient"
+    return BACKENDS[kind].choose_kernel(case)
+
+
+def choose_kernel(case: Case, trains_mask: bool = False) -> Kernel:
+    """Return the kernel to run, after a warning or an error if it falls to the quadratic one."""
+    if plain_operators_enabled():
+        return QUADRATIC
+    choice = fused_kernel(case, trains_mask)
+    if isinstance(choice, str):
+        _report_fallback(choice)
+        return QUADRATIC
+    return choice
+
+
+def kernel_for(
+    device: Device,
+    dtype: torch.dtype,
+    head_dim: int,
+    mask: AttentionMask | None = None,
+    dropout: float = 0.0,
+    *,
+    num_heads: int = 1,
+) -> str:
+    """Name the kernel that `attention` would take: "cuda_flash", say, or "quadratic (why)".
+
+    Where the mask does not give the lengths, the answer is for long self-attention.
+    """
+    mask = mask or AttentionMask()
+    tensor = mask.tensor
+    scores = Scores(mask, *_lengths(mask), batch=1)
+    case = Case(device, dtype, num_heads, head_dim, tensor is not None, dropout > 0, scores)
+    if (plan := plan_padded(case, head_dim**-0.5, fused_kernel)) is not None:
+        return plan[0].name
+    choice = fused_kernel(case, tensor is not None and tensor.requires_grad)
+    return f"{QUADRATIC.name} ({choice})" if isinstance(choice, str) else choice.name
+
+
+def _lengths(mask: AttentionMask) -> tuple[int, int]:
+    if mask.tensor is None:
+        return _TYPICAL_LENGTH, _TYPICAL_LENGTH
+    rows, sk = mask.tensor.shape[2:]
+    return sk if rows == 1 else rows, sk

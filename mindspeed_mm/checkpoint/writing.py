@@ -1,0 +1,137 @@
+"""Write a sharded model as whole tensors, gathering one at a time. Internal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, groupby, islice
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.mesh.agreement import gather_results
+
+from .files import (
+    DTYPE_CODES,
+    PathLike,
+    Spec,
+    bytes_of,
+    replacing,
+    safetensors_header,
+    write_durably,
+)
+from .held import Held
+from .model_state import ModelState, context_of, require_one_stage
+from .weights import Part, Rename, file_shapes, parts_of
+
+
+def export(
+    path: PathLike,
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    rename: Rename | None = None,
+    amend: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+) -> None:
+    """Write the whole model to one safetensors file, gathering a tensor at a time. A collective.
+
+    The file appears in one step. A tied weight is written once, under its first name.
+
+    Args:
+        dtype: what to cast floating-point tensors to. None keeps each one's own.
+        rename: gives the name in the file for a name in the model; for a fused weight, a list with
+            a name per part; None to leave the tensor out.
+        amend: by a name in the model, what turns the whole tensor into the one to write.
+    """
+
+    def one_file(specs: Mapping[str, Spec]) -> dict[str, Path]:
+        if Path(path).suffix != ".safetensors" or Path(path).is_dir():
+            raise ValueError(f"{path} must name a file that ends in .safetensors.")
+        return dict.fromkeys(specs, Path(path))
+
+    write_weights(context_of(model), ModelState(model), one_file, dtype, rename, amend or {})
+
+
+def write_weights(
+    context: ParallelContext,
+    state: ModelState,
+    choose_files: Callable[[Mapping[str, Spec]], dict[str, Path]],
+    dtype: torch.dtype | None,
+    rename: Rename | None,
+    amend: Mapping[str, Callable[[Tensor], Tensor]],
+) -> None:
+    """Do the work of `export`.
+
+    Args:
+        choose_files: gives each tensor's file. A file takes consecutive tensors.
+    """
+    require_one_stage(context)
+    group = context.groups.stage_host
+    parts: list[Part] = []
+    specs: dict[str, Spec] = {}
+    files: dict[str, Path] = {}
+
+    def plan() -> None:
+        state.require_values()
+        for held, names in state.aliases().items():
+            parts.extend(next(filter(None, (parts_of(n, held, rename) for n in names)), []))
+        specs.update(_lay_out(parts, dtype, {state.tensors[name] for name in state.settings}))
+        files.update(choose_files(specs))
+
+    gather_results(group, plan)
+    changes = {state.tensors[name]: change for name, change in amend.items()}
+    pieces = _gathered(parts, specs, changes)
+
+    def write() -> None:
+        try:
+            if group.rank == 0:
+                for path, run in groupby(parts, key=lambda part: files[part.stored.key]):
+                    keys = [part.stored.key for part in run]
+                    header = safetensors_header({key: specs[key] for key in keys})
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with replacing(path) as partial:
+                        values = map(bytes_of, islice(pieces, len(keys)))
+                        write_durably(partial, chain([header], values))
+        finally:
+            for _ in pieces:  # every rank takes part in every gather, also after a failure
+                pass
+
+    gather_results(group, write)
+
+
+def _lay_out(parts: list[Part], dtype: torch.dtype | None, uncast: set[Held]) -> dict[str, Spec]:
+    """Return the file's tensors, and sort `parts` into the order of their bytes."""
+    if dtype is not None and not dtype.is_floating_point:
+        raise ValueError(f"dtype={dtype} must be a floating-point dtype, or None.")
+    shapes, specs = file_shapes(parts), {}
+    filled = dict.fromkeys(shapes, 0)
+    for part in sorted(parts, key=lambda part: part.stored.start or 0):
+        key, own = part.stored.key, part.held.tensor.dtype
+        is_cast = own.is_floating_point and part.held not in uncast
+        specs[key] = Spec(dtype if dtype and is_cast else own, shapes[key])
+        if specs[key].dtype not in DTYPE_CODES:
+            raise ValueError(
+                f"{key} has dtype {specs[key].dtype}, which cannot be exported. "
+                "Leave it out with rename=, or register it with persistent=False."
+            )
+        if (part.stored.start or 0) * math.prod(shapes[key][1:]) != filled[key]:
+            raise ValueError(f"The tensors that are renamed to {key} overlap or leave a gap.")
+        filled[key] += math.prod(part.shape)
+    specs = dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
+    place = {key: number for number, key in enumerate(specs)}
+    parts.sort(key=lambda part: (place[part.stored.key], part.stored.start or 0))
+    return specs
+
+
+def _gathered(
+    parts: Sequence[Part],
+    specs: Mapping[str, Spec],
+    changes: Mapping[Held, Callable[[Tensor], Tensor]],
+) -> Iterator[Tensor]:
+    for held, run in groupby(parts, key=lambda part: part.held):
+        whole = changes[held](held.gather()) if held in changes else held.gather()
+        for part in run:
+            rows = part.rows.of(whole, 0) if whole.dim() else whole
+            yield rows.to(specs[part.stored.key].dtype)

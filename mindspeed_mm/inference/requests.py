@@ -1,0 +1,97 @@
+"""What goes into the engine, and what comes out. Internal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ._settings import Settings
+
+RequestId = int | str
+FinishReason = Literal["eos", "stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """The images of one prompt, as its processor made them."""
+
+    inputs: dict[str, Any]
+    places: tuple[int, ...]  # the indices of the prompt's image tokens
+    digest: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedRequest:
+    """A checked request from `InferenceEngine.prepare`. It can be pickled for other ranks."""
+
+    token_ids: tuple[int, ...]
+    _settings: Settings = field(repr=False)
+    _images: Images | None = field(default=None, repr=False)
+
+    @property
+    def image_bytes(self) -> int:
+        """The memory that its processed images take."""
+        return sum(x.nbytes for x in self._images.inputs.values()) if self._images else 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The result of a request.
+
+    Attributes:
+        text: the new text, without special tokens unless `skip_special_tokens` is off.
+        full_text: the same for prompt plus completion.
+        token_ids: the new tokens, including the EOS or the stop string that ended them.
+        logprobs: each new token's log-probability under the model, before any setting applies.
+        cached_tokens: how many tokens of the prompt were found in the cache.
+        drafted_tokens: how many tokens were proposed; `accepted_tokens` of them were right.
+        logits: [new tokens, vocabulary], with `output_logits`.
+        scores: the same after penalties, temperature and filters, with `output_scores`.
+        prompt_logits: [prompt tokens, vocabulary], with `output_prompt_logits`.
+    """
+
+    request_id: RequestId
+    text: str
+    full_text: str
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    logits: Tensor | None = field(default=None, compare=False, repr=False)
+    scores: Tensor | None = field(default=None, compare=False, repr=False)
+    prompt_logits: Tensor | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step added to a request. The last update has the reason and the whole result.
+
+    `text` holds whole characters only, so it is empty while a character is under way.
+    """
+
+    request_id: RequestId
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason | None = None
+    result: Completion | None = None
+
+
+class RefusedRequests(ValueError):
+    """Some requests of an `add_request` call were refused. The `accepted` ones are queued."""
+
+    def __init__(
+        self,
+        message: str,
+        reasons: Mapping[int, str] | None = None,
+        accepted: Sequence[RequestId] = (),
+    ) -> None:
+        super().__init__(message)
+        self.reasons = dict(reasons or {})  # by the prompt's index in the call
+        self.accepted = list(accepted)

@@ -1,0 +1,110 @@
+"""From the masks that users pass to the symbolic form that kernels take. Internal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.host import host_values, note_reader
+from mindspeed_mm.backends.padding import read_padding
+
+CumulativeLengths = Sequence[int] | Tensor
+
+
+class Scores(NamedTuple):
+    """The shape of the scores of the whole sequence and all heads."""
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+
+
+def describe_mask(mask: Any) -> str | None:
+    """Refuse what is no mask at any length, and return what all ranks' masks have in common."""
+    _check_kind(mask)
+    return None if mask is None else f"{list(mask.shape)} {mask.dtype}"
+
+
+def _check_kind(mask: Any) -> None:
+    if mask is not None and not isinstance(mask, Tensor):
+        raise TypeError(
+            f"The mask is a {type(mask).__name__}. Pass one tensor that covers the whole "
+            "sequence, under ring attention too."
+        )
+    if mask is not None and not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise TypeError(
+            f"The mask has the dtype {mask.dtype}, which is ambiguous. Pass booleans, True where "
+            "a key is hidden (for transformers' attention_mask that is `attention_mask == 0`), "
+            "or floats to add to the scores."
+        )
+
+
+def note_masks(layer: object, stage: str, mask: Any, cu_seqlens: Any) -> None:
+    """Call it first in a layer's stage. The host reads the tensors once in each forward pass."""
+    if not torch.compiler.is_compiling() and (mask is not None or cu_seqlens is not None):
+        note_reader((id(layer), stage), mask, cu_seqlens)
+
+
+def host_lengths(cu_seqlens: CumulativeLengths | None) -> tuple[int, ...] | None:
+    """Return the borders as numbers. All layers that are given one tensor share one wait."""
+    if not isinstance(cu_seqlens, Tensor):
+        return None if cu_seqlens is None else tuple(cu_seqlens)
+    values = None if cu_seqlens.is_floating_point() else host_values(cu_seqlens)
+    return tuple((cu_seqlens if values is None else values).tolist())
+
+
+def build_mask(
+    mask: Tensor | None,
+    scores: Scores,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    cu_seqlens: CumulativeLengths | None = None,
+) -> AttentionMask:
+    """Combine everything that hides keys, and check it against the shape of the scores."""
+    _check_kind(mask)
+    reach = None if window is None else window - 1
+    combined = AttentionMask(
+        tensor=None if mask is None else _four_dimensional(mask, scores),
+        before=reach,
+        after=0 if causal else reach,
+        segments=_segments(host_lengths(cu_seqlens), scores),
+    )
+    return read_padding(combined, scores.queries)
+
+
+def _four_dimensional(mask: Tensor, scores: Scores) -> Tensor:
+    spread = mask[:, None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
+    fits = spread.dim() == 4 and all(
+        size == full or size == 1 for size, full in zip(spread.shape, scores, strict=True)
+    )
+    if not fits or (mask.dim() < 4 and mask.shape[-1] != scores.keys):
+        b, n, sq, sk = scores
+        raise ValueError(
+            f"The mask has the shape {list(mask.shape)}, but the whole sequence has batch size "
+            f"{b}, {n} heads, {sq} queries and {sk} keys. Pass [{b}, {sk}], [{b}, {sq}, {sk}] or "
+            f"[{b}, {n}, {sq}, {sk}], where 4-D axes may be 1. A mask is never split over ranks."
+        )
+    return spread.expand(-1, -1, -1, scores.keys)
+
+
+def _segments(
+    bounds: tuple[int, ...] | None, scores: Scores
+) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    if bounds is None:
+        return None
+    whole_numbers = bounds and all(isinstance(bound, int) for bound in bounds)
+    rising = whole_numbers and all(a <= b for a, b in pairwise(bounds))
+    if not rising or bounds[0] != 0 or not bounds[-1] == scores.queries == scores.keys:
+        raise ValueError(
+            f"cu_seqlens={list(bounds)} must be integers that rise from 0 to the length of the "
+            f"whole sequence, which has {scores.queries} queries and {scores.keys} keys. "
+            "Documents of 7, 1 and 4 tokens are [0, 7, 8, 12]."
+        )
+    return bounds, bounds

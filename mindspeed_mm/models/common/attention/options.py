@@ -1,0 +1,17 @@
+"""From the options of a block to those of its `ParallelAttention` layers. Internal."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def layout_name(sequence_dim: int) -> str:
+    if sequence_dim not in (0, 1):
+        raise ValueError(f"sequence_dim={sequence_dim} must be 0 for [s, b, d] or 1 for [b, s, d].")
+    return "bsh" if sequence_dim else "sbh"
+
+
+def projection_options(bias: bool, qk_norm: str | None, norm_eps: float) -> dict[str, Any]:
+    """Return the keywords for one `bias` on all four projections, and a QK norm or None."""
+    biases = {f"proj_{name}_bias": bias for name in ("q", "k", "v", "out")}
+    return biases | {"use_qk_norm": qk_norm is not None, "norm_type": qk_norm, "norm_eps": norm_eps}

@@ -1,0 +1,197 @@
+"""Write a model's adapters as the files that PEFT or diffusers loads. Internal."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm.checkpoint.file_keys import module_keys
+from mindspeed_mm.checkpoint.files import replacing, write_durably
+from mindspeed_mm.checkpoint.model_state import ModelState, listed, require_one_stage
+from mindspeed_mm.checkpoint.weights import rows_of_parts
+from mindspeed_mm.models.common.matmul import LowRank
+from mindspeed_mm.parallel.context import context_of
+from mindspeed_mm.parallel.mesh.agreement import gather_results
+from mindspeed_mm.parallel.partition import Span
+
+from ._editing import is_saved_with_adapter
+from ._formats import DOWN, PEFT_CONFIG, UP, AdapterFile, files_of
+from ._layers import Layer, layers_of, unwrapped
+from .adapters import Adapter, adapters_of, merged_weight
+
+
+def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Write the adapters, and any other weights that train. A collective.
+
+    Wan and Flux get the file that a pipeline's `load_lora_weights` reads. All other models get the
+    folder that `PeftModel.from_pretrained` reads.
+    """
+    parallel, root = context_of(model), unwrapped(model)
+    require_one_stage(parallel)
+    group, library = parallel.groups.stage_host, getattr(root, "library", "transformers")
+    state = ModelState(model)
+    layers = [layer for layer in layers_of(model) if adapters_of(layer.linear)]
+    trained = _trained_weights(root, state)
+    target = Path(folder).expanduser()
+    gather_results(group, lambda: _check(state, layers, trained, library))
+    if library != "diffusers" and target.resolve() in vars(root).get("_merged_into", ()):
+        raise _applied_twice(target)
+
+    tensors, adapters = {}, {}
+    for layer in layers:
+        for adapter in adapters_of(layer.linear):
+            term = whole_term(adapter)
+            for part in layer.parts:
+                if (rows := part.rows.within(adapter.rows)).size:
+                    tensors[part.name + DOWN] = term.down
+                    tensors[part.name + UP] = rows.of(term.up, 0)
+                    adapters[part.name] = adapter
+    for key, names in trained.items():
+        whole, held = state.tensors[key].gather(), state.tensors[key]
+        for name, rows in zip(names, rows_of_parts(key, held, len(names)), strict=True):
+            tensors[name] = rows.of(whole, 0) if whole.dim() else whole
+
+    def write() -> None:
+        if group.rank > 0:
+            return
+        settings = _settings(adapters, sorted(_modules_of(trained)))
+        if library != "diffusers":
+            settings |= _base_model(root)
+        copies = {name: x.cpu().clone().contiguous() for name, x in tensors.items()}
+        target.mkdir(parents=True, exist_ok=True)
+        for name, content in files_of(AdapterFile(str(target), copies, settings), library).items():
+            with replacing(target / name) as file:
+                write_durably(file, [content])
+
+    gather_results(group, write)
+
+
+def whole_term(adapter: Adapter) -> LowRank:
+    """Return an adapter as one device holds it. A collective."""
+    return LowRank(adapter.held("down").gather(), adapter.held("up").gather(), adapter.scale)
+
+
+def _trained_weights(root: nn.Module, state: ModelState) -> dict[str, tuple[str, ...]]:
+    """Return the tensors of each module that has changed, with their names in the original."""
+    owners = {key: root.get_submodule(key.rpartition(".")[0]) for key in state.tensors}
+    changed = {
+        state.tensors[key]
+        for key, owner in owners.items()
+        if state.tensors[key].tensor.requires_grad or is_saved_with_adapter(owner)
+    }
+    modules = {owners[key] for key, held in state.tensors.items() if held in changed}
+    return {
+        key: module_keys(root, key)
+        for key, owner in owners.items()
+        if owner in modules and not isinstance(owner, Adapter)
+    }
+
+
+def _modules_of(trained: Mapping[str, tuple[str, ...]]) -> set[str]:
+    return {name.rpartition(".")[0] for names in trained.values() for name in names}
+
+
+def _check(
+    state: ModelState, layers: list[Layer], trained: Mapping[str, tuple[str, ...]], library: str
+) -> None:
+    state.require_values()
+    if not layers:
+        raise ValueError("The model has no adapter. Call add_lora or load_adapter first.")
+    merge = "Use save_pretrained, which merges the adapters into the weights."
+    if lacking := [layer.name for layer in layers if not layer.parts]:
+        raise ValueError(
+            f"The original model has no linear layer for the adapter of {listed(lacking)}. "
+            f"Leave that out of the targets. {merge}"
+        )
+    adapted = {layer.plain for layer in layers}
+    if unfit := [
+        key
+        for key, names in trained.items()
+        if library == "diffusers"
+        or key.rpartition(".")[0] in adapted
+        or (
+            isinstance(state.tensors[key].tensor, nn.Parameter)
+            and not all(name.endswith((".weight", ".bias")) for name in names)
+        )
+    ]:
+        raise ValueError(
+            f"{listed(unfit)} train as well, and an adapter's file for {library} has no place for "
+            f"them. Freeze them. {merge}"
+        )
+    if len(rates := {a.dropout.p for layer in layers for a in adapters_of(layer.linear)}) > 1:
+        raise ValueError(
+            f"The adapters have the dropout rates {sorted(rates)}, and the file holds one. "
+            "Set each adapter's dropout.p to the same."
+        )
+
+
+def _settings(adapters: Mapping[str, Adapter], modules_to_save: list[str]) -> dict[str, Any]:
+    """Any scale, also that of rsLoRA, is written as the alpha that gives it."""
+    ranks = {name: adapter.rank for name, adapter in adapters.items()}
+    alphas = {name: _plain(each.scale * each.rank) for name, each in adapters.items()}
+    rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
+    return {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": next(iter(adapters.values())).dropout.p,
+        "rank_pattern": {f"^{re.escape(k)}": v for k, v in ranks.items() if v != rank},
+        "alpha_pattern": {f"^{re.escape(k)}": v for k, v in alphas.items() if v != alpha},
+        "target_modules": list(adapters),
+        "modules_to_save": modules_to_save or None,
+    }
+
+
+def _base_model(root: nn.Module) -> dict[str, Any]:
+    """Return what `AutoPeftModel` needs to load the model that `from_pretrained` has loaded."""
+    if (origin := vars(root).get("_origin")) is None:
+        return {}
+    name, architecture = origin
+    if architecture.endswith("ForCausalLM"):
+        return {"base_model_name_or_path": name, "task_type": "CAUSAL_LM"}
+    mapping = {"base_model_class": architecture, "parent_library": "transformers"}
+    return {"base_model_name_or_path": name, "auto_mapping": mapping}
+
+
+def _plain(number: float) -> float:
+    return round(number) if math.isclose(number, round(number), rel_tol=1e-12) else number
+
+
+def claim_for_merged(model: nn.Module, folder: Path) -> None:
+    """Keep weights with merged adapters, and an adapter, out of one folder."""
+    if any(adapters_of(m) or "holds_merged_adapter" in vars(m) for m in model.modules()):
+        if (folder / PEFT_CONFIG).exists():
+            raise _applied_twice(folder)
+        vars(model).setdefault("_merged_into", set()).add(folder.resolve())
+
+
+def _applied_twice(folder: Path) -> ValueError:
+    return ValueError(
+        f"{folder} would hold both an adapter and weights with a merged adapter, and transformers "
+        "would add the one to the other. Give each a folder of its own."
+    )
+
+
+def merges(model: nn.Module) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Return, by a weight's name, what adds its adapters to the whole of it. A collective."""
+
+    def merge(terms: list[tuple[Span, LowRank]], weight: Tensor) -> Tensor:
+        merged = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+        for rows, term in terms:
+            rows.of(merged, 0).copy_(merged_weight(rows.of(merged, 0), term))
+        return merged
+
+    return {
+        f"{layer.plain}.weight": partial(merge, [(a.rows, whole_term(a)) for a in adapters])
+        for layer in layers_of(model)
+        if (adapters := adapters_of(layer.linear))
+    }

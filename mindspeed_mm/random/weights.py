@@ -1,0 +1,85 @@
+"""Initial weights that are the same in every layout, without any rank building a whole one.
+
+Internal.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm.backends.torch_internals import is_fake
+from mindspeed_mm.parallel.mesh.topology import ALONE
+from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
+from mindspeed_mm.parallel.parameters.weights import local_piece, local_spans
+from mindspeed_mm.parallel.partition import Partition, Span
+
+from .deferred import fill_or_defer
+from .seeds import draw_seed
+
+_TILE = 512
+_TILES_IN_A_PIECE = 64  # 64 MiB in float32, for one copy to the device
+
+
+def init_normal_(module: nn.Module, name: str, std: float) -> None:
+    """Fill what this rank stores of a matrix with its part of one whole normal draw."""
+    weight, shard = getattr(module, name), shards_of(module).get(name)
+    if weight.is_meta or is_fake(weight):
+        return  # as in torch, nothing is drawn: a later reset gives the weights of an eager build
+    shard = shard or Shard.of(0, [Partition(weight.shape[:1])], ALONE)
+    matrix = _NormalMatrix(shard, shard.whole_shape(weight.shape), weight.dtype, draw_seed(), std)
+    fill_or_defer(weight, matrix.fill)
+
+
+class _NormalMatrix(NamedTuple):
+    """A whole matrix whose tiles have a seed each. The host draws them, whatever the device."""
+
+    shard: Shard
+    shape: torch.Size
+    dtype: torch.dtype
+    seed: int
+    std: float
+
+    @torch.no_grad()
+    def fill(self, weight: Tensor) -> None:
+        """Write this rank's part into `weight`."""
+        dim, stored = self.shard.dim, local_spans(weight)  # under FSDP, a part of the shard
+        for run in self.shard.runs:
+            block = run.local.within(stored[dim]).of(local_piece(weight), dim)
+            in_whole = stored[dim].within(run.local).shifted(run.whole.start)
+            rows, columns = (in_whole if d == dim else span for d, span in enumerate(stored))
+            for down, across in _pieces(rows, columns):
+                target = across.within(columns).of(down.within(rows).of(block, 0), 1)
+                target.copy_(self._draw(down, across).to(weight.dtype))
+
+    def _draw(self, rows: Span, columns: Span) -> Tensor:
+        piece = torch.empty(rows.size, columns.size, dtype=self.dtype, device="cpu")
+        generator, (height, width) = torch.Generator(), self.shape
+        for down, across in product(_tiles(rows, height), _tiles(columns, width)):
+            generator.manual_seed(self.seed + down.start // _TILE * width + across.start // _TILE)
+            tile = torch.empty(down.size, across.size, dtype=torch.float32, device="cpu")
+            tile.normal_(std=self.std, generator=generator)
+            wanted = columns.within(across).of(rows.within(down).of(tile, 0), 1)
+            across.within(columns).of(down.within(rows).of(piece, 0), 1).copy_(wanted)
+        return piece
+
+
+def _tiles(span: Span, length: int) -> list[Span]:
+    starts = range(span.start - span.start % _TILE, span.stop, _TILE)
+    return [Span(start, min(start + _TILE, length)) for start in starts]
+
+
+def _pieces(rows: Span, columns: Span) -> list[tuple[Span, Span]]:
+    """Split a block along the borders of tiles, into whole rows where those fit a piece."""
+    if not rows.size or not columns.size:
+        return []
+    wide = min(len(_tiles(columns, columns.stop)), _TILES_IN_A_PIECE)
+    return list(product(_runs(rows, _TILES_IN_A_PIECE // wide), _runs(columns, wide)))
+
+
+def _runs(span: Span, tiles: int) -> list[Span]:
+    starts = range(span.start - span.start % _TILE, span.stop, tiles * _TILE)
+    return [Span(max(start, span.start), min(start + tiles * _TILE, span.stop)) for start in starts]

@@ -1,0 +1,154 @@
+"""The file format of golden outputs: safetensors, with their origin in the metadata. Internal."""
+
+import datetime
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from mindspeed_mm import __version__
+
+from .compare import Difference, compare, compare_names, dtype_name, is_coarser, tolerance_for
+
+_FORMAT = "mindspeed-mm golden output"
+_VERSION = "1"
+_POSITIONS = ":positions"  # the suffix of the flat indices of a tensor that is only sampled
+
+
+def write_file(
+    path: Path, kind: str, version: str, tensors: dict[str, Tensor], metadata: dict[str, str]
+) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".tmp")
+    unfinished.write_bytes(save(tensors, {"format": kind, "version": version} | metadata))
+    unfinished.replace(path)
+
+
+def read_file(path: Path, kind: str, version: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore or record it again.") from None
+    if metadata.pop("format", None) != kind:
+        what = kind.removeprefix("mindspeed-mm ")
+        raise ValueError(f"{path} is not a {what}. Record one with --update-golden.")
+    if (found := metadata.pop("version", None)) != version:
+        raise ValueError(
+            f"{path} has format version {found}, but mindspeed-mm {__version__} reads "
+            f"version {version}. Upgrade it, or record the output again."
+        )
+    return tensors, metadata
+
+
+def unreadable(path: Path, load: Callable[[Path], object]) -> str | None:
+    """Return why an update must write `path` whatever it held, if it must."""
+    if not path.exists():
+        return "New."
+    try:
+        load(path)
+    except ValueError:
+        return "It could not be read."
+    return None
+
+
+def missing_file(path: Path) -> str:
+    return f"{path} does not exist. Record it with `pytest --update-golden`."
+
+
+def origin_of(source: str, device: str) -> dict[str, str]:
+    return {
+        "source": source,
+        "device": device,
+        "torch": str(torch.__version__),
+        "mindspeed_mm": __version__,
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+def describe_file(path: Path, origin: Mapping[str, str]) -> str:
+    return f"{path} ({', '.join(f'{key}: {value}' for key, value in sorted(origin.items()))})"
+
+
+def source_of(test: str) -> str:
+    return f"the output of {test}"
+
+
+@dataclass(frozen=True)
+class Recording:
+    tensors: dict[str, Tensor]
+    shapes: dict[str, list[int]]
+    origin: dict[str, str]
+    # By test and output. A reference, or another test that shares the file, may be finer.
+    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, outputs: Mapping[str, Tensor], source: str, sample: int | None) -> "Recording":
+        """Keep all of each output, or a fixed random choice of `sample` of its elements."""
+        tensors = {}
+        for name, output in outputs.items():
+            tensors[name] = output.detach().cpu().clone(memory_format=torch.contiguous_format)
+            if sample is not None and sample < output.numel():
+                order = torch.randperm(output.numel(), generator=torch.Generator().manual_seed(0))
+                tensors[name + _POSITIONS] = positions = order[:sample].sort().values
+                tensors[name] = tensors[name].flatten()[positions]
+        origin = origin_of(source, ", ".join(sorted({x.device.type for x in outputs.values()})))
+        return cls(tensors, {name: list(output.shape) for name, output in outputs.items()}, origin)
+
+    @classmethod
+    def load(cls, path: Path) -> "Recording":
+        tensors, metadata = read_file(path, _FORMAT, _VERSION)
+        shapes, dtypes = metadata.pop("shapes"), metadata.pop("dtypes", "{}")
+        return cls(tensors, json.loads(shapes), metadata, json.loads(dtypes))
+
+    def save(self, path: Path) -> None:
+        header = {"shapes": json.dumps(self.shapes), "dtypes": json.dumps(self.dtypes)}
+        write_file(path, _FORMAT, _VERSION, self.tensors, header | self.origin)
+
+    def is_like(self, other: "Recording") -> bool:
+        """Say whether both hold the same elements in the same dtypes, apart from rounding."""
+        return (
+            self.shapes == other.shapes
+            and self.tensors.keys() == other.tensors.keys()
+            and all(x.dtype == other.tensors[name].dtype for name, x in self.tensors.items())
+            and not any(
+                compare(name, x, other.tensors[name], tolerance_for([x.dtype])).complaint
+                for name, x in self.tensors.items()
+            )
+        )
+
+    def dtypes_of(self, test: str) -> dict[str, str]:
+        """Return the dtypes that a test's outputs had when they were recorded, where known."""
+        own = self.tensors if self.origin.get("source") == source_of(test) else {}
+        return floating_dtypes(own) | self.dtypes.get(test, {})
+
+    def coarser(self, test: str, outputs: Mapping[str, Tensor]) -> dict[str, str]:
+        """Return the dtypes of those outputs that have become coarser."""
+        before, now = self.dtypes_of(test), floating_dtypes(outputs)
+        return {name: d for name, d in now.items() if is_coarser(d, before.get(name, d))}
+
+    def differences(
+        self, outputs: Mapping[str, Tensor], tolerance: float | None = None
+    ) -> list[Difference]:
+        shared = [name for name in self.shapes if name in outputs]
+        found = [self._compare(name, outputs[name], tolerance) for name in shared]
+        return compare_names(outputs, self.shapes) + found
+
+    def _compare(self, name: str, actual: Tensor, tolerance: float | None) -> Difference:
+        if (shape := list(actual.shape)) != self.shapes[name]:
+            return Difference(torch.inf, f"{name} has shape {shape}, not {self.shapes[name]}.")
+        expected = self.tensors[name]
+        if tolerance is None:
+            tolerance = tolerance_for([actual.dtype, expected.dtype])
+        positions = self.tensors.get(name + _POSITIONS)
+        return compare(name, actual, expected, tolerance, positions=positions)
+
+
+def floating_dtypes(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: dtype_name(x.dtype) for name, x in tensors.items() if x.is_floating_point()}
