@@ -1,8 +1,8 @@
 """Model families, composed from the layers in `mindspeed_mm.models.common`."""
 
-from ._auto import from_config, from_pretrained, from_transformers
-from ._base import PretrainedModel
-from ._labels import labels_per_replica
+from ._pretrained import PretrainedModel
+from .labels import labels_per_replica
+from .resolving import from_config, from_pretrained, from_transformers
 
 __all__ = [
     "PretrainedModel",

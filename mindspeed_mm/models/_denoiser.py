@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from ._base import PretrainedModel
 from ._pipeline_guards import guard_pipelines
+from ._pretrained import PretrainedModel
 from .common.lora.for_diffusers import add_from_config, load_from_pipeline, scaled_adapters
 
 _ATTENTION_NAMES = {

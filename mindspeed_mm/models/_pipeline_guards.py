@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._base import PretrainedModel
+from ._pretrained import PretrainedModel
 from .common.lora.adapters import adapters_of
 from .common.lora.for_diffusers import unload
 

@@ -20,13 +20,13 @@ from mindspeed_mm.checkpoint.writing import write_weights
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from ._building import build_fresh
-from ._registry import ARCHITECTURES, model_type_of
 from ._source import CONFIG, GENERATION_CONFIG
+from .building import build_fresh
 from .common.lora.saving import claim_for_merged, merges
+from .registry import ARCHITECTURES, model_type_of
 
 if TYPE_CHECKING:
-    from ._base import PretrainedModel
+    from ._pretrained import PretrainedModel
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.backends.torch_internals import unset_fake_temporarily
-from mindspeed_mm.models._base import PretrainedModel
+from mindspeed_mm.models._pretrained import PretrainedModel
 
 Inputs = dict[str, Any]
 

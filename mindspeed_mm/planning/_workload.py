@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_mm.models._auto import resolve_config
-from mindspeed_mm.models._base import PretrainedModel
-from mindspeed_mm.models._building import build_fresh
+from mindspeed_mm.models._pretrained import PretrainedModel
+from mindspeed_mm.models.building import build_fresh
 from mindspeed_mm.models.common.attention import ParallelAttention
+from mindspeed_mm.models.resolving import resolve_config
 from mindspeed_mm.parallel import ParallelContext
 
 from ._depth import shallow

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from mindspeed_mm.models._base import PretrainedModel
+from mindspeed_mm.models._pretrained import PretrainedModel
 from mindspeed_mm.models.common.tiles import check_tile_tokens
 from mindspeed_mm.parallel import Schedule
 

@@ -6,7 +6,7 @@ import torch
 from mindspeed_mm import backends
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models._registry import ARCHITECTURES
+from mindspeed_mm.models.registry import ARCHITECTURES
 from tests.dry_run import counting, mark, real_integers, run_dry
 from tests.planning.workloads import CASES
 

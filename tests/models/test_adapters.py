@@ -15,10 +15,10 @@ from torch.testing import assert_close
 from mindspeed_mm import checkpoint
 from mindspeed_mm.checkpoint.file_keys import module_keys
 from mindspeed_mm.models import from_config, from_pretrained
-from mindspeed_mm.models._registry import ARCHITECTURES
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.models.common.lora import add_lora, load_adapter, merge_lora, save_adapter
+from mindspeed_mm.models.registry import ARCHITECTURES
 from mindspeed_mm.parallel import Schedule
 from mindspeed_mm.testing import run_ranks
 from tests.models.oracle import Oracle, randomise

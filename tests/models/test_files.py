@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from mindspeed_mm import checkpoint
 from mindspeed_mm.checkpoint import files as _files
 from mindspeed_mm.models import from_config, from_pretrained
-from mindspeed_mm.models._registry import ARCHITECTURES, model_class
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
+from mindspeed_mm.models.registry import ARCHITECTURES, model_class
 from tests.models.oracle import Oracle, randomise
 from tests.models.test_loading import IDS, PIXELS, SIZES, VIT, edit_config, fake_hub
 from tests.planning.workloads import CASES

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from mindspeed_mm.checkpoint import full_state_dict
 from mindspeed_mm.models import from_config, from_pretrained
-from mindspeed_mm.models._registry import ARCHITECTURES
 from mindspeed_mm.models.common.lora import add_lora
+from mindspeed_mm.models.registry import ARCHITECTURES
 from mindspeed_mm.parallel import get_parallel_context
 from mindspeed_mm.testing import run_ranks
 from tests.models.oracle import Oracle, randomise

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
 
 from mindspeed_mm.models import from_config, from_pretrained
-from mindspeed_mm.models._registry import ARCHITECTURES
+from mindspeed_mm.models.registry import ARCHITECTURES
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing import run_ranks
 from tests.dry_run import counting, run_dry

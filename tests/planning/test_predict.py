@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models._registry import ARCHITECTURES
+from mindspeed_mm.models.registry import ARCHITECTURES
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.planning import Cluster, Layout, Workload, predict
 from mindspeed_mm.planning._trace import trace

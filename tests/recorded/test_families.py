@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mindspeed_mm.models import from_config
-from mindspeed_mm.models._registry import ARCHITECTURES
+from mindspeed_mm.models.registry import ARCHITECTURES
 from tests.planning.workloads import CASES
 from tests.recorded.inputs import integers, normal
 

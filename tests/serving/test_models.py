@@ -7,8 +7,8 @@ from torch import randint, randn
 from tritonclient.utils import InferenceServerException
 
 from mindspeed_mm.models import from_config
-from mindspeed_mm.models._registry import ARCHITECTURES, model_class
 from mindspeed_mm.models.llama import TextGenerator
+from mindspeed_mm.models.registry import ARCHITECTURES, model_class
 from mindspeed_mm.serving import _signatures
 from mindspeed_mm.testing import run_ranks
 from tests.serving.helpers import ask, infer, local_server

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
-from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DualStreamBlock, SingleStreamBlock
 from mindspeed_mm.models.common.modulation import AdaptiveLayerNorm, Modulation, spread
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.models.common.streams import JoinedStreams
+from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
 _TIMESTEP_FEATURES = 256

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from mindspeed_mm.models._entry import entry_point
+from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
 from ._decoder import Decoder
-from ._generator import Prediction, TextGenerator
 from .config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
+from .generator import Prediction, TextGenerator
 
 
 class _CausalLM(TextGenerator):

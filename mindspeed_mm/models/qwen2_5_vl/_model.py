@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.backends.host import keep_host_values
-from mindspeed_mm.models._entry import compare_inputs, entry_point
 from mindspeed_mm.models.common.image_tokens import place_features
+from mindspeed_mm.models.entry import compare_inputs, entry_point
 from mindspeed_mm.models.llama import Decoder, TextGenerator
-from mindspeed_mm.models.llama._generator import Prediction
+from mindspeed_mm.models.llama.generator import Prediction
 from mindspeed_mm.parallel import ParallelContext
 
 from ._config import Qwen2_5_VLConfig

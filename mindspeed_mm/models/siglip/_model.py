@@ -11,17 +11,17 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mindspeed_mm import backends
-from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models._inputs import hidden_keys
-from mindspeed_mm.models._outputs import PooledOutput
-from mindspeed_mm.models._positions import LearnedGrid
+from mindspeed_mm.models._pretrained import PretrainedModel
 from mindspeed_mm.models.common.activations import get_activation_layer
 from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding
+from mindspeed_mm.models.entry import entry_point
+from mindspeed_mm.models.outputs import PooledOutput
+from mindspeed_mm.models.positions import LearnedGrid
 from mindspeed_mm.parallel import ParallelContext
 
 from ._config import EncoderConfig, SiglipConfig, SiglipTextConfig, SiglipVisionConfig

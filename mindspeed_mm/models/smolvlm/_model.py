@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.backends.tracing import has_values
-from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models._inputs import hidden_keys
 from mindspeed_mm.models.common.image_tokens import pixel_shuffle, place_features
 from mindspeed_mm.models.common.patches import patchify
+from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.models.llama import Decoder, TextGenerator
-from mindspeed_mm.models.llama._generator import Prediction
+from mindspeed_mm.models.llama.generator import Prediction
 from mindspeed_mm.models.siglip import SiglipVisionModel
 from mindspeed_mm.parallel import ParallelContext
 

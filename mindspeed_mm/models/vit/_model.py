@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
-from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models._inputs import hidden_keys
-from mindspeed_mm.models._labels import count_labels
-from mindspeed_mm.models._outputs import Logits, LossAndLogits, PooledOutput
-from mindspeed_mm.models._positions import LearnedGrid
+from mindspeed_mm.models._pretrained import PretrainedModel
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
+from mindspeed_mm.models.entry import entry_point
+from mindspeed_mm.models.labels import count_labels
+from mindspeed_mm.models.outputs import Logits, LossAndLogits, PooledOutput
+from mindspeed_mm.models.positions import LearnedGrid
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.gradients.label_counts import record_mean
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from mindspeed_mm.models._blocks import Blocks
 from mindspeed_mm.models._config import ModelConfig
 from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
-from mindspeed_mm.models._entry import entry_point
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DiTBlock
 from mindspeed_mm.models.common.ffn import FeedForward
@@ -26,6 +25,7 @@ from mindspeed_mm.models.common.modulation import (
 from mindspeed_mm.models.common.normalize import FP32LayerNorm
 from mindspeed_mm.models.common.patches import PatchEmbedding, patch_grid, patchify, unpatchify
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
+from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
 _PROMPT_TOKENS = 512

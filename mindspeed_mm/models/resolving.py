@@ -21,12 +21,12 @@ from mindspeed_mm.checkpoint.weight_files import WeightNames, find_weights
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.mesh.agreement import require_same
 
-from ._base import PretrainedModel
-from ._building import build_empty, build_fresh, fill
 from ._config import ModelConfig
-from ._registry import model_class
+from ._pretrained import PretrainedModel
 from ._source import Hub, find_source
+from .building import build_empty, build_fresh, fill
 from .common.lora import load_adapter
+from .registry import model_class
 
 Architecture = str | type[PretrainedModel] | None
 

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_mm.backends.tracing import has_values
-from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._inputs import hidden_keys
-from mindspeed_mm.models._labels import IGNORED
+from mindspeed_mm.models._pretrained import PretrainedModel
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention.parallel import KeyValueCache
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
+from mindspeed_mm.models.labels import IGNORED
 
 from ._decoder import Decoder
 from ._documents import document_borders

@@ -19,7 +19,7 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.random.deferred import DeferredDraws, deferring
 
 if TYPE_CHECKING:
-    from ._base import PretrainedModel
+    from ._pretrained import PretrainedModel
 
 Device = str | torch.device | None
 

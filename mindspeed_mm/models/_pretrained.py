@@ -17,12 +17,12 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.replicated import ReplicatedInputs
 
 from ._blocks import Blocks
-from ._building import fill_materialized
 from ._config import ModelConfig
-from ._entry import compare_inputs
 from ._inputs import check_shapes
 from ._saving import save_pretrained
+from .building import fill_materialized
 from .common.tiles import set_tile_tokens
+from .entry import compare_inputs
 
 M = TypeVar("M", bound="PretrainedModel")
 
@@ -81,7 +81,7 @@ class PretrainedModel(ParallelLayer):
         **options: Any,
     ) -> M:
         """Call `mindspeed_mm.models.from_pretrained` with this class as the architecture."""
-        from ._auto import from_pretrained
+        from .resolving import from_pretrained
 
         return typing.cast(M, from_pretrained(name_or_folder, dtype, architecture=cls, **options))
 
@@ -90,7 +90,7 @@ class PretrainedModel(ParallelLayer):
         cls: type[M], config: Any, dtype: torch.dtype | None = None, **options: Any
     ) -> M:
         """Call `mindspeed_mm.models.from_config` with this class as the architecture."""
-        from ._auto import from_config
+        from .resolving import from_config
 
         return typing.cast(M, from_config(config, dtype, architecture=cls, **options))
 

@@ -20,7 +20,7 @@ from mindspeed_mm.parallel.consistency.checksums import checksum
 from mindspeed_mm.parallel.replicated import can_talk
 
 if TYPE_CHECKING:
-    from ._base import PretrainedModel
+    from ._pretrained import PretrainedModel
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

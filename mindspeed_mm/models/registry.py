@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._base import PretrainedModel
+    from ._pretrained import PretrainedModel
 
 # The name of a transformers or diffusers class, and our package that has a class of that name.
 ARCHITECTURES: dict[str, str] = {
