@@ -11,6 +11,7 @@ from mindspeed_mm.inference import Completion, InferenceConfig, InferenceEngine,
 from mindspeed_mm.inference.conversations import split_images, user_message
 from mindspeed_mm.parallel import ParallelContext
 
+from ._families import add_import_argument, import_families
 from .layout import add_device_arguments, launch_layout, positive_int
 from .loading import add_dtype_argument, build_engine, load_model
 
@@ -28,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--keep-special-tokens", action="store_true", help="print them with the answer")
     add_dtype_argument(parser)
+    add_import_argument(parser)
     add = parser.add_argument_group("sampling (default: the model's own settings)").add_argument
     add("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
     add("--temperature", type=float, metavar="T", help="0 is greedy")
@@ -68,6 +70,7 @@ def _conversation(args: Namespace) -> tuple[list[dict[str, Any]], list[Any]]:
 
 
 def _generate(parallel: ParallelContext, args: Namespace) -> None:
+    import_families(args)
     model = load_model(args.model, args.dtype, parallel)
     # Packing the weights takes about as long as it saves on 300 tokens.
     config = InferenceConfig(max_batch_size=1, pack_weights=args.max_new_tokens > 512)

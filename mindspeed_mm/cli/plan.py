@@ -17,6 +17,7 @@ from rich.table import Table
 from mindspeed_mm.planning import Cluster, Layout, Prediction, Workload, plan
 from mindspeed_mm.planning.cluster import GIB
 
+from ._families import add_import_argument, import_families
 from .layout import positive_int
 
 _NOTICE = "These figures are a prediction from a trace, not a measurement. Time the first few."
@@ -31,6 +32,7 @@ def _sizes(text: str) -> tuple[int, ...]:
 def add_arguments(parser: ArgumentParser) -> None:
     count: dict[str, Any] = {"type": positive_int, "metavar": "N"}
     parser.add_argument("config", help="a config.json, a model's folder or a name on the hub")
+    add_import_argument(parser)
     add = parser.add_argument_group("training").add_argument
     add("--tokens", "--seq-length", **count, help="of a text, with those of any image in it")
     add("--image", type=_sizes, metavar="HxW", help="in pixels")
@@ -49,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--devices-per-node", **count, default=Cluster.devices_per_node, help="default: %(default)s"
     )
     for name, unit, meaning in (
-        ("tflops", "TFLOP/S", "in large matrix products"),
+        ("tflops", "TFLOP/S", "in large matmuls"),
         ("memory_bandwidth", "GB/S", "to its own memory"),
         ("node_link", "GB/S", "sent to devices of its node"),
         ("network_link", "GB/S", "sent to other nodes"),
@@ -66,6 +68,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    import_families(args)
     values = vars(args) | {"dtype": getattr(torch, args.dtype)}
     workload = Workload(**{field.name: values[field.name] for field in fields(Workload)})
     cluster = Cluster(**{field.name: values[field.name] for field in fields(Cluster)})

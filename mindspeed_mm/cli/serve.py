@@ -14,6 +14,7 @@ from mindspeed_mm.serving.listeners import FLUSH_SECONDS
 from mindspeed_mm.serving.server import check_address
 from mindspeed_mm.serving.token import VARIABLE, find_token
 
+from ._families import add_import_argument, import_families
 from .layout import add_layout_arguments, launch_layout, positive_int
 from .loading import add_dtype_argument, build_engine, load_model
 
@@ -29,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--architecture", metavar="CLASS", help="the class to build, such as SiglipVisionModel")
     add("--max-batch-size", **count, help="default: 8 rows, or the prompts that the cache holds")
     add_dtype_argument(parser)
+    add_import_argument(parser)
     add = parser.add_argument_group("network").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s, for this machine alone")
     add("--http-port", type=int, default=8000, metavar="P", help="default: 8000; 0 is a free one")
@@ -65,6 +67,7 @@ def run(args: Namespace) -> None:
 
 
 def _serve(parallel: ParallelContext, args: Namespace) -> None:
+    import_families(args)
     model: Any = load_model(args.model, args.dtype, parallel, architecture=args.architecture)
     options = {"max_batch_size": args.max_batch_size}
     if isinstance(model, TextGenerator):

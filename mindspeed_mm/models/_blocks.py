@@ -12,7 +12,11 @@ from mindspeed_mm.parallel import recompute
 
 
 class Blocks(nn.ModuleList):
-    """A list of blocks. A model runs them through `calls`, so that one switch serves all models."""
+    """An `nn.ModuleList` for a model's repeated blocks. Run them as `for block in blocks.calls()`.
+
+    That is how gradient checkpointing and the planner find them. A block's first argument must be
+    its tokens. It returns a tensor, or a tuple of them in the order of its first arguments.
+    """
 
     recomputes = False
     keep_attention = False

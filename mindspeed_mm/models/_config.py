@@ -1,4 +1,4 @@
-"""Typed configs, read from the JSON of transformers and diffusers without importing either."""
+"""Typed configs, read from JSON without importing the library that wrote it."""
 
 from __future__ import annotations
 
@@ -55,16 +55,19 @@ _LIMIT_OF_WIDTHS = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The options of a model.
+    """The typed options of a model. Subclass it as a `@dataclass(frozen=True, kw_only=True)`.
 
-    Each key that the original reads is a field, in `only`, in `unused`, or an error. Any other is
-    passed over. Keys that are no fields can still be read, as attributes or as items.
+    Each field is a key of config.json, which is checked against the field's annotation. A field
+    may be another `ModelConfig`, for a section of the file. Check the values against each
+    other in `__post_init__`. A key that is no field is kept and saved again, and can be read as an
+    attribute or an item. It gets one warning, unless it is in `only` or `unused`.
 
     Attributes:
-        only: options that are implemented for the listed values alone.
+        only: options that are implemented for the listed values alone, as in
+            `{"qk_norm": ("rms_norm",)}`. Any other value is an error.
         unused: keys that have no bearing on the computation.
-        authors_keys: the names of sizes in the config of the model's own authors.
-        authors_weights: patterns of keys that only the files of the model's own authors have.
+        authors_keys: for a model of diffusers, keys that only its authors' own configs have.
+        authors_weights: likewise, patterns of keys that only their files of weights have.
     """
 
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
@@ -163,6 +166,7 @@ class ModelConfig:
         return getattr(self, name)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return an option, or `default` if the config has none of that name."""
         return getattr(self, name) if name in self else default
 
 

@@ -1,4 +1,4 @@
-"""What diffusers' pipelines and training scripts expect of a transformer."""
+"""What diffusers expects of a transformer."""
 
 from __future__ import annotations
 
@@ -36,18 +36,26 @@ _REMEDIES = {
 
 
 def attention_names(ours: str, theirs: str) -> dict[str, str]:
-    """Return the `file_names` of a ParallelAttention that diffusers calls `theirs`."""
+    """Return the `file_names` of a `ParallelAttention` that stands in for diffusers' `Attention`.
+
+    Args:
+        ours: the layer's name in our block, such as "attn".
+        theirs: its name in diffusers' block, such as "attn1".
+    """
     return {f"{ours}.{key}": f"{theirs}.{name}" for key, name in _ATTENTION_NAMES.items()}
 
 
 class DenoiserOutput(NamedTuple):
-    """The prediction, whole on every rank. It serves for either value of `return_dict`."""
+    """The prediction, replicated on all ranks. It serves for either value of `return_dict`."""
 
     sample: Tensor
 
 
 class Denoiser(PretrainedModel):
-    """A diffusion transformer. Inside, its tokens are [s, b, d]."""
+    """A `PretrainedModel` for a diffusion transformer, which works inside diffusers' pipelines.
+
+    It writes diffusers' folders, and takes a pipeline's LoRA. Inside, its tokens are [s, b, d].
+    """
 
     library: ClassVar[str] = "diffusers"
 
@@ -101,14 +109,19 @@ class Denoiser(PretrainedModel):
         guard_pipelines()
         load_from_pipeline(self, tensors, metadata, network_alphas, prefix)
 
-    def _own_tokens(self, x: Tensor) -> Tensor:
-        """Map a whole [b, s, ...] to this rank's [s, b, ...]."""
+    def split_tokens(self, x: Tensor) -> Tensor:
+        """Map a replicated [b, s, ...] to this rank's tokens, [s/(cp tp), b, ...]."""
         return self.parallel.split_sequence(x.transpose(0, 1), 0).contiguous()
 
-    def _attention_options(
+    def attention_options(
         self, name: str, options: Mapping[str, Any] | None
     ) -> AbstractContextManager[None]:
-        """Return the context for a forward pass with these `attention_kwargs`."""
+        """Return a context manager that applies a pipeline's `attention_kwargs` to a forward pass.
+
+        Args:
+            name: the argument's name in `forward`, for the error.
+            options: its value. The only option is a LoRA's "scale".
+        """
         options = dict(options or {})
         scale = options.pop("scale", 1.0)
         if options:

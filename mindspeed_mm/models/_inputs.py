@@ -1,4 +1,4 @@
-"""Checks and conversions of a model's inputs, which every rank of a replica holds whole."""
+"""Check a model's inputs, which are replicated on the ranks of a replica."""
 
 from __future__ import annotations
 
@@ -47,9 +47,16 @@ def _match(name: str, x: Any, pattern: str, sizes: dict[str, int]) -> dict[str, 
 
 
 def hidden_keys(attention_mask: Tensor | None) -> Tensor | None:
-    """Turn a mask of transformers into one of ours, or into None if it hides nothing.
+    """Turn a mask of transformers into one for our attention layers, or None if it hides nothing.
 
-    Theirs is [b, s] with 0 on padding, or 4-D: added to the scores, or False where hidden.
+    It waits for the device once, so call it once for all layers.
+
+    Args:
+        attention_mask: [b, s] with 1 for a token and 0 for padding. Or 4-D: floats that are added
+            to the scores, or False where a key is hidden.
+
+    Returns:
+        The same shape, with True where a key is hidden. Floats are returned as they are.
     """
     if attention_mask is None or (attention_mask.dim() == 4 and attention_mask.is_floating_point()):
         return attention_mask

@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,13 +20,11 @@ from mindspeed_mm.checkpoint.writing import write_weights
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
+from ._base import ModelBase
 from ._source import CONFIG, GENERATION_CONFIG
 from .building import build_fresh
 from .common.lora.saving import claim_for_merged, merges
-from .registry import ARCHITECTURES, model_type_of
-
-if TYPE_CHECKING:
-    from ._pretrained import PretrainedModel
+from .registry import spec_of
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
@@ -34,7 +32,7 @@ _TIE = "tie_word_embeddings"
 
 
 def save_pretrained(
-    model: PretrainedModel,
+    model: ModelBase,
     folder: Path,
     dtype: torch.dtype | None,
     variant: str | None,
@@ -88,12 +86,10 @@ def save_pretrained(
     _warn_of_other_shapes(model, state, config)
 
 
-def _warn_of_other_shapes(
-    model: PretrainedModel, state: ModelState, config: dict[str, Any]
-) -> None:
-    """A user may have replaced a module. Only our own classes are known to follow their config."""
-    cls: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
-    if not cls.__module__.startswith(f"{__package__}."):
+def _warn_of_other_shapes(model: ModelBase, state: ModelState, config: dict[str, Any]) -> None:
+    """A user may have replaced a module. Only a registered class is known to follow its config."""
+    cls = _own_class(model)
+    if (spec := spec_of(cls)) is None or spec.model_class is not cls:
         return
     typed = cls.config_class().from_dict(config)
     described = build_fresh(cls, typed, model.dtype, "meta", ParallelContext.single_device())
@@ -107,6 +103,10 @@ def _warn_of_other_shapes(
             "model with overrides= and reinitialize=, instead of replacing its modules.",
             stacklevel=4,
         )
+
+
+def _own_class(model: ModelBase) -> Any:
+    return next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
 
 
 def _bytes(size: int | str | None) -> float:
@@ -139,15 +139,15 @@ def _as_file(values: dict[str, Any]) -> bytes:
     return f"{json.dumps(values, indent=2)}\n".encode()
 
 
-def _config_of(model: PretrainedModel, dtype: torch.dtype) -> dict[str, Any]:
+def _config_of(model: ModelBase, dtype: torch.dtype) -> dict[str, Any]:
     # FSDP and users make subclasses, whose names neither library knows.
-    names = [cls.__name__ for cls in type(model).__mro__]
-    architecture = next((name for name in names if name in ARCHITECTURES), names[0])
+    spec = spec_of(type(model))
+    architecture = _own_class(model).__name__ if spec is None else spec.name
     values = model._describing_config()
     if model.library == "diffusers":
         return values | {"_class_name": architecture}
     _set_dtype(values, str(dtype).removeprefix("torch."))
-    model_type = model_type_of(architecture) or values.get("model_type")
+    model_type = (spec and spec.model_type) or values.get("model_type")
     return values | {"architectures": [architecture], "model_type": model_type}
 
 

@@ -24,7 +24,7 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 _PIPELINE_INDEX = "model_index.json"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-# What tokenizers and processors read. It travels with the weights.
+# What tokenizers and processors read. It is saved with the weights.
 _COMPANIONS = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",

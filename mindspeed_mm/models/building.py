@@ -1,11 +1,11 @@
-"""Construct a model, and give its parameters their memory, dtype and device."""
+"""Construct a model with its parameters in their final place. Internal."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +18,21 @@ from mindspeed_mm.checkpoint.weights import Rename, load_weights, plan_loading
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.random.deferred import DeferredDraws, deferring
 
-if TYPE_CHECKING:
-    from ._pretrained import PretrainedModel
+from ._base import ModelBase
 
+M = TypeVar("M", bound=ModelBase)
 Device = str | torch.device | None
 
 _AWAITS = "awaits_stored_weights"  # see parallel.materialize
 
 
 def build_fresh(
-    cls: type[PretrainedModel],
+    cls: type[M],
     config: Any,
     dtype: torch.dtype | None,
     device: Device,
     parallel: ParallelContext,
-) -> PretrainedModel:
+) -> M:
     """Build a model with initial weights. The host holds its matrices one piece at a time."""
     target = parallel.device if device is None else torch.device(device)
     dtype = _checked(dtype or parallel.params_dtype)
@@ -47,14 +47,14 @@ def build_fresh(
 
 
 def build_empty(
-    cls: type[PretrainedModel],
+    cls: type[M],
     config: Any,
     tensors: Mapping[str, Tensor],
     dtype: torch.dtype | None,
     device: Device,
     parallel: ParallelContext,
     reinitialize: Sequence[str] = (),
-) -> PretrainedModel:
+) -> M:
     """Build a model with room for `tensors`. No weight is drawn, and no memory is touched.
 
     On the meta device its buffers keep their values, on the host.
@@ -83,9 +83,7 @@ def build_empty(
     return model.eval()
 
 
-def fill(
-    model: PretrainedModel, tensors: Mapping[str, Tensor], reinitialize: Sequence[str] = ()
-) -> None:
+def fill(model: ModelBase, tensors: Mapping[str, Tensor], reinitialize: Sequence[str] = ()) -> None:
     """Give each parameter its slices of `tensors`, or else fresh values. A collective.
 
     On the meta device, that is left to `materialize`.
@@ -101,7 +99,7 @@ def fill(
     load_weights(model, tensors, rename, ignore=ignored)
 
 
-def _put_off(model: PretrainedModel, tensors: Mapping[str, Tensor], fresh: set[nn.Module]) -> None:
+def _put_off(model: ModelBase, tensors: Mapping[str, Tensor], fresh: set[nn.Module]) -> None:
     """Each module notes its own keys in the files, since the user may yet move or untie it."""
     model._stored = tensors
     for module in set(model.modules()) - fresh:
@@ -113,7 +111,7 @@ def _put_off(model: PretrainedModel, tensors: Mapping[str, Tensor], fresh: set[n
             vars(model.get_submodule(owner)).get(_AWAITS, {})[name] = stored
 
 
-def fill_materialized(model: PretrainedModel) -> None:
+def fill_materialized(model: ModelBase) -> None:
     """Read the weights that `fill` has put off. Modules that were added since keep their own."""
     tensors, model._stored = model._stored, {}
     keys = {
@@ -124,7 +122,7 @@ def fill_materialized(model: PretrainedModel) -> None:
     load_weights(model, tensors, keys.get, ignore=["*"])  # the file was checked when it was opened
 
 
-def _modules_in(model: PretrainedModel, names: Sequence[str]) -> list[nn.Module]:
+def _modules_in(model: ModelBase, names: Sequence[str]) -> list[nn.Module]:
     modules = [(name, module) for name in names for module in model.get_submodule(name).modules()]
     for name, module in modules:
         if not hasattr(module, "reset_parameters") and list(module.parameters(recurse=False)):
@@ -135,7 +133,7 @@ def _modules_in(model: PretrainedModel, names: Sequence[str]) -> list[nn.Module]
 
 
 def _places(
-    model: PretrainedModel, tensors: Mapping[str, Tensor], fresh: Iterable[nn.Module]
+    model: ModelBase, tensors: Mapping[str, Tensor], fresh: Iterable[nn.Module]
 ) -> tuple[Rename, list[str]]:
     """Return where the file has each tensor but those of `fresh`, and which keys are not needed."""
     keys = {key: file_keys(model, key, tensors) for key in model.state_dict()}
@@ -146,7 +144,7 @@ def _places(
 
 
 def _stored_dtype(
-    model: PretrainedModel, stored: Mapping[str, str], tensors: Mapping[str, Tensor]
+    model: ModelBase, stored: Mapping[str, str], tensors: Mapping[str, Tensor]
 ) -> torch.dtype:
     """Return the dtype of the file's matrices. Norms and tables are sometimes wider."""
     matrices = [
@@ -200,7 +198,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 def _place(
-    model: PretrainedModel,
+    model: ModelBase,
     dtype: torch.dtype,
     device: torch.device,
     make: Callable[[Tensor, torch.dtype], Tensor],

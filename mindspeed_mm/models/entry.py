@@ -1,6 +1,8 @@
 """The one message at a model's entry, in which the ranks of a replica compare their arguments.
 
 Once they are known to have made the same call, any further check raises on all of them.
+
+Internal.
 """
 
 from __future__ import annotations
@@ -8,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
@@ -19,20 +21,24 @@ from mindspeed_mm.parallel.calls import entering_a_model, inside_a_model, own_co
 from mindspeed_mm.parallel.consistency.checksums import checksum
 from mindspeed_mm.parallel.replicated import can_talk
 
-if TYPE_CHECKING:
-    from ._pretrained import PretrainedModel
+from ._base import ModelBase
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def entry_point(method: Method) -> Method:
-    """Make a model's method raise on all ranks if one calls it wrongly, or unlike the others."""
+    """Decorate the `forward` of a `PretrainedModel`, so that a wrong call raises on all ranks.
+
+    Each call then begins with one small message between the hosts of a replica. It compares the
+    arguments, and brings along any rank's error in binding them. Without it, a rank that was called
+    differently would hang the others, or compute on a mixture of their inputs.
+    """
     signature = inspect.signature(method)
     _, *parameters = signature.parameters.values()
     names = [each.name for each in parameters]
     defaults = {each.name: each.default for each in parameters}
 
-    def checked(self: PretrainedModel, *args: Any, **kwargs: Any) -> Any:
+    def checked(self: ModelBase, *args: Any, **kwargs: Any) -> Any:
         if not can_talk(self.parallel):
             return method(self, *args, **kwargs)
 
@@ -58,7 +64,7 @@ def _with_whole_gradient(parallel: ParallelContext, x: Any) -> Any:
 
 
 def compare_inputs(
-    model: PretrainedModel,
+    model: ModelBase,
     inputs: Mapping[str, Any],
     check: Callable[[], object] = lambda: None,
     *,

@@ -1,4 +1,7 @@
-"""Count the labels of a global batch, so that its loss is one mean however it is divided."""
+"""Count the labels of a global batch, so that its loss is one mean however it is divided.
+
+Internal.
+"""
 
 from __future__ import annotations
 

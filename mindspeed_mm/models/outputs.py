@@ -1,4 +1,4 @@
-"""What models return. Element 0 is the first output of the transformers class, and all is whole."""
+"""What models return. Element 0 is the first output of the transformers class. Internal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A learned position for each patch of an image, and what becomes of it at other sizes."""
+"""A learned position for each patch of an image, at any size of image. Internal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Predict the step time and memory of layouts without any device, by tracing the real layers."""
+"""Predict what a layout costs without any device, by tracing the real layers."""
 
 from ._prediction import Prediction, predict
 from ._search import plan

@@ -1,4 +1,4 @@
-"""Watch the operators of a pass, and keep a clock, the bytes sent and the live storages."""
+"""Count what the operators of a traced pass cost."""
 
 from __future__ import annotations
 

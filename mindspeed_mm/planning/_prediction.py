@@ -1,4 +1,4 @@
-"""From the trace of a micro-batch to a training step: add the weights' traffic and memory.
+"""From the trace of a micro-batch to the cost of a training step.
 
 Those need no trace. They follow from the traced shards, so one trace serves any DP, with and
 without FSDP.
@@ -54,7 +54,7 @@ class Prediction:
 
 
 def predict(workload: Workload, cluster: Cluster, layout: Layout, *, rank: int = 0) -> Prediction:
-    """Predict a step in one layout. Rank 0 has the largest share of whatever is cut unevenly."""
+    """Predict a step in one layout. Rank 0 has the largest share of any uneven sharding."""
     if (needed := layout.tp * layout.cp * layout.dp) != cluster.devices:
         raise ValueError(
             f"tp={layout.tp} x cp={layout.cp} x dp={layout.dp} is {needed}, but the cluster has "
@@ -124,7 +124,7 @@ def _fully_sharded(
 ) -> _Traffic:
     """For each micro-batch, blocks are gathered twice and the rest once, and all is reduced."""
     ranks = ranks_along(layout, "dp_cp")
-    reduced = _FLOAT32 if cluster.accelerator else 2 * _FLOAT32  # gloo all-reduces, then cuts
+    reduced = _FLOAT32 if cluster.accelerator else 2 * _FLOAT32  # gloo all-reduces, then partitions
     size = parameters.total * (2 * width + reduced) - parameters.outside_blocks * width
     every = _round_a_ring(size, ranks, cluster)
     # Nothing hides the first gathers and the last reductions.

@@ -1,4 +1,4 @@
-"""Run forward and backward as one rank would, on fake tensors and a fake process group."""
+"""Run a micro-batch as one rank would, on fake tensors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mindspeed_mm.backends.torch_internals import FakeTensorMode, fake_store
-from mindspeed_mm.models._blocks import Blocks
+from mindspeed_mm.models import Blocks
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context, initialize_model_parallel
 from mindspeed_mm.parallel.parameters.weights import weights_of
 

@@ -1,8 +1,9 @@
-"""What is to be trained: a model, and the size of its samples."""
+"""What is to be trained: a model, on samples of some size."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -10,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_mm.models._pretrained import PretrainedModel
+from mindspeed_mm.models import Blocks, ModelSpec, PretrainedModel, Sample
 from mindspeed_mm.models.building import build_fresh
 from mindspeed_mm.models.common.attention import ParallelAttention
+from mindspeed_mm.models.registry import architectures, spec_of
 from mindspeed_mm.models.resolving import resolve_config
 from mindspeed_mm.parallel import ParallelContext
 
 from ._depth import shallow
-from ._inputs import Sample, inputs_for
 from .cluster import check_counts
 
 _LARGEST_SIZE = 2**28
@@ -75,19 +76,44 @@ class Workload:
     def model_name(self) -> str:
         return self._resolved[0].__name__
 
+    @property
+    def _spec(self) -> ModelSpec:
+        spec = spec_of(self._resolved[0])
+        if spec is None or spec.example_inputs is None:
+            able = [name for name, each in architectures().items() if each.example_inputs]
+            raise ValueError(
+                f"{self.model_name} cannot be planned without a registered ModelSpec that has "
+                f"example_inputs. These can: {', '.join(able)}."
+            )
+        return spec
+
     def _build_shallow(
         self, parallel: ParallelContext, device: str
     ) -> tuple[PretrainedModel, list[int]]:
         """Return the model with one block of each kind, and how many each of those stands for."""
         cls, config = self._resolved
-        config, repeats = shallow(config)
+        config, repeats = shallow(self._spec, config)
         model = build_fresh(cls, config, self.dtype, device, parallel)
         _leave_out_attention_dropout(model)
-        return model, repeats
+        count = sum(len(each) for each in model.modules() if isinstance(each, Blocks))
+        if repeats is not None and len(repeats) != count:
+            raise ValueError(
+                f"The block_kinds of {self.model_name} count {len(repeats)} kinds of blocks, but "
+                f"its Blocks then hold {count}. Name one option for each list of Blocks."
+            )
+        return model, list(repeats or [1] * count)
 
     def loss(self, model: PretrainedModel) -> Tensor:
         """Run `model` forward on a made-up micro-batch, as the planner does."""
-        output = model(**inputs_for(Sample(self.model_name, model, self.sizes)))[0]
+        sample, example_inputs = Sample(model, self.sizes), self._spec.example_inputs
+        assert example_inputs is not None
+        inputs = example_inputs(sample)
+        if unread := sample.unread():
+            flags = " and ".join(f"--{size.replace('_', '-')}" for size in unread)
+            raise ValueError(f"{self.model_name} has no use for {flags} here. Leave that out.")
+        output = model(**inputs)
+        if not isinstance(output, Tensor):
+            output = next(iter(output.values() if isinstance(output, Mapping) else output))
         return output if output.dim() == 0 else output.float().square().mean()
 
 

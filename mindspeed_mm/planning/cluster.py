@@ -1,4 +1,4 @@
-"""The devices and their links, and how long work takes on them. Internal."""
+"""How long work takes on a cluster. Internal."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Cluster:
 
     Attributes:
         memory: GiB of one device.
-        tflops: what one device reaches in large matrix products.
+        tflops: what one device reaches in large matmuls.
         memory_bandwidth: GB/s between a device and its memory.
         node_link: GB/s that one device can send to others in its node.
         network_link: GB/s that one device can send to other nodes, while all do.

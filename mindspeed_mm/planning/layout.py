@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from mindspeed_mm.models._pretrained import PretrainedModel
+from mindspeed_mm.models import PretrainedModel
 from mindspeed_mm.models.common.tiles import check_tile_tokens
 from mindspeed_mm.parallel import Schedule
 
@@ -20,10 +20,11 @@ class Layout:
 
     Attributes:
         ring: how many of the CP ranks' Ulysses groups form a ring: 1 is Ulysses, `cp` a pure ring.
-        fsdp: whether weights, gradients and optimizer state are spread over DP x CP.
+        fsdp: whether weights, gradients and optimizer state are sharded over DP x CP.
         recompute: whether blocks run again in backward, with or without their attention.
         tile_tokens: as for `set_tile_tokens`.
-        recompute_head_groups, keep_gathered_input: as in `Schedule`.
+        recompute_head_groups: as in `Schedule`.
+        keep_gathered_input: as in `Schedule`.
         accumulate: how many micro-batches a replica runs in a step.
     """
 
@@ -109,7 +110,7 @@ def count_communicators(layout: Layout) -> int:
     tp, cp, dp = layout.tp, layout.cp, layout.dp
     groups = {ranks_along(layout, axis) for axis in ("tp", "ulysses", "ring", "cp")}
     groups.add(range(tp * cp * dp))
-    # FSDP communicates beside the layers, so it shares with none of them.
+    # FSDP communicates at the same time as the layers, so it shares with none of them.
     weights = ranks_along(layout, "dp_cp")
     separate = len(weights) > 1 and (layout.fsdp or weights not in groups)
     return sum(len(ranks) > 1 for ranks in groups) + separate

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from mindspeed_mm import backends
-from mindspeed_mm.models import from_config
-from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models.registry import ARCHITECTURES
+from mindspeed_mm.models import Blocks, from_config
+from mindspeed_mm.models.registry import architectures
 from tests.dry_run import counting, mark, real_integers, run_dry
 from tests.planning.workloads import CASES
 
@@ -113,7 +112,7 @@ def train(parallel, architecture):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS.keys())
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_a_step_stays_on_the_device(architecture, layout):
     for counts in run_dry(train, architecture, **layout):
         assert counts.fallbacks == []

@@ -18,7 +18,7 @@ from mindspeed_mm.models import from_config, from_pretrained
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.models.common.lora import add_lora, load_adapter, merge_lora, save_adapter
-from mindspeed_mm.models.registry import ARCHITECTURES
+from mindspeed_mm.models.registry import architectures
 from mindspeed_mm.parallel import Schedule
 from mindspeed_mm.testing import run_ranks
 from tests.models.oracle import Oracle, randomise
@@ -151,7 +151,7 @@ def original_of(architecture, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_every_linear_layer_of_every_family(architecture, tmp_path):
     original, inputs = original_of(architecture, tmp_path), INPUTS[architecture]
     inputs = {k: x for k, x in inputs.items() if k not in ("labels", "attention_mask")}

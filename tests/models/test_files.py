@@ -19,7 +19,7 @@ from mindspeed_mm import checkpoint
 from mindspeed_mm.checkpoint import files as _files
 from mindspeed_mm.models import from_config, from_pretrained
 from mindspeed_mm.models.common.checkpoint import load_checkpoint
-from mindspeed_mm.models.registry import ARCHITECTURES, model_class
+from mindspeed_mm.models.registry import architectures
 from tests.models.oracle import Oracle, randomise
 from tests.models.test_loading import IDS, PIXELS, SIZES, VIT, edit_config, fake_hub
 from tests.planning.workloads import CASES
@@ -103,7 +103,7 @@ def options_of(original):
     }
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_no_option_of_the_original_is_passed_over(architecture):
     def check(config_class, names):
         for name in set(names) - {each.name for each in dataclasses.fields(config_class)}:
@@ -112,8 +112,8 @@ def test_no_option_of_the_original_is_passed_over(architecture):
             except ValueError as error:
                 assert name in str(error)
 
-    ours = model_class({}, architecture).config_class()
-    if architecture in (WAN, FLUX):
+    ours = architectures()[architecture].model_class.config_class()
+    if architectures()[architecture].model_class.library == "diffusers":
         check(
             ours, list(inspect.signature(getattr(diffusers, architecture).__init__).parameters)[1:]
         )

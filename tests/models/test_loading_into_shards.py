@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from mindspeed_mm.checkpoint import full_state_dict
 from mindspeed_mm.models import from_config, from_pretrained
 from mindspeed_mm.models.common.lora import add_lora
-from mindspeed_mm.models.registry import ARCHITECTURES
+from mindspeed_mm.models.registry import architectures
 from mindspeed_mm.parallel import get_parallel_context
 from mindspeed_mm.testing import run_ranks
 from tests.models.oracle import Oracle, randomise
@@ -47,7 +47,7 @@ def test_each_rank_reads_its_own_slices_and_the_export_is_the_original(llama, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_every_family(architecture, tmp_path):
     original = randomise(from_config(CASES[architecture][0], architecture=architecture)).eval()
     original.save_pretrained(tmp_path)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
 
 from mindspeed_mm.models import from_config, from_pretrained
-from mindspeed_mm.models.registry import ARCHITECTURES
+from mindspeed_mm.models.registry import architectures
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing import run_ranks
 from tests.dry_run import counting, run_dry
@@ -64,7 +64,7 @@ def make_wrong_calls(parallel, architecture):
     return call(batch)[0]  # the ranks are still in step
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_every_input_of_every_family_is_named(architecture):
     first, last = run_ranks(make_wrong_calls, architecture, cp=2, always_compare_inputs=True)
     assert_close(first, last)
@@ -76,9 +76,9 @@ def test_a_model_with_towers_sends_one_message(architecture):
     def count(parallel):
         model, batch = build(architecture), batch_for(architecture)
         model(**batch), model(**batch)
-        with mock.patch.object(parallel, "survey", wraps=parallel.gather_reports) as survey:
+        with mock.patch.object(parallel, "gather_reports", wraps=parallel.gather_reports) as spy:
             model(**batch)
-        return survey.call_count
+        return spy.call_count
 
     assert run_ranks(count, cp=2) == [1, 1]
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_mm.models import from_config
-from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models.registry import ARCHITECTURES
+from mindspeed_mm.models import Blocks, from_config
+from mindspeed_mm.models.registry import architectures
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.planning import Cluster, Layout, Workload, predict
 from mindspeed_mm.planning._trace import trace
@@ -24,7 +23,7 @@ def predicted(workload, layout, **hardware):
     return predict(workload, Cluster(devices=devices, memory=80, **hardware), layout)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_every_architecture_is_traced_with_all_its_parameters(architecture):
     workload = workload_of(architecture)
     traced = trace(workload, Cluster(devices=1, memory=1), Layout())
@@ -47,7 +46,7 @@ def test_one_block_of_a_kind_stands_for_all(architecture, layout, monkeypatch):
     extrapolated = predicted(workload, layout)
     model = from_config(workload.config, architecture=architecture, device="meta")
     ones = [1 for stack in model.modules() if isinstance(stack, Blocks) for _ in stack]
-    monkeypatch.setattr("mindspeed_mm.planning._workload.shallow", lambda config: (config, ones))
+    monkeypatch.setattr("mindspeed_mm.planning._workload.shallow", lambda _, config: (config, ones))
     whole = predicted(workload, layout)
     assert extrapolated.sent_bytes == whole.sent_bytes
     assert extrapolated.activation_bytes == pytest.approx(whole.activation_bytes, rel=0.03)

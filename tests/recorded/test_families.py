@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mindspeed_mm.models import from_config
-from mindspeed_mm.models.registry import ARCHITECTURES
+from mindspeed_mm.models.registry import architectures
 from tests.planning.workloads import CASES
 from tests.recorded.inputs import integers, normal
 
@@ -60,7 +60,7 @@ INPUTS = {
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str
 )
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_family(golden, architecture, dtype):
     build = partial(from_config, CASES[architecture][0], architecture=architecture)
     golden.module(build, INPUTS[architecture], name=architecture, dtype=dtype, tp=2, cp=2)

@@ -8,8 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models.llama import TextGenerator
-from mindspeed_mm.models.registry import ARCHITECTURES, model_class
-from mindspeed_mm.serving import _signatures
+from mindspeed_mm.models.registry import architectures
 from mindspeed_mm.testing import run_ranks
 from tests.serving.helpers import ask, infer, local_server
 
@@ -75,8 +74,8 @@ def test_a_16_bit_model_speaks_float32(architecture, config, inputs):
 
 
 def test_no_architecture_is_left_out():
-    tensor_models = {n for n in ARCHITECTURES if not issubclass(model_class({}, n), TextGenerator)}
-    assert tensor_models == {*_signatures._BATCHED, *_signatures._UNBATCHED}
+    for spec in architectures().values():
+        assert (spec.signature is None) == issubclass(spec.model_class, TextGenerator), spec.name
 
 
 def test_names_are_the_users():

@@ -1,4 +1,4 @@
-"""Flux's transformer: a prompt and an image's patches, first as two streams and then as one."""
+"""Flux's transformer: a prompt with an image's patches, first as two streams, then as one."""
 
 from __future__ import annotations
 
@@ -10,15 +10,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models._config import ModelConfig
-from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
+from mindspeed_mm.models import (
+    Blocks,
+    Denoiser,
+    DenoiserOutput,
+    ModelConfig,
+    attention_names,
+    entry_point,
+)
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DualStreamBlock, SingleStreamBlock
 from mindspeed_mm.models.common.modulation import AdaptiveLayerNorm, Modulation, spread
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.models.common.streams import JoinedStreams
-from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
 _TIMESTEP_FEATURES = 256
@@ -123,12 +127,17 @@ class FluxTransformer2DModel(Denoiser):
 
         Args:
             encoder_hidden_states: [b, t, joint_attention_dim], the prompt.
-            timestep, guidance: [b], in thousands.
-            img_ids, txt_ids: [s, 3] and [t, 3], the tokens' positions. With a batch axis, the first
+            pooled_projections: [b, pooled_projection_dim], the pooled prompt.
+            timestep: [b], in thousands.
+            img_ids: [s, 3], the positions of the image's tokens. With a batch axis, the first
                 sample's hold for all, as in diffusers.
+            txt_ids: [t, 3], those of the prompt's.
+            guidance: [b], in thousands, if the config has `guidance_embeds`.
+            joint_attention_kwargs: may hold a LoRA's "scale".
             controlnet_block_samples: [b, s, d] each, added to the image after the dual-stream
-                blocks, which share them out in runs or, with `controlnet_blocks_repeat`, in turn.
-            controlnet_single_block_samples: the same for the single-stream blocks, in runs.
+                blocks, which use each for several blocks in a row.
+            controlnet_single_block_samples: the same for the single-stream blocks.
+            controlnet_blocks_repeat: whether the dual-stream blocks cycle through theirs instead.
         """
         config = self.config
         dual_samples = controlnet_block_samples or ()
@@ -150,7 +159,7 @@ class FluxTransformer2DModel(Denoiser):
         ids = torch.cat([x[0] if x.dim() == 3 else x for x in (txt_ids, img_ids)])
         conditions = timestep, guidance, pooled_projections
         samples = dual_samples, single_samples, controlnet_blocks_repeat
-        with self._attention_options("joint_attention_kwargs", joint_attention_kwargs):
+        with self.attention_options("joint_attention_kwargs", joint_attention_kwargs):
             sample = self._denoise(hidden_states, encoder_hidden_states, ids, conditions, *samples)
         return DenoiserOutput(sample)
 
@@ -166,8 +175,8 @@ class FluxTransformer2DModel(Denoiser):
     ) -> Tensor:
         parallel = self.parallel
         images, texts = parallel.partition(latents.shape[1]), parallel.partition(prompt.shape[1])
-        image = self.x_embedder(self._own_tokens(latents))
-        text = self.context_embedder(self._own_tokens(prompt))
+        image = self.x_embedder(self.split_tokens(latents))
+        text = self.context_embedder(self.split_tokens(prompt))
         condition = self._condition(*conditions, image.dtype)
         precision = torch.promote_types(image.dtype, torch.float32)
         table = self.rope.table(ids, precision).to(image.device)
@@ -176,12 +185,12 @@ class FluxTransformer2DModel(Denoiser):
             parallel.split_sequence(part, 0, over="cp")
             for part in table.split([texts.total, images.total])
         )
-        cuts = {"partition": images, "text_partition": texts}
+        partitions = {"partition": images, "text_partition": texts}
         for i, block in enumerate(blocks := self.transformer_blocks.calls()):
-            image, text = block(image, text, condition, image_table, text_table, **cuts)
+            image, text = block(image, text, condition, image_table, text_table, **partitions)
             if dual_samples:
                 sample = _sample_for(i, len(blocks), dual_samples, in_turn)
-                image = image + self._own_tokens(sample)
+                image = image + self.split_tokens(sample)
 
         streams = JoinedStreams(texts, images, parallel=parallel)
         x, table = streams.join(text, image), streams.join_tables(text_table, image_table)
@@ -190,7 +199,7 @@ class FluxTransformer2DModel(Denoiser):
             if single_samples:
                 sample = _sample_for(i, len(blocks), single_samples, in_turn=False)
                 text, image = streams.split(x)
-                x = streams.join(text, image + self._own_tokens(sample))
+                x = streams.join(text, image + self.split_tokens(sample))
 
         scale, shift = spread(self.modulation_out(condition))
         x = self.proj_out(self.norm_out(streams.split(x)[1], shift, scale))

@@ -1,13 +1,16 @@
-"""Llama, Qwen2 and Qwen3, and the decoder that vision-language models build on."""
+"""Llama's kind of language model, with the decoder that vision-language models build on."""
 
-from ._decoder import Decoder
+from ._decoder import LlamaDecoder
 from ._model import LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
 from .config import LlamaConfig, Qwen2Config, Qwen3Config
 from .generator import TextGenerator
 
+Decoder = LlamaDecoder  # its name in version 0.1
+
 __all__ = [
     "Decoder",
     "LlamaConfig",
+    "LlamaDecoder",
     "LlamaForCausalLM",
     "Qwen2Config",
     "Qwen2ForCausalLM",

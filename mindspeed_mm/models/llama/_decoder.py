@@ -1,4 +1,4 @@
-"""The stack of causal layers, one definition for training and for generation."""
+"""The stack of causal layers, which generation shares with training."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from mindspeed_mm.models._blocks import Blocks
+from mindspeed_mm.models import Blocks
 from mindspeed_mm.models.common.attention.masks import CumulativeLengths
 from mindspeed_mm.models.common.attention.parallel import KeyValueCache
 from mindspeed_mm.models.common.normalize import RMSNorm
@@ -18,8 +18,13 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from .config import GATED, DecoderConfig
 
 
-class Decoder(ParallelLayer):
-    """The embedding, layers and last norm of Llama and its kin. Tokens are on dim 0."""
+class LlamaDecoder(ParallelLayer):
+    """The embedding, layers and last norm of Llama and its kin. Tokens are on dim 0.
+
+    Args:
+        config: a `LlamaConfig`, `Qwen2Config` or `Qwen3Config`.
+        parallel: the context to bind; the current one if None.
+    """
 
     file_names: ClassVar = {
         "norm1": "input_layernorm",
@@ -74,7 +79,7 @@ class Decoder(ParallelLayer):
         cache: KeyValueCache | None = None,
         partition: Partition,
     ) -> Tensor:
-        """Take whole inputs, and return this rank's tokens under `partition`, [s/(cp tp), b, d].
+        """Map replicated inputs to this rank's tokens under `partition`, [s/(cp tp), b, d].
 
         Args:
             tokens: ids, [s, b], or embeddings, [s, b, d].

@@ -1,13 +1,13 @@
-"""Llama, Qwen2 and Qwen3: one model, three configs."""
+"""One causal language model, under three configs."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from mindspeed_mm.models.entry import entry_point
+from mindspeed_mm.models import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
-from ._decoder import Decoder
+from ._decoder import LlamaDecoder
 from .config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
 from .generator import Prediction, TextGenerator
 
@@ -17,11 +17,11 @@ class _CausalLM(TextGenerator):
 
     def __init__(self, config: DecoderConfig, *, parallel: ParallelContext | None = None) -> None:
         super().__init__(config, parallel)
-        self.model = Decoder(config, parallel=self.parallel)
+        self.model = LlamaDecoder(config, parallel=self.parallel)
         self.lm_head = self.model.build_head(tied=config.tie_word_embeddings)
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> LlamaDecoder:
         return self.model
 
     @entry_point
@@ -37,7 +37,20 @@ class _CausalLM(TextGenerator):
         num_items_in_batch: float | Tensor | None = None,
         return_log_probs: bool = False,
     ) -> Prediction:
-        """Take the tensors of transformers, whole. Return the loss with `labels`, else logits."""
+        """Return the `loss` if there are `labels`, else the `logits`, [b, s, vocabulary].
+
+        All tensors are replicated on the ranks of a replica.
+
+        Args:
+            input_ids: [b, s].
+            attention_mask: [b, s] with 0 on padding, or a 4-D mask that hides further keys.
+            position_ids: [b, s]. Where they restart, a new packed document begins.
+            inputs_embeds: [b, s, d], instead of `input_ids`.
+            labels: [b, s], not shifted. -100 does not count.
+            logits_to_keep: how many last tokens get logits, or their indices. 0 means all.
+            num_items_in_batch: what the summed loss is divided by, instead of the number of labels.
+            return_log_probs: whether to return those of the labels, as `token_log_probs` does.
+        """
         tokens = self.checked_tokens(input_ids, inputs_embeds, attention_mask, position_ids, labels)
         wanted = logits_to_keep, num_items_in_batch, return_log_probs
         return self.predict(tokens, attention_mask, position_ids, labels, *wanted)

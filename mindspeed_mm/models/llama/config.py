@@ -1,11 +1,11 @@
-"""The configs of Llama, Qwen2 and Qwen3, with the defaults of transformers. Internal."""
+"""The configs of Llama's kin, with the defaults of transformers. Internal."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from mindspeed_mm.models._config import ModelConfig
+from mindspeed_mm.models import ModelConfig
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
 
 Activation = Literal["silu", "swish", "gelu", "gelu_pytorch_tanh", "relu"]
@@ -103,6 +103,8 @@ class DecoderConfig(ModelConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(DecoderConfig):
+    """The options of transformers' `LlamaConfig`, with its defaults."""
+
     attention_bias: bool = False
     mlp_bias: bool = False
 
@@ -112,6 +114,8 @@ class LlamaConfig(DecoderConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2Config(DecoderConfig):
+    """The options of transformers' `Qwen2Config`, with its defaults."""
+
     vocab_size: int = 151936
     intermediate_size: int = 22016
     num_key_value_heads: int | None = 32
@@ -144,6 +148,8 @@ class Qwen2Config(DecoderConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3Config(Qwen2Config):
+    """The options of transformers' `Qwen3Config`, with its defaults."""
+
     head_dim: int | None = 128
     attention_bias: bool = False
 

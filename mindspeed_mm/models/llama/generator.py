@@ -1,4 +1,4 @@
-"""What every model that predicts the next token has: logits, a loss, and the engine's calls."""
+"""The base of every model that predicts the next token. Internal."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_mm.backends.tracing import has_values
-from mindspeed_mm.models._inputs import hidden_keys
-from mindspeed_mm.models._pretrained import PretrainedModel
+from mindspeed_mm.models import PretrainedModel, hidden_keys
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention.parallel import KeyValueCache
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 from mindspeed_mm.models.labels import IGNORED
 
-from ._decoder import Decoder
+from ._decoder import LlamaDecoder
 from ._documents import document_borders
 
 
@@ -44,21 +43,26 @@ Prediction = LogitsOutput | LossOutput | LogProbsOutput
 
 
 class TextGenerator(PretrainedModel):
-    """A model around a `Decoder`. A subclass provides `decoder` and `lm_head`."""
+    """A `PretrainedModel` that predicts the next token, and so can generate and be served.
+
+    A subclass provides `decoder`, a `LlamaDecoder`, and `lm_head`, from its `build_head`. Its
+    `forward` passes the result of `checked_tokens` to `predict`.
+    """
 
     lm_head: VocabParallelHead
     ignored_keys: ClassVar = ("*.rotary_emb.inv_freq",)
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> LlamaDecoder:
+        """The stack of layers. A subclass returns its own."""
         raise NotImplementedError
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
-        """Return the embeddings of ids of any shape, whole on every rank."""
+        """Return the embeddings of ids of any shape, replicated on all ranks."""
         return self.decoder.embed_tokens(ids)
 
     def decode(self, embeds: Tensor, positions: Tensor, cache: KeyValueCache) -> Tensor:
-        """Map packed tokens, [t, d], to their last hidden states, both whole on every rank.
+        """Map packed tokens, [t, d], to their last hidden states, both replicated.
 
         Args:
             positions: [t], or for M-RoPE also [3, t].
@@ -70,13 +74,13 @@ class TextGenerator(PretrainedModel):
         return self.parallel.gather_sequence(x, 0, partition=partition)[:, 0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Map last hidden states, [..., d], to logits, both whole on every rank."""
+        """Map last hidden states, [..., d], to logits, both replicated."""
         return self.lm_head.logits(hidden)
 
     def token_log_probs(self, input_ids: Tensor | None = None, **inputs: Any) -> Tensor:
         """Return [b, s - 1]: the log-probability of each next token, in at least float32.
 
-        It takes the keywords of `forward`. The result is whole on every rank and has a gradient. No
+        It takes the keywords of `forward`. The result is replicated, and has a gradient. No
         logits are gathered. With `labels`, it is that of the labels, and 0 where they are -100.
         Without, it is 0 for padding, and for the first token after padding or of a document.
         """
@@ -135,7 +139,7 @@ class TextGenerator(PretrainedModel):
         num_items_in_batch: float | Tensor | None = None,
         return_log_probs: bool = False,
     ) -> Prediction:
-        """Return the loss if there are `labels`, else the logits. All tensors are whole.
+        """Return the loss if there are `labels`, else the logits. All tensors are replicated.
 
         `tokens` are ids, [b, s], or embeddings, [b, s, d]. The rest is as in transformers.
         A document starts where `position_ids` restart, unless a 4-D mask says who sees whom.

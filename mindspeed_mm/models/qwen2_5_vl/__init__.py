@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: images and videos of any size, read by a Qwen2 decoder with M-RoPE."""
+"""Qwen2.5-VL: images or videos of any size, read by a Qwen2 decoder with M-RoPE."""
 
 from ._config import Qwen2_5_VLConfig
 from ._model import Qwen2_5_VLForConditionalGeneration

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from mindspeed_mm.models._config import ModelConfig
+from mindspeed_mm.models import ModelConfig
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.models.llama.config import Activation, Qwen2Config
 
@@ -71,6 +71,8 @@ class VisionConfig(ModelConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2_5_VLConfig(ModelConfig):
+    """The options of transformers' `Qwen2_5_VLConfig`, with its defaults."""
+
     text_config: TextConfig
     vision_config: VisionConfig
     image_token_id: int = 151655

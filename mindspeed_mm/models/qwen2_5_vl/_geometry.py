@@ -1,4 +1,4 @@
-"""Where patches and tokens lie: the tower's windows and the decoder's positions, on the host.
+"""Where each patch lies in its image, computed on the host.
 
 A grid is the (frames, rows, columns) of one image or video, in patches. The processor lists each
 frame's patches cell by cell; a cell is the square of patches that becomes one token.

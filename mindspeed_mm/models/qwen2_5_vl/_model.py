@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: the tower's tokens take the place of the prompt's image and video tokens."""
+"""Qwen2.5-VL: the tower's tokens take the place of the prompt's placeholders."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from mindspeed_mm.backends.host import keep_host_values
 from mindspeed_mm.models.common.image_tokens import place_features
 from mindspeed_mm.models.entry import compare_inputs, entry_point
-from mindspeed_mm.models.llama import Decoder, TextGenerator
+from mindspeed_mm.models.llama import LlamaDecoder, TextGenerator
 from mindspeed_mm.models.llama.generator import Prediction
 from mindspeed_mm.parallel import ParallelContext
 
@@ -40,12 +40,12 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         super().__init__(config, parallel)
         self.image_token_id, self.video_token_id = config.image_token_id, config.video_token_id
         self.visual = VisionTower(config.vision_config, parallel=self.parallel)
-        self.language_model = Decoder(config.text_config, parallel=self.parallel)
+        self.language_model = LlamaDecoder(config.text_config, parallel=self.parallel)
         tied = config.tie_word_embeddings or config.text_config.tie_word_embeddings
         self.lm_head = self.language_model.build_head(tied)
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> LlamaDecoder:
         return self.language_model
 
     @entry_point
@@ -67,9 +67,25 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
         num_items_in_batch: float | Tensor | None = None,
         return_log_probs: bool = False,
     ) -> Prediction:
-        """Take the processor's tensors, whole. Return the loss with `labels`, else the logits.
+        """Return the `loss` if there are `labels`, else the `logits`, [b, s, vocabulary].
 
-        Without `mm_token_type_ids`, the `input_ids` tell which tokens are images and videos.
+        It takes the processor's tensors, replicated on the ranks of a replica.
+
+        Args:
+            input_ids: [b, s].
+            attention_mask: [b, s] with 0 on padding, or a 4-D mask that hides further keys.
+            position_ids: [b, s], [3, b, s] or [4, b, s]. By default they follow from the grids.
+            inputs_embeds: [b, s, d], instead of `input_ids`.
+            labels: [b, s], not shifted. -100 does not count.
+            pixel_values: [patches, values], of all images end to end.
+            pixel_values_videos: the same for the videos.
+            image_grid_thw: [images, 3], the frames, rows and columns of each image's patches.
+            video_grid_thw: the same for the videos.
+            mm_token_type_ids: [b, s], 1 on images and 2 on videos. By default `input_ids` tell.
+            second_per_grid_ts: [videos], the seconds from one frame of patches to the next.
+            logits_to_keep: how many last tokens get logits, or their indices. 0 means all.
+            num_items_in_batch: what the summed loss is divided by, instead of the number of labels.
+            return_log_probs: whether to return those of the labels, as `token_log_probs` does.
         """
         text = (input_ids, inputs_embeds, attention_mask, position_ids, labels)
         tokens = self.checked_tokens(
@@ -104,7 +120,7 @@ class Qwen2_5_VLForConditionalGeneration(TextGenerator):
     def encode_images(
         self, pixel_values: Tensor, image_grid_thw: Tensor, mm_token_type_ids: Tensor | None = None
     ) -> Tensor:
-        """Take what the processor returns beside the text. Return [image tokens, d], whole."""
+        """Map the processor's tensors for images to their features, [tokens, d], replicated."""
         inputs = {"pixel_values": pixel_values, "image_grid_thw": image_grid_thw}
         compare_inputs(self, inputs, only_when_due=True)
         return self._encode({_IMAGE: (pixel_values, image_grid_thw)})[_IMAGE]

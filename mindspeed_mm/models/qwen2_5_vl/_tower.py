@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mindspeed_mm.models._blocks import Blocks
+from mindspeed_mm.models import Blocks
 from mindspeed_mm.models.common.merging import PatchMerger
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
@@ -75,13 +75,13 @@ class VisionTower(ParallelLayer):
             )
 
     def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
-        """Map the processor's [patches, values] to [tokens, d]. Both are whole on every rank."""
+        """Map the processor's [patches, values] to [tokens, d]. Both are replicated."""
         self.check(patches, grids)
         config, parallel, device = self.config, self.parallel, patches.device
         merge, dtype = config.spatial_merge_size, self.patch_embed.weight.dtype
         windows = sort_into_windows(grids, merge, config.window_size // config.patch_size // merge)
         tokens = parallel.partition(len(windows.cells))
-        partition = tokens.scaled(merge**2)  # no cell is cut in two
+        partition = tokens.scaled(merge**2)  # no cell is split between ranks
 
         cells = parallel.split_sequence(windows.cells, 0, partition=tokens).to(device)
         own = patches.unflatten(0, (-1, merge**2))[cells].flatten(0, 1)

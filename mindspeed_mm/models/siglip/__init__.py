@@ -1,4 +1,4 @@
-"""SigLIP: a vision tower, a text tower, and the model that scores one against the other."""
+"""SigLIP, which scores texts against images."""
 
 from ._config import SiglipConfig, SiglipTextConfig, SiglipVisionConfig
 from ._model import SiglipModel, SiglipTextModel, SiglipVisionModel

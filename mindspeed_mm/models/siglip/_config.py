@@ -1,10 +1,10 @@
-"""The options of SigLIP and of its towers."""
+"""The options of SigLIP."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from mindspeed_mm.models._config import ModelConfig
+from mindspeed_mm.models import ModelConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,8 @@ class EncoderConfig(ModelConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SiglipVisionConfig(EncoderConfig):
+    """The options of transformers' `SiglipVisionConfig`, with its defaults."""
+
     num_channels: int = 3
     image_size: int = 224
     patch_size: int = 16
@@ -28,6 +30,8 @@ class SiglipVisionConfig(EncoderConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SiglipTextConfig(EncoderConfig):
+    """The options of transformers' `SiglipTextConfig`, with its defaults."""
+
     vocab_size: int = 32000
     max_position_embeddings: int = 64
     projection_size: int | None = None
@@ -35,6 +39,8 @@ class SiglipTextConfig(EncoderConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SiglipConfig(ModelConfig):
+    """The options of transformers' `SiglipConfig`, with its defaults."""
+
     text_config: SiglipTextConfig = field(default_factory=SiglipTextConfig)
     vision_config: SiglipVisionConfig = field(default_factory=SiglipVisionConfig)
 

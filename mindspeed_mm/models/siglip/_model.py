@@ -1,4 +1,4 @@
-"""SigLIP's towers, which share one kind of encoder, and the sigmoid loss between them."""
+"""SigLIP: two towers of one kind of encoder, under a sigmoid loss."""
 
 from __future__ import annotations
 
@@ -11,15 +11,12 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mindspeed_mm import backends
-from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models._inputs import hidden_keys
-from mindspeed_mm.models._pretrained import PretrainedModel
+from mindspeed_mm.models import Blocks, PretrainedModel, entry_point, hidden_keys
 from mindspeed_mm.models.common.activations import get_activation_layer
 from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding
-from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.models.outputs import PooledOutput
 from mindspeed_mm.models.positions import LearnedGrid
 from mindspeed_mm.parallel import ParallelContext
@@ -74,7 +71,7 @@ class _Tower(PretrainedModel):
         self.norm = normalize(dim, eps=eps, norm_type="layernorm", parallel=self.parallel)
 
     def _encode(self, embeddings: Tensor, mask: Tensor | None) -> Tensor:
-        """Run the layers on [b, s, d], whole before and after. `mask` is True on padding."""
+        """Run the layers on [b, s, d], replicated before and after. `mask` is True on padding."""
         partition = self.parallel.partition(embeddings.shape[1])
         x = self.parallel.split_sequence(embeddings.transpose(0, 1), 0).contiguous()
         for layer in self.layers.calls():
@@ -84,7 +81,7 @@ class _Tower(PretrainedModel):
 
 
 class _AttentionPool(nn.Module):
-    """One learned query reads all patches. It is too little work to share out."""
+    """One learned query reads all patches. It is too little work to shard."""
 
     file_names: ClassVar = {
         "in_proj.weight": "attention.in_proj_weight",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from mindspeed_mm.models._config import ModelConfig
+from mindspeed_mm.models import ModelConfig
 from mindspeed_mm.models.llama import LlamaConfig, Qwen2Config, Qwen3Config
 from mindspeed_mm.models.siglip import SiglipVisionConfig
 
@@ -18,6 +18,8 @@ _DECODERS: dict[str, type[ModelConfig]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Idefics3VisionConfig(SiglipVisionConfig):
+    """The options of transformers' `Idefics3VisionConfig`, with its defaults."""
+
     only: ClassVar = {"vision_use_head": (False,)}
     unused: ClassVar = ("max_image_size", "size", "use_base_siglip")  # the processor has its own
 
@@ -29,6 +31,8 @@ class Idefics3VisionConfig(SiglipVisionConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Idefics3Config(ModelConfig):
+    """The options of transformers' `Idefics3Config`, with its defaults."""
+
     unused: ClassVar = ("use_reentrant_checkpointing", "vocab_size")  # text_config has the latter
 
     text_config: LlamaConfig | Qwen2Config = field(

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.backends.tracing import has_values
-from mindspeed_mm.models._inputs import hidden_keys
+from mindspeed_mm.models import entry_point, hidden_keys
 from mindspeed_mm.models.common.image_tokens import pixel_shuffle, place_features
 from mindspeed_mm.models.common.patches import patchify
-from mindspeed_mm.models.entry import entry_point
-from mindspeed_mm.models.llama import Decoder, TextGenerator
+from mindspeed_mm.models.llama import LlamaDecoder, TextGenerator
 from mindspeed_mm.models.llama.generator import Prediction
 from mindspeed_mm.models.siglip import SiglipVisionModel
 from mindspeed_mm.parallel import ParallelContext
@@ -62,11 +61,11 @@ class Idefics3ForConditionalGeneration(TextGenerator):
             bias=False,
             dtype=self.parallel.params_dtype,
         )
-        self.text_model = Decoder(config.text_config, parallel=self.parallel)
+        self.text_model = LlamaDecoder(config.text_config, parallel=self.parallel)
         self.lm_head = self.text_model.build_head(tied=config.tie_word_embeddings)
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> LlamaDecoder:
         return self.text_model
 
     @entry_point
@@ -116,7 +115,22 @@ class Idefics3ForConditionalGeneration(TextGenerator):
         num_items_in_batch: float | Tensor | None = None,
         return_log_probs: bool = False,
     ) -> Prediction:
-        """Take the processor's tensors, whole. Return the loss with `labels`, else the logits."""
+        """Return the `loss` if there are `labels`, else the `logits`, [b, s, vocabulary].
+
+        It takes the processor's tensors, replicated on the ranks of a replica.
+
+        Args:
+            input_ids: [b, s].
+            attention_mask: [b, s] with 0 on padding, or a 4-D mask that hides further keys.
+            position_ids: [b, s]. Where they restart, a new packed document begins.
+            inputs_embeds: [b, s, d], instead of `input_ids`.
+            labels: [b, s], not shifted. -100 does not count.
+            pixel_values: [b, tiles, channels, height, width]. A tile of zeros is padding.
+            pixel_attention_mask: [b, tiles, height, width], 0 where a pixel is padding.
+            logits_to_keep: how many last tokens get logits, or their indices. 0 means all.
+            num_items_in_batch: what the summed loss is divided by, instead of the number of labels.
+            return_log_probs: whether to return those of the labels, as `token_log_probs` does.
+        """
         text = (input_ids, inputs_embeds, attention_mask, position_ids, labels)
         tokens = self.checked_tokens(
             *text,

@@ -1,4 +1,4 @@
-"""The Vision Transformer, bare and with its classifier."""
+"""The Vision Transformer."""
 
 from ._model import ViTConfig, ViTForImageClassification, ViTModel
 

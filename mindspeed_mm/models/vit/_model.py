@@ -1,4 +1,4 @@
-"""ViT: patches and a class token, learned positions, and a pre-norm encoder."""
+"""ViT: a pre-norm encoder over patches, behind a class token."""
 
 from __future__ import annotations
 
@@ -9,15 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models._config import ModelConfig
-from mindspeed_mm.models._inputs import hidden_keys
-from mindspeed_mm.models._pretrained import PretrainedModel
+from mindspeed_mm.models import Blocks, ModelConfig, PretrainedModel, entry_point, hidden_keys
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.normalize import at_least_float32, normalize
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
-from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.models.labels import count_labels
 from mindspeed_mm.models.outputs import Logits, LossAndLogits, PooledOutput
 from mindspeed_mm.models.positions import LearnedGrid
@@ -29,6 +25,8 @@ Problem = Literal["regression", "single_label_classification", "multi_label_clas
 
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig(ModelConfig):
+    """The options of transformers' `ViTConfig`, with its defaults."""
+
     only: ClassVar = {"pooler_act": ("tanh",)}
     unused: ClassVar = ("encoder_stride",)  # belongs to the decoder of masked image modelling
 

@@ -1,4 +1,4 @@
-"""Wan 2.1, for text-to-video and image-to-video."""
+"""Wan 2.1, for text-to-video or image-to-video."""
 
 from ._model import WanConfig, WanTransformer3DModel
 

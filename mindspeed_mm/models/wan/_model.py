@@ -10,9 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models._config import ModelConfig
-from mindspeed_mm.models._denoiser import Denoiser, DenoiserOutput, attention_names
+from mindspeed_mm.models import (
+    Blocks,
+    Denoiser,
+    DenoiserOutput,
+    ModelConfig,
+    attention_names,
+    entry_point,
+)
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DiTBlock
 from mindspeed_mm.models.common.ffn import FeedForward
@@ -25,10 +30,9 @@ from mindspeed_mm.models.common.modulation import (
 from mindspeed_mm.models.common.normalize import FP32LayerNorm
 from mindspeed_mm.models.common.patches import PatchEmbedding, patch_grid, patchify, unpatchify
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
-from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.parallel import ParallelContext
 
-_PROMPT_TOKENS = 512
+PROMPT_TOKENS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +73,7 @@ class WanConfig(ModelConfig):
 
 
 class _ImageEmbedding(nn.Module):
-    """Brings an image encoder's features to the model's width, whole on every rank."""
+    """Brings an image encoder's features to the model's width, replicated on all ranks."""
 
     def __init__(self, width: int, dim: int, positions: int | None, dtype: torch.dtype) -> None:
         super().__init__()
@@ -167,7 +171,7 @@ class WanTransformer3DModel(Denoiser):
         """
         inputs = hidden_states, timestep, encoder_hidden_states, encoder_hidden_states_image
         grid = self._check(*inputs)
-        with self._attention_options("attention_kwargs", attention_kwargs):
+        with self.attention_options("attention_kwargs", attention_kwargs):
             return DenoiserOutput(self._denoise(*inputs, grid))
 
     def _denoise(
@@ -180,11 +184,11 @@ class WanTransformer3DModel(Denoiser):
     ) -> Tensor:
         config, parallel = self.config, self.parallel
         partition = parallel.partition(math.prod(grid))
-        x = self.patch_embedding(self._own_tokens(patchify(video, config.patch_size)))
+        x = self.patch_embedding(self.split_tokens(patchify(video, config.patch_size)))
         table = self.rope.grid_table(grid, torch.promote_types(x.dtype, torch.float32), x.device)
         table = parallel.split_sequence(table, 0, over="cp")
 
-        time = self.time_embedder(self._own_tokens(timestep) if timestep.dim() == 2 else timestep)
+        time = self.time_embedder(self.split_tokens(timestep) if timestep.dim() == 2 else timestep)
         time = time.to(x.dtype)
         shared = self.time_proj(time, partition=partition)
         text, image = self._context(prompt, image_features)
@@ -204,7 +208,7 @@ class WanTransformer3DModel(Denoiser):
         if self.config.added_kv_proj_dim is None:
             return context, None
         # The released models, and diffusers with them, take the last 512 tokens as the prompt.
-        border = context.shape[0] - _PROMPT_TOKENS
+        border = context.shape[0] - PROMPT_TOKENS
         return context[border:], context[:border]
 
     def _check(

@@ -1,0 +1,16 @@
+"""The spec of the Llama family."""
+
+from mindspeed_mm.models import FamilySpec, ModelSpec
+
+from ._model import LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
+from .planning import example_text, shallow_decoder
+
+_CLASSES = {"llama": LlamaForCausalLM, "qwen2": Qwen2ForCausalLM, "qwen3": Qwen3ForCausalLM}
+
+FAMILY = FamilySpec(
+    "llama",
+    [
+        ModelSpec(cls, model_type=kind, example_inputs=example_text, block_kinds=shallow_decoder)
+        for kind, cls in _CLASSES.items()
+    ],
+)
