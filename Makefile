@@ -4,7 +4,7 @@
 #     make test PYTHON=python3
 #     make demo IMAGE=photo.jpg
 
-.PHONY: help demo test lint test-slow test-device test-oldest benchmark install clean
+.PHONY: help demo test lint docs test-slow test-device test-oldest benchmark install clean
 
 ifeq ($(origin PYTHON),command line)
 DEMO_SETUP :=
@@ -42,7 +42,7 @@ help: ## List these targets
 demo: $(DEMO_SETUP) ## Classify a photograph with a pretrained ViT on 8 ranks
 	$(PYTHON) examples/classify_image.py $(if $(IMAGE),"$(IMAGE)")
 
-test: lint ## Check style, types and imports, then run the tests
+test: lint ## Check style, types and imports, then run the tests, which also build the manual
 	$(PYTHON) -m pytest $(WORKERS) $(PYTEST_ARGS)
 
 lint: $(DEV_SETUP) ## Only check style, types and imports
@@ -50,6 +50,10 @@ lint: $(DEV_SETUP) ## Only check style, types and imports
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+docs: $(DEV_SETUP) ## Build the manual and the API reference into site/
+	$(PYTHON) -m mkdocs build
+	@echo "Open site/index.html"
 
 test-slow: $(DEV_SETUP) ## Run the tests that need pretrained weights or minutes
 	$(PYTHON) -m pytest -m slow $(WORKERS) $(PYTEST_ARGS)
@@ -70,7 +74,7 @@ install: $(DEV_SETUP) ## Install the package and its development tools, and leav
 	$(if $(DEV_SETUP),,$(PYTHON) -m pip install -e ".[dev]" $(KEEP_TORCH))
 
 clean: ## Remove .venv, build products and caches
-	rm -rf .venv .venv-oldest .venv-peers build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-oldest .venv-peers build dist site *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 .venv/bin/python:
 	python3 -m venv .venv

@@ -1,4 +1,4 @@
-"""Run the Python blocks of README.md and docs/.
+"""Test the manual: run the Python blocks of README.md and docs/, and build the site.
 
 A page's blocks run in order as one script, in one process, in an empty folder. A comment on the
 line above a block, such as `<!-- test: ranks=2 slow -->`, changes that:
@@ -7,12 +7,17 @@ line above a block, such as `<!-- test: ranks=2 slow -->`, changes that:
     pytest    as a test file: once to record its golden outputs, and again to compare with them
     slow      only in `make test-slow`
     alone     as a script of its own; otherwise blocks with the same comment are joined
-    skip      not at all: the block is a signature or a fragment
+    skip      not at all: the block is a signature, or a fragment that cannot run
+
+A block that shows a value, by `print` or in a comment, must also assert it.
 """
 
 import ast
+import importlib
+import inspect
 import os
 import re
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +32,11 @@ BLOCK = re.compile(
     r"^(?:<!-- test: (?P<words>[^\n]*?) -->\n\n?)?```python\n(?P<code>.*?)^```", re.M | re.S
 )
 WORD = re.compile(r"ranks=\d+|pytest|slow|alone|skip")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# A call of print, or a comment such as `# 12`, `# (2, 3)`, `# "cat"` or `# => anything`.
+SHOWN_VALUE = re.compile(
+    r"""\bprint\(|\#\s(?:[-=]>|tensor\(|torch\.Size|["']|(?:[-\d.,()\[\]\ ]+|True|False)$)""", re.M
+)
 
 
 @dataclass
@@ -54,7 +64,7 @@ def scripts_of(page):
 
 
 def all_scripts():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
+    for page in PAGES:
         for script in scripts_of(page):
             marks = [pytest.mark.slow] if "slow" in script.words else []
             yield pytest.param(script, id="-".join([page.stem, *sorted(script.words)]), marks=marks)
@@ -105,3 +115,62 @@ def test_blocks_are_joined_by_their_comment(tmp_path):
     plain, on_ranks = scripts_of(page)
     assert (plain.source.split(), plain.ranks) == (["x", "=", "0", "x", "=", "3"], None)
     assert (on_ranks.source, on_ranks.ranks) == ("\n" * 5 + "x = 1\n", 2)
+
+
+def shows_unchecked_value(code):
+    return bool(SHOWN_VALUE.search(code)) and "assert" not in code
+
+
+def test_a_block_that_shows_a_value_asserts_it():
+    assert all(map(shows_unchecked_value, ["print(x)", "x.shape  # (2, 3)", 'x  # "cat"']))
+    assert not any(map(shows_unchecked_value, ["x  # [s, b, d]", "x  # 4 ranks share it"]))
+    unchecked = [
+        f"{page.name}:\n{block['code']}"
+        for page in PAGES
+        for block in BLOCK.finditer(page.read_text(encoding="utf-8"))
+        if shows_unchecked_value(block["code"])
+    ]
+    assert not unchecked, "\n".join(unchecked)
+
+
+# The site
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The built site. mkdocs.yml is strict, so a broken link, anchor or docstring fails here."""
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", folder]
+    build = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert build.returncode == 0, build.stdout + build.stderr
+    return folder
+
+
+def public_modules():
+    for file in ROOT.glob("mindspeed_mm/**/*.py"):
+        name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        if "._" not in name and "__all__" in file.read_text(encoding="utf-8"):
+            module = importlib.import_module(name)
+            if getattr(module, "__all__", None):
+                yield module
+
+
+def test_the_site_has_an_entry_for_every_public_name(site):
+    entry = re.compile(r'class="doc doc-object doc-(\w+)">\s*<h2 id="[\w.]+\.(\w+)"')
+    for module in public_modules():
+        page = (site / "reference" / f"{module.__name__}.html").read_text(encoding="utf-8")
+        kinds = {name: kind for kind, name in entry.findall(page)}
+        assert set(kinds) == set(module.__all__), module.__name__
+        for name, kind in kinds.items():  # and not one for a submodule of the same name
+            assert kind != "module" or inspect.ismodule(getattr(module, name)), name
+
+
+def test_the_site_needs_no_network(site):
+    remote = re.compile(r"""<(?:script|link|img)\b[^>]*(?:src|href)=["'](?:https?:)?//""")
+    assert not [page for page in site.rglob("*.html") if remote.search(page.read_text("utf-8"))]
+
+
+def test_the_readme_links_to_every_guide_and_to_nothing_that_is_missing():
+    links = re.findall(r"\]\(([\w./-]+)[#)]", (ROOT / "README.md").read_text(encoding="utf-8"))
+    assert not [link for link in links if not (ROOT / link).exists()]
+    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links)
