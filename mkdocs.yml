@@ -35,13 +35,12 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
+            extensions: [docs/_site/attributes.py]
             filters: ["!^_", "!^extra_repr$", "^__(call|contains|enter|exit|getitem|iter|len|next)__$"]
-            inherited_members: true
             line_length: 88
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_bases: false
             show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
@@ -90,7 +89,7 @@ nav:
       - performance.md
   - Develop:
       - architecture.md
-      - contributing.md
+      - contributing*.md
   - Reference:
       - reference.md
       - reference/*.md
