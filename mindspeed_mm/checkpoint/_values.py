@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.parallel.weights import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 from mindspeed_mm.random import RandomState, RandomStates
 
 from ._boxes import BoxReader, Offer
-from ._files import bytes_of
-from ._held import Held
-from ._model import ModelState
+from .files import bytes_of
+from .held import Held
+from .model_state import ModelState
 
 Node = Any
 
@@ -53,7 +53,7 @@ class Like(NamedTuple):
     held: Held
 
 
-class Encoder:
+class ValueWriter:
     """Turns values into documents, and collects the tensors that those point to."""
 
     def __init__(self, model: ModelState) -> None:
@@ -167,7 +167,7 @@ def _require_dense(tensor: Tensor, place: str) -> None:
         )
 
 
-class Decoder:
+class ValueReader:
     """Turns documents back into values."""
 
     def __init__(self, reader: BoxReader, model: ModelState) -> None:

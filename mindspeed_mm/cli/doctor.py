@@ -1,4 +1,7 @@
-"""`mindspeed-mm doctor`: what is installed, which kernels run, and whether the ranks connect."""
+"""`mindspeed-mm doctor`: what is installed, which kernels run, and whether the ranks connect.
+
+Internal.
+"""
 
 import os
 import platform
@@ -18,8 +21,8 @@ from rich.text import Text
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.agreement import share
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.parallel.mesh.agreement import gather_results
+from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.settings import ALGORITHMS
 
 from .launcher import launched_world_size
@@ -121,7 +124,7 @@ def examine_ranks(parallel: ParallelContext, _: Namespace) -> int:
     host, stage, device = parallel.groups.stage_host, parallel.groups.stage, parallel.device
     software = f"{__version__}, torch {torch.__version__}"
     about_me = [socket.gethostname(), f"{device}: {backends.describe_device(device)}", software]
-    everyone = share(host, lambda: about_me)
+    everyone = gather_results(host, lambda: about_me)
     ranks = _table("Ranks", "rank", "host", "device", "software")
     for rank, row in enumerate(everyone):
         ranks.add_row(str(rank), *row)
@@ -140,7 +143,7 @@ def examine_ranks(parallel: ParallelContext, _: Namespace) -> int:
                 continue  # gloo sends from host memory only
             console.print(f" {route}, {name}: ", end="")  # first, in case it never returns
             start = time.perf_counter()
-            passed.append(all(share(host, partial(probe, group, place))))
+            passed.append(all(gather_results(host, partial(probe, group, place))))
             console.print(_verdict(passed[-1]), f"({1000 * (time.perf_counter() - start):.0f} ms)")
     return int(not all(passed))
 

@@ -1,4 +1,4 @@
-"""Watch the operators of a pass, and keep a clock, the bytes sent and the live storages."""
+"""Count what the operators of a traced pass cost."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from mindspeed_mm.parallel.group import Group
+from mindspeed_mm.backends.torch_internals import TorchDispatchMode
+from mindspeed_mm.parallel.mesh.group import Group
 
-from ._cluster import Cluster, Pattern
 from ._storages import Block, Storages
+from .cluster import Cluster, Pattern
 
 _aten, _collectives, _in_place = torch.ops.aten, torch.ops._c10d_functional, torch.ops.c10d
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu

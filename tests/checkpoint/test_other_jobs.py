@@ -11,9 +11,10 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from mindspeed_mm.checkpoint import _boxes, _folder, _load, export, load, save
-from mindspeed_mm.checkpoint._files import open_weights, share_opening
-from mindspeed_mm.parallel.agreement import share
+from mindspeed_mm.checkpoint import _boxes, _load, export, load, save
+from mindspeed_mm.checkpoint import folder as _folder
+from mindspeed_mm.checkpoint.files import open_together, open_weights
+from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing import run_ranks
 from tests.checkpoint.file_systems import before_each_operation, nfs
 from tests.checkpoint.helpers import Job, assert_equal, build, on_one_device, weights_of_version
@@ -53,7 +54,7 @@ def load_with_action_at_each_point(parallel, root, reset, action, file_system, r
         hook, acted = at_operation(number if parallel.tp_rank == rank else -1, action, file_system)
         with before_each_operation(root, hook):
             version = job.load(root / "run")
-        if not any(share(parallel.groups.stage_host, acted.__len__)):
+        if not any(gather_results(parallel.groups.stage_host, acted.__len__)):
             break
         versions.append(version)
     return versions
@@ -223,7 +224,7 @@ def test_ranks_that_opened_different_exports_open_again(tmp_path, name):
             if len(opened) == 1 and parallel.tp_rank == 0:
                 dist.barrier()
 
-        share_opening(parallel.groups.stage_host, tmp_path / name, open_in_turn)
+        open_together(parallel.groups.stage_host, tmp_path / name, open_in_turn)
         assert_equal(opened[-1], weights_of_version(NEW))
 
     run_ranks(open_late, tp=2)

@@ -6,17 +6,19 @@ _TABLE = {
     "layers": {
         "models/common/attention/_joint.py": "layers/joint_attention layers/diffusion_blocks",
         "models/common/attention/_sparse.py": "layers/sparse_attention",
-        "models/common/attention/_added_key.py": "layers/diffusion_blocks models/wan",
-        "models/common/attention/_single_stream.py": "layers/diffusion_blocks models/flux",
-        "models/common/attention/_call.py": "attention/errors own_loop/calls_that_differ",
+        "models/common/attention/added_key.py": "layers/diffusion_blocks models/wan",
+        "models/common/attention/single_stream.py": "layers/diffusion_blocks models/flux",
+        "models/common/attention/call.py": "attention/errors own_loop/calls_that_differ",
         "models/common/attention/_overrides.py": "own_loop/overrides attention/users_habits",
         "models/common/attention/_structure.py": "attention/order",
-        "models/common/attention/_*.py": "attention/interface attention/errors attention/parity",
+        "models/common/attention/*[a-z].py": (
+            "attention/interface attention/errors attention/parity"
+        ),
         "models/common/linear.py": "layers/linear layers/ffn",
-        "models/common/_matmul.py": "layers/linear attention/parity training/lora",
-        "models/common/_hooks.py": "attention/schedule attention/order",
+        "models/common/matmul.py": "layers/linear attention/parity training/lora",
+        "models/common/hooks.py": "attention/schedule attention/order",
         "models/common/_ties.py": "own_loop/ties",
-        "models/common/_tokens.py": "layers/ffn own_loop/calls_that_differ",
+        "models/common/_block_checks.py": "layers/ffn own_loop/calls_that_differ",
         "models/common/ffn.py models/common/activations.py": "layers/ffn layers/tiles",
         "models/common/normalize.py": "layers/normalize layers/transformer",
         "models/common/rotary.py models/common/_frequencies.py": "layers/rotary",
@@ -30,35 +32,43 @@ _TABLE = {
         "models/common/streams.py": "own_loop/joined_streams",
         "models/common/image_tokens.py": "models/smolvlm models/qwen2_5_vl",
         "models/common/dropout.py": "random/dropout",
-        "models/common/lora/_*.py": "training/lora models/adapters",
+        "models/common/lora/*[a-z].py": "training/lora models/adapters",
     },
     "exchanges": {
-        "parallel/exchange.py parallel/transport.py parallel/collectives.py": (
-            "parallel/collectives attention/parity"
-        ),
-        "parallel/asynchronous.py parallel/linear_maps.py": (
+        "parallel/exchanges/exchange.py": "parallel/collectives attention/parity",
+        "parallel/exchanges/transport.py": "parallel/collectives attention/parity",
+        "parallel/exchanges/collectives.py": "parallel/collectives attention/parity",
+        "parallel/exchanges/asynchronous.py parallel/exchanges/linear_maps.py": (
             "parallel/collectives attention/schedule own_loop/second_derivatives"
         ),
         "models/common/communications.py": "parallel/collectives",
-        "parallel/tokens.py parallel/partition.py": "parallel/context attention/parity",
-        "parallel/ring.py": "attention/ring attention/parity",
-        "parallel/attention.py parallel/heads.py": "attention/parity attention/interface",
-        "parallel/steps.py parallel/schedule.py parallel/route/_*.py": (
+        "parallel/exchanges/tokens.py parallel/partition.py": "parallel/context attention/parity",
+        "parallel/attention/_ring.py": "attention/ring attention/parity",
+        "parallel/attention/core.py": "attention/parity attention/interface",
+        "parallel/attention/heads.py": "attention/parity attention/interface",
+        "parallel/exchanges/steps.py parallel/schedule.py parallel/attention/route/_*.py": (
             "attention/parity attention/schedule attention/order"
         ),
     },
     "gradients": {
-        "parallel/gradients.py parallel/buckets.py": "training/gradients own_loop/reduction",
-        "parallel/overlapped_gradients.py parallel/arrivals.py": (
+        "parallel/gradients/reduction.py": "training/gradients own_loop/reduction",
+        "parallel/exchanges/buckets.py": "training/gradients own_loop/reduction",
+        "parallel/gradients/overlapped.py parallel/gradients/_arrivals.py": (
             "training/gradients training/order"
         ),
-        "parallel/clipping.py parallel/norms.py": "training/norms own_loop/reduction",
-        "parallel/weights.py parallel/parameter_state.py parallel/ddp_follower.py": (
+        "parallel/gradients/clipping.py": "training/norms own_loop/reduction",
+        "parallel/gradients/norms.py": "training/norms own_loop/reduction",
+        "parallel/parameters/weights.py": "own_loop/reduction training/guard training/gradients",
+        "parallel/parameters/parameter_state.py": (
             "own_loop/reduction training/guard training/gradients"
         ),
-        "parallel/guard.py": "training/guard own_loop/reduction",
-        "parallel/sharding.py": "layers/linear training/gradients",
-        "parallel/wrappers.py parallel/fsdp_internals.py": "training/wrappers own_loop/reduction",
+        "parallel/gradients/_ddp_follower.py": (
+            "own_loop/reduction training/guard training/gradients"
+        ),
+        "parallel/gradients/guard.py": "training/guard own_loop/reduction",
+        "parallel/parameters/shard*.py": "layers/linear training/gradients",
+        "parallel/gradients/wrappers.py": "training/wrappers own_loop/reduction",
+        "parallel/parameters/fsdp_internals.py": "training/wrappers own_loop/reduction",
     },
 }
 

@@ -1,4 +1,4 @@
-"""Where patches and tokens lie: the tower's windows and the decoder's positions, on the host.
+"""Where each patch lies in its image, computed on the host.
 
 A grid is the (frames, rows, columns) of one image or video, in patches. The processor lists each
 frame's patches cell by cell; a cell is the square of patches that becomes one token.
@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from mindspeed_mm.backends.torch_internals import unset_fake_temporarily
 
 Grid = Sequence[int]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mindspeed_mm.parallel.tokens import TokenLayout
+from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
-from ._call import Held
+from .call import Held
 
 Rotary = Tensor | Sequence[Tensor | None] | None
 

@@ -12,27 +12,28 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_mm.models.common.streams import in_rank_order, joined
-from mindspeed_mm.parallel import ParallelContext, Partition, route
+from mindspeed_mm.parallel import ParallelContext, Partition
+from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.tokens import TokenAxes, TokenLayout
-from mindspeed_mm.parallel.topology import ALONE
+from mindspeed_mm.parallel.mesh.topology import ALONE
 
-from ._call import (
+from ._inputs import Call, inspect_inputs, swapped
+from .call import (
     Held,
     Replicated,
     Stream,
-    attention_surveys,
+    attention_checks,
     common_facts,
     kernel_settings,
-    locate,
+    layouts_of,
     table_facts,
 )
-from ._inputs import Call, inspect_inputs, swapped
-from ._masks import Scores, build_mask
-from ._options import layout_name, projection_options
-from ._parallel import ParallelAttention
-from ._projections import Rope
+from .masks import Scores, build_mask
+from .options import layout_name, projection_options
+from .parallel import ParallelAttention
+from .projections import Rope
 
 
 class JointAttention(ParallelLayer):
@@ -89,7 +90,7 @@ class JointAttention(ParallelLayer):
             for width in (dim, dim if text_dim is None else text_dim)
         )
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         image: Tensor,
@@ -208,4 +209,4 @@ class JointAttention(ParallelLayer):
             Stream("image", self.token_axes, partition),
             Stream("text", text_axes, text_partition),
         ]
-        return locate(self, "forward", streams, inspect, common)
+        return layouts_of(self, "forward", streams, inspect, common)

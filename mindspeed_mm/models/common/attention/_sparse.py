@@ -17,18 +17,18 @@ from torch import Tensor
 
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.attention import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.attention.core import KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.attention.heads import Heads
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
-from mindspeed_mm.parallel.collectives import repartition
-from mindspeed_mm.parallel.heads import Heads
+from mindspeed_mm.parallel.exchanges.collectives import repartition
+from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
-from mindspeed_mm.parallel.tokens import TokenLayout
 
-from ._call import attention_surveys
 from ._inputs import Rotary
-from ._masks import CumulativeLengths, Scores, build_mask, describe_mask
-from ._parallel import AttnType, ParallelAttention
-from ._projections import Rope
+from .call import attention_checks
+from .masks import CumulativeLengths, Scores, build_mask, describe_mask
+from .parallel import AttnType, ParallelAttention
+from .projections import Rope
 
 _UNSTATED_GRID = (8, 16, 16)
 
@@ -166,7 +166,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
                 "attention_type=AttnType.cross_attn."
             )
 
-    @raises_on_all_ranks(attention_surveys)
+    @raises_on_all_ranks(attention_checks)
     def forward(  # type: ignore[override]
         self,
         query: Tensor,

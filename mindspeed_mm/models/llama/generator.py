@@ -1,0 +1,217 @@
+"""The base of every model that predicts the next token. Internal."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mindspeed_mm.backends.tracing import has_values
+from mindspeed_mm.models import PretrainedModel, hidden_keys
+from mindspeed_mm.models.common.attention import ParallelAttention
+from mindspeed_mm.models.common.attention.parallel import KeyValueCache
+from mindspeed_mm.models.common.vocabulary import VocabParallelHead
+from mindspeed_mm.models.labels import IGNORED
+
+from ._decoder import LlamaDecoder
+from ._documents import document_borders
+
+
+class LogitsOutput(NamedTuple):
+    logits: Tensor
+
+    @property
+    def loss(self) -> None:
+        """There is none without labels."""
+
+
+class LossOutput(NamedTuple):
+    loss: Tensor
+
+    @property
+    def logits(self) -> None:
+        """With labels they are never gathered."""
+
+
+class LogProbsOutput(NamedTuple):
+    log_probs: Tensor
+
+
+Prediction = LogitsOutput | LossOutput | LogProbsOutput
+
+
+class TextGenerator(PretrainedModel):
+    """A `PretrainedModel` that predicts the next token, and so can generate and be served.
+
+    A subclass provides `decoder`, a `LlamaDecoder`, and `lm_head`, from its `build_head`. Its
+    `forward` passes the result of `checked_tokens` to `predict`.
+    """
+
+    lm_head: VocabParallelHead
+    ignored_keys: ClassVar = ("*.rotary_emb.inv_freq",)
+
+    @property
+    def decoder(self) -> LlamaDecoder:
+        """The stack of layers. A subclass returns its own."""
+        raise NotImplementedError
+
+    def embed_tokens(self, ids: Tensor) -> Tensor:
+        """Return the embeddings of ids of any shape, replicated on all ranks."""
+        return self.decoder.embed_tokens(ids)
+
+    def decode(self, embeds: Tensor, positions: Tensor, cache: KeyValueCache) -> Tensor:
+        """Map packed tokens, [t, d], to their last hidden states, both replicated.
+
+        Args:
+            positions: [t], or for M-RoPE also [3, t].
+            cache: knows which tokens belong to which sequence, and what came before them.
+        """
+        partition = self.parallel.partition(len(embeds))
+        positions = self._by_token(positions[..., None, :])
+        x = self.decoder(embeds[:, None], positions, cache=cache, partition=partition)
+        return self.parallel.gather_sequence(x, 0, partition=partition)[:, 0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Map last hidden states, [..., d], to logits, both replicated."""
+        return self.lm_head.logits(hidden)
+
+    def token_log_probs(self, input_ids: Tensor | None = None, **inputs: Any) -> Tensor:
+        """Return [b, s - 1]: the log-probability of each next token, in at least float32.
+
+        It takes the keywords of `forward`. The result is replicated, and has a gradient. No
+        logits are gathered. With `labels`, it is that of the labels, and 0 where they are -100.
+        Without, it is 0 for padding, and for the first token after padding or of a document.
+        """
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        if inputs.get("labels") is None and isinstance(labels := input_ids, Tensor):
+            if isinstance(mask, Tensor) and mask.shape == labels.shape:
+                labels = labels.where((mask != 0) & (mask != 0).roll(1, -1), IGNORED)
+            if isinstance(positions, Tensor) and positions.shape in (
+                labels.shape,
+                labels[:1].shape,
+            ):
+                labels = labels.where(positions != 0, IGNORED)
+            inputs["labels"] = labels
+        return self(input_ids, **inputs, return_log_probs=True).log_probs
+
+    def checked_tokens(
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        labels: Tensor | None,
+        **others: tuple[Tensor | None, str],
+    ) -> Tensor:
+        """Check the text, and `others` as `check_inputs` does. Return the ids or the embeddings."""
+        axes = self.decoder.rope.num_axes
+        by_axis = f" | {axes} b s | {axes} 1 s | {axes + 1} b s" if axes > 1 else ""
+        self.check_inputs(
+            input_ids=(input_ids, "b s"),
+            inputs_embeds=(inputs_embeds, f"b s {self.decoder.config.hidden_size}"),
+            attention_mask=(attention_mask, "b s | b 1 s s | 1 1 s s"),
+            position_ids=(position_ids, f"b s | 1 s{by_axis}"),
+            labels=(labels, "b s"),
+            **others,
+        )
+        tokens = inputs_embeds if input_ids is None else input_ids
+        if tokens is None or (input_ids is not None and inputs_embeds is not None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        return tokens
+
+    def depending_on(self, tokens: Tensor, features: Tensor) -> Tensor:
+        """Return the embeddings of a text without images, such that backward enters the tower.
+
+        Other replicas may have images, and FSDP waits for this one to run the tower too.
+        """
+        embeddings = self.embed_tokens(tokens) if tokens.dim() == 2 else tokens
+        return embeddings + features[:0].sum().to(embeddings.dtype)
+
+    def predict(
+        self,
+        tokens: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        num_items_in_batch: float | Tensor | None = None,
+        return_log_probs: bool = False,
+    ) -> Prediction:
+        """Return the loss if there are `labels`, else the logits. All tensors are replicated.
+
+        `tokens` are ids, [b, s], or embeddings, [b, s, d]. The rest is as in transformers.
+        A document starts where `position_ids` restart, unless a 4-D mask says who sees whom.
+        """
+        batch, length = tokens.shape[:2]
+        _check_request(batch * length, labels, logits_to_keep, num_items_in_batch)
+        if return_log_probs and (labels is None or num_items_in_batch is not None):
+            raise ValueError(
+                "Log-probabilities need input_ids or labels, and take no num_items_in_batch."
+            )
+        mask, borders = self._causal_compatible(hidden_keys(attention_mask)), None
+        if position_ids is None:
+            position_ids = torch.arange(length, device=tokens.device)[None]
+        elif attention_mask is None or attention_mask.dim() == 2:
+            axes, has_mask = self.decoder.rope.num_axes, attention_mask is not None
+            borders = document_borders(position_ids, axes, batch, has_mask, mask)
+        if borders is not None and mask is not None:
+            mask = mask.reshape(1, -1)
+
+        def arranged(x: Tensor) -> Tensor:
+            """Lay packed rows end to end, so that one list of borders describes them all."""
+            if borders is None:
+                return x
+            return x.expand(-1, batch, *x.shape[2:]).transpose(0, 1).flatten(0, 1)[:, None]
+
+        tokens, positions = arranged(tokens.transpose(0, 1)), arranged(self._by_token(position_ids))
+        partition = self.parallel.partition(len(tokens))
+        x = self.decoder(tokens, positions, mask, cu_seqlens=borders, partition=partition)
+        if labels is not None:
+            targets = arranged(F.pad(labels[:, 1:], (0, 1), value=IGNORED).T)
+            if return_log_probs:
+                by_token = self.lm_head.log_probs(x, targets, partition=partition)
+                return LogProbsOutput(by_token.T.reshape(batch, length)[:, :-1].clone())
+            loss = self.lm_head.loss(x, targets, num_items=num_items_in_batch, partition=partition)
+            return LossOutput(loss)
+        x = self.parallel.gather_sequence(x, 0, partition=partition)
+        x = x.transpose(0, 1).reshape(batch, length, -1)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        return LogitsOutput(self.logits(x[:, kept].contiguous()))
+
+    def _by_token(self, position_ids: Tensor) -> Tensor:
+        """Turn [b, s] or [axes, b, s] into what the decoder's rope takes."""
+        axes = self.decoder.rope.num_axes
+        if axes == 1:
+            return position_ids.T
+        by_axis = position_ids if position_ids.dim() == 3 else position_ids.expand(axes, -1, -1)
+        return by_axis[-axes:].permute(2, 1, 0)
+
+    def _causal_compatible(self, mask: Tensor | None) -> Tensor | None:
+        """In transformers a 4-D mask replaces causality. Here it can only hide further keys."""
+        if mask is None or mask.dim() < 4 or not has_values(mask):
+            return mask
+        visible = ~mask if mask.dtype == torch.bool else mask > -1e3
+        visible = visible.expand(-1, -1, mask.shape[-1], -1)
+        layers = (m for m in self.decoder.modules() if isinstance(m, ParallelAttention))
+        window = min(layer.sliding_window or mask.shape[-1] for layer in layers)
+        if visible.triu(1).any() or visible.tril(-window).any():
+            raise ValueError(
+                "The 4-D attention_mask shows a query a later key, or one beyond its sliding "
+                "window, which this decoder never attends to. Hide those, or pass a 2-D mask."
+            )
+        return mask
+
+
+def _check_request(
+    tokens: int, labels: Tensor | None, keep: int | Tensor, num_items: float | Tensor | None
+) -> None:
+    if tokens < 1:
+        raise ValueError("The input has no tokens. Pass at least one.")
+    if isinstance(keep, int) and keep < 0:
+        raise ValueError(f"logits_to_keep={keep} must be a count of last tokens, or 0 for all.")
+    if labels is None and num_items is not None:
+        raise ValueError("num_items_in_batch divides the loss, so it needs labels.")
+    if labels is not None and not (isinstance(keep, int) and keep == 0):
+        raise ValueError("With labels the result is the loss alone. Leave out logits_to_keep.")
