@@ -5,7 +5,7 @@ Our families are built on the names that this package exports, so yours can be t
 
 from ._blocks import Blocks
 from ._config import ModelConfig
-from ._denoiser import Denoiser, DenoiserOutput, attention_names
+from ._denoiser import Denoiser, DenoiserOutput, attention_names, joint_attention_names
 from ._inputs import hidden_keys
 from ._pretrained import PretrainedModel, from_config, from_pretrained, from_transformers
 from ._sample import Sample
@@ -32,6 +32,7 @@ __all__ = [
     "from_pretrained",
     "from_transformers",
     "hidden_keys",
+    "joint_attention_names",
     "labels_per_replica",
     "register_family",
 ]

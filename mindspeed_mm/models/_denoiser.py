@@ -20,6 +20,14 @@ _ATTENTION_NAMES = {
     "q_norm": "norm_q",
     "k_norm": "norm_k",
 }
+_TEXT_NAMES = {
+    "proj_q": "add_q_proj",
+    "proj_k": "add_k_proj",
+    "proj_v": "add_v_proj",
+    "proj_out": "to_add_out",
+    "q_norm": "norm_added_q",
+    "k_norm": "norm_added_k",
+}
 
 _SAVE = "Store the LoRA with mindspeed_mm.models.common.lora.save_adapter, on all ranks"
 _KERNELS = "Leave the call out: the device's fused kernel is used already"
@@ -43,6 +51,12 @@ def attention_names(ours: str, theirs: str) -> dict[str, str]:
         theirs: its name in diffusers' block, such as "attn1".
     """
     return {f"{ours}.{key}": f"{theirs}.{name}" for key, name in _ATTENTION_NAMES.items()}
+
+
+def joint_attention_names(ours: str, theirs: str) -> dict[str, str]:
+    """Do `attention_names` for a `JointAttention`, whose text has diffusers' "added" weights."""
+    text = {f"{ours}.text.{key}": f"{theirs}.{name}" for key, name in _TEXT_NAMES.items()}
+    return attention_names(f"{ours}.image", theirs) | text
 
 
 class DenoiserOutput(NamedTuple):

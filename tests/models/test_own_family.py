@@ -49,7 +49,7 @@ def folder(ijepa, tmp_path):
 
 
 def cost(folder, **sizes):
-    return predict(Workload(folder, **sizes), Cluster(2, 64), Layout(tp=2))
+    return predict(Workload(folder, **sizes), Cluster(devices=2, memory=64), Layout(tp=2))
 
 
 def test_it_is_saved_under_its_own_name(ijepa, folder):
@@ -105,10 +105,10 @@ def test_the_plan_command_imports_it(folder, monkeypatch, capsys):
     monkeypatch.chdir(folder.parent)
     monkeypatch.syspath_prepend("elsewhere")  # so that the path is restored
     command = ["plan", str(folder), "--devices", "2", "--memory", "64", "--traces", "1", "--json"]
-    assert cli.main(command) != 0
-    assert "--import" in capsys.readouterr().err
-    assert cli.main([*command, "--import", "ijepa.py"]) != 0
-    assert "without .py" in capsys.readouterr().err
+    for flags, advice in (([], "with --import"), (["--import", "absent.py"], "without .py")):
+        with pytest.raises(SystemExit):
+            cli.main([*command, *flags])
+        assert advice in capsys.readouterr().err
     assert cli.main([*command, "--import", "ijepa"]) == 0
     assert "IJepaModel" in capsys.readouterr().out
 

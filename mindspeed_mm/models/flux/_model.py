@@ -17,6 +17,7 @@ from mindspeed_mm.models import (
     ModelConfig,
     attention_names,
     entry_point,
+    joint_attention_names,
 )
 from mindspeed_mm.models.common.conditioning import TextEmbedding, TimestepEmbedding
 from mindspeed_mm.models.common.diffusion import DualStreamBlock, SingleStreamBlock
@@ -64,13 +65,7 @@ class FluxTransformer2DModel(Denoiser):
         "guidance_embedder": "time_text_embed.guidance_embedder",
         "pooled_embedder": "time_text_embed.text_embedder",
         "modulation_out": "norm_out",
-        **attention_names("attn.image", "attn"),
-        "attn.text.proj_q": "attn.add_q_proj",
-        "attn.text.proj_k": "attn.add_k_proj",
-        "attn.text.proj_v": "attn.add_v_proj",
-        "attn.text.proj_out": "attn.to_add_out",
-        "attn.text.q_norm": "attn.norm_added_q",
-        "attn.text.k_norm": "attn.norm_added_k",
+        **joint_attention_names("attn", "attn"),
         "modulation": "norm1",
         "text_modulation": "norm1_context",
         "mlp": "ff",
