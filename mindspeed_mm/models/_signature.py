@@ -17,6 +17,8 @@ class Input:
         datatype: the protocol's name, such as "FP32" or "INT64".
         cast: whether to convert it to the model's dtype. Timesteps and positions should not be.
         optional: whether a request may leave it out. The model then gets None.
+        trial_value: what it is filled with when the server tries the model out, at its start. Each
+            axis then has its least size.
     """
 
     shape: Sequence[int | range]
@@ -24,6 +26,7 @@ class Input:
     _: KW_ONLY
     cast: bool = False
     optional: bool = False
+    trial_value: float = 0
 
 
 @dataclass(frozen=True)

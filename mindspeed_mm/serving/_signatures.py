@@ -42,7 +42,7 @@ def known_call(
         }
         return [_widened(x) for x in _tensors_in(model(**signature.prepare(request)))]
 
-    specs = (TensorSpec(each.datatype, each.shape, each.optional) for each in inputs.values())
+    specs = (TensorSpec(x.datatype, x.shape, x.optional, x.trial_value) for x in inputs.values())
     return forward, dict(zip(names, specs, strict=True)), max_batch_size if signature.batched else 0
 
 

@@ -85,7 +85,8 @@ class TensorWorker(Worker):
                 batch[name] = example[:1].repeat(rows, 0) if rows else example
             elif not spec.optional:
                 shape = [axis[0] if isinstance(axis, range) else abs(axis) for axis in spec.shape]
-                batch[name] = np.zeros([rows, *shape] if rows else shape, dtype_of(spec.datatype))
+                shape = [rows, *shape] if rows else shape
+                batch[name] = np.full(shape, spec.trial_value, dtype_of(spec.datatype))
         try:
             return self._ranks.attempt(lambda batch: self._call(batch, True)[0], batch)
         except RequestError as error:

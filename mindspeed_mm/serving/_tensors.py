@@ -31,11 +31,14 @@ class TensorSpec:
         datatype: the protocol's name, such as "FP32" or "INT64".
         shape: without the batch axis. An axis is a size, a `range` of sizes, or -1 for any.
         optional: whether a request may leave this input out. The model then gets None.
+        trial_value: what the input is filled with when the server tries the model out, at its
+            start. Each axis then has its least size.
     """
 
     datatype: str
     shape: Sequence[int | range]
     optional: bool = False
+    trial_value: float = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))

@@ -81,7 +81,7 @@ def test_what_its_spec_lacks_is_named(ijepa, folder):
     with pytest.raises(ValueError, match="count 0 kinds of blocks, but its Blocks then hold 2"):
         cost(folder)
     register_family(FamilySpec("ijepa", [ModelSpec(ijepa["IJepaModel"])]))
-    with pytest.raises(ValueError, match="IJepaModel cannot be planned .* example_inputs"):
+    with pytest.raises(ValueError, match=r"IJepaModel cannot be planned .* example_inputs"):
         cost(folder)
     with pytest.raises(ValueError, match="give its ModelSpec a signature"):
         local_server(from_pretrained(folder))
