@@ -14,6 +14,7 @@ _BUILT_IN = (
     "flux",
     "llama",
     "qwen2_5_vl",
+    "qwen_image",
     "siglip",
     "smolvlm",
     "vit",

@@ -69,6 +69,13 @@ BATCHES = {
         "img_ids": floats(32, 3),
         "txt_ids": floats(8, 3),
     },
+    "QwenImageTransformer2DModel": lambda: {
+        "hidden_states": floats(2, 32, 64),
+        "encoder_hidden_states": floats(2, 24, 24),
+        "encoder_hidden_states_mask": text()["attention_mask"],
+        "timestep": torch.rand(2),
+        "img_shapes": [(1, 4, 8)] * 2,
+    },
     "WanTransformer3DModel": lambda: {
         "hidden_states": floats(2, 16, 2, 8, 8),
         "timestep": torch.tensor([17, 930]),

@@ -15,6 +15,7 @@ SLIDING = DECODER | {"use_sliding_window": True, "sliding_window": 40, "max_wind
 DIT = {"num_attention_heads": 4, "attention_head_dim": 16, "num_layers": 3}
 WAN = DIT | {"_class_name": "WanTransformer3DModel", "ffn_dim": 160, "text_dim": 24}
 FLUX = DIT | {"num_single_layers": 2, "axes_dims_rope": [4, 6, 6], "joint_attention_dim": 24}
+QWEN_IMAGE = DIT | {"axes_dims_rope": [4, 6, 6], "joint_attention_dim": 24}
 SIGLIP = {"vision_config": ENCODER, "text_config": ENCODER | {"num_hidden_layers": 2}}
 SMOLVLM = {
     "vision_config": ENCODER | {"num_hidden_layers": 2, "image_size": 256},
@@ -47,6 +48,7 @@ CASES = {
     "Idefics3ForConditionalGeneration": (SMOLVLM, {"tokens": 301, "image": (256, 500)}),
     "SmolVLMForConditionalGeneration": (SMOLVLM, {"tokens": 301}),
     "FluxTransformer2DModel": (FLUX, {"image": (256, 320), "prompt_tokens": 21}),
+    "QwenImageTransformer2DModel": (QWEN_IMAGE, {"image": (256, 320), "prompt_tokens": 21}),
     "WanTransformer3DModel": (WAN, {"video": (9, 160, 176), "prompt_tokens": 21}),
 }
 

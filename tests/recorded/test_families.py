@@ -49,6 +49,13 @@ INPUTS = {
         "img_ids": integers(9, 13, 3),
         "txt_ids": integers(9, 7, 3),
     },
+    "QwenImageTransformer2DModel": {
+        "hidden_states": normal(2, 15, 64),
+        "encoder_hidden_states": normal(2, 13, 24),
+        "encoder_hidden_states_mask": prompts()["attention_mask"],
+        "timestep": torch.tensor([0.25, 0.875]),
+        "img_shapes": [(1, 3, 5)] * 2,
+    },
     "WanTransformer3DModel": {
         "hidden_states": normal(2, 16, 3, 2, 10),
         "timestep": torch.tensor([17, 937]),
