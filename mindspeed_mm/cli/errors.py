@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from mindspeed_mm.testing.failure import RankError
+from mindspeed_mm.launching.failure import RankError
 
 _MISTAKES = (ValueError, OSError, NotImplementedError, ImportError, RankError)
 

@@ -18,15 +18,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mindspeed_mm.parallel.mesh import liveness
-from mindspeed_mm.parallel.mesh.slurm import adopt_slurm_task
-from mindspeed_mm.testing.failure import (
+from mindspeed_mm.launching.failure import (
     Failure,
     RankError,
     describe_death,
     failures_among,
     raise_first_failure,
 )
+from mindspeed_mm.parallel.mesh import liveness
+from mindspeed_mm.parallel.mesh.slurm import adopt_slurm_task
 from mindspeed_mm.testing.pool import can_fork_ranks
 from mindspeed_mm.testing.worker import (
     LOOPBACK,

@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mindspeed_mm.launching.failure import RankError
+
     from ._ranks import run_ranks
     from ._replicas import assert_replicas_equal
     from ._test_class import DistributedTest, judge_expression
-    from .failure import RankError
     from .parity import assert_matches_one_device
     from .pool import preload
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from .failure import Failure, RankError
+from mindspeed_mm.launching.failure import Failure, RankError
 
 T = TypeVar("T")
 

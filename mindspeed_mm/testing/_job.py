@@ -17,10 +17,11 @@ from typing import Any
 
 import pytest
 
+from mindspeed_mm.launching.failure import Failure, RankError
+
 from ._meeting import address_of_rank_0, has_other_hosts
 from ._pickled_call import Changes, Surroundings
 from ._processes import IMPORT_TIMEOUT, Event, LocalRanks
-from .failure import Failure, RankError
 from .pool import can_fork_ranks
 from .worker import Place, Report, Task, host_store
 

@@ -19,10 +19,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from mindspeed_mm.launching._server_process import python_command, run_fork_server
+from mindspeed_mm.launching.failure import RankError, describe_death
+
 from ._caller import Request
-from ._fork_server import python_command, run_fork_server
 from ._pickled_call import Surroundings
-from .failure import RankError, describe_death
 from .worker import LOOPBACK, Place, Task, host_store, log_file
 
 IMPORT_TIMEOUT = 600.0

@@ -11,12 +11,13 @@ from typing import Any
 
 import pytest
 
+from mindspeed_mm.launching.failure import RankError
+
 from ._job import JobRanks, Keeper, Link
 from ._meeting import meet
 from ._options import SETTING
 from ._own_groups import before_group_of
 from ._pytest_internals import drop_junit_file, temporary_folders
-from .failure import RankError
 from .pool import Pool, share_pool
 
 _EXIT_TIMEOUT = 20.0

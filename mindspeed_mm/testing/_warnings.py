@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .failure import pickled_exception
+from mindspeed_mm.launching.failure import pickled_exception
 
 Filter = tuple[str, Any, str, Any, int]  # as in `warnings.filters`, but with the category's name
 

@@ -13,13 +13,14 @@ from typing import Any, Protocol
 
 import torch
 
+from mindspeed_mm.launching.failure import Failure, RankError, raise_first_failure
+
 from ._caller import Request
 from ._coverage import Measurement
 from ._fixtures import FixtureError
 from ._pickled_call import Surroundings, pack
 from ._processes import Death, Event, LocalRanks, Output
 from ._warnings import current_filters, show_once
-from .failure import Failure, RankError, raise_first_failure
 from .worker import Report, Task
 
 _GRACE = 0.5  # seconds for the other ranks to report once one has failed

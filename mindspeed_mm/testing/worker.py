@@ -25,6 +25,7 @@ import torch.distributed as dist
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends.torch_internals import forget_default_device, open_groups, reset_compiler
+from mindspeed_mm.launching.failure import Failure
 from mindspeed_mm.parallel.context import destroy_all, finish_all
 from mindspeed_mm.parallel.mesh import liveness
 from mindspeed_mm.parallel.mesh.process_groups import disconnect
@@ -37,7 +38,6 @@ from ._fixtures import fixtures_torn_down
 from ._pickled_call import Surroundings
 from ._pytest_internals import drop_log_handlers
 from ._warnings import Filter, RankWarning, recorded_warnings
-from .failure import Failure
 
 LOOPBACK = "127.0.0.1"
 _LINGER = 1.0  # seconds for which a rank that has returned keeps its connections

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from mindspeed_mm import backends
+from mindspeed_mm.launching.failure import Failure
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing.compare import Difference
-from mindspeed_mm.testing.failure import Failure
 
 from .job import Check, Job, NotApplicable
 from .results import Result

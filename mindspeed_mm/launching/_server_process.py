@@ -17,7 +17,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
-from ._pickled_call import Surroundings
+from mindspeed_mm.testing._pickled_call import Surroundings
 
 
 class Nursery:
@@ -60,7 +60,7 @@ class Nursery:
                 os.set_inheritable(handle, True)
                 command = python_command("worker", handle, rank, self._folder)
                 os.execv(command[0], command)
-            from .worker import serve
+            from mindspeed_mm.testing.worker import serve
 
             serve(Connection(handle), rank, self._folder)
         except BaseException:
