@@ -17,13 +17,14 @@ from typing import Any
 
 import pytest
 
+from mindspeed_mm.launching.environment import host_store
 from mindspeed_mm.launching.failure import Failure, RankError
+from mindspeed_mm.launching.fork_server import IMPORT_TIMEOUT, can_fork_ranks
 
 from ._meeting import address_of_rank_0, has_other_hosts
 from ._pickled_call import Changes, Surroundings
-from ._processes import IMPORT_TIMEOUT, Event, LocalRanks
-from .pool import can_fork_ranks
-from .worker import Place, Report, Task, host_store
+from ._processes import Event, LocalRanks
+from .worker import Place, Report, Task
 
 _ANSWER_TIMEOUT = 60.0
 _POLL_INTERVAL = 0.02
@@ -176,22 +177,22 @@ class JobRanks:
         }
         self._ask(requests, "assign")
 
-    def send(self, number: int, message: object) -> None:
-        self._ask({number: (message,)}, "send")
+    def send(self, rank: int, message: object) -> None:
+        self._ask({rank: (message,)}, "send")
 
-    def poll(self, numbers: Sequence[int], timeout: float) -> list[Event]:
+    def poll(self, ranks: Sequence[int], timeout: float) -> list[Event]:
         time.sleep(min(timeout, _POLL_INTERVAL))
         events = []
-        for news, their_time in self._ask(dict.fromkeys(numbers, ()), "poll"):
+        for news, their_time in self._ask(dict.fromkeys(ranks, ()), "poll"):
             events += news
             self._to_own_clock(news, time.monotonic() - their_time)
         return events
 
-    def stack(self, number: int) -> str:
-        return self._ask({number: ()}, "stack")[0]
+    def stack(self, rank: int) -> str:
+        return self._ask({rank: ()}, "stack")[0]
 
-    def verdicts(self, number: int) -> list[str]:
-        return self._ask({number: ()}, "verdicts")[0]
+    def verdicts(self, rank: int) -> list[str]:
+        return self._ask({rank: ()}, "verdicts")[0]
 
     def stop(self) -> list[Event]:
         events = []

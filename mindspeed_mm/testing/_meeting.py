@@ -15,10 +15,9 @@ from multiprocessing.connection import Connection
 
 import torch.distributed as dist
 
+from mindspeed_mm.launching.environment import LOOPBACK, listen
 from mindspeed_mm.parallel.mesh.liveness.diagnosis import name_ranks
 from mindspeed_mm.parallel.mesh.rendezvous import agree_on_attempt
-
-from .worker import LOOPBACK, listen
 
 _TIMEOUT = timedelta(minutes=5)
 _GREETING_TIMEOUT = 10.0

@@ -69,6 +69,10 @@ class Surroundings:
             del os.environ[name]
         os.environ.update(self.environment)
 
+    def enter_and_import(self) -> None:
+        self.enter()
+        self.import_modules()
+
     def import_modules(self) -> None:
         for name, file in self.modules.items():
             if file is None:

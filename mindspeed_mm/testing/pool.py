@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-import torch
-
 from mindspeed_mm.launching.failure import Failure, RankError, raise_first_failure
+from mindspeed_mm.launching.fork_server import can_fork_ranks
 
 from ._caller import Request
 from ._coverage import Measurement
 from ._fixtures import FixtureError
+from ._logs import Output
 from ._pickled_call import Surroundings, pack
-from ._processes import Death, Event, LocalRanks, Output
+from ._processes import Death, Event, LocalRanks
 from ._warnings import current_filters, show_once
 from .worker import Report, Task
 
@@ -41,11 +41,6 @@ def preload(*modules: str) -> None:
     _preloaded.extend(name for name in modules if name not in _preloaded)
 
 
-def can_fork_ranks() -> bool:
-    """A device's driver does not survive a fork, and a mere import may start it."""
-    return sys.platform == "linux" and not torch.accelerator.is_available()
-
-
 class Ranks(Protocol):
     """Rank processes, on this host or on those of a job."""
 
@@ -58,14 +53,14 @@ class Ranks(Protocol):
     def assign(self, task: Task, surroundings: Surroundings) -> None:
         """Hand the task to its ranks."""
 
-    def send(self, number: int, message: object) -> None: ...
+    def send(self, rank: int, message: object) -> None: ...
 
-    def poll(self, numbers: Sequence[int], timeout: float) -> list[Event]:
+    def poll(self, ranks: Sequence[int], timeout: float) -> list[Event]:
         """Return what these ranks have printed and sent. Wait at most `timeout` for something."""
 
-    def stack(self, number: int) -> str: ...
+    def stack(self, rank: int) -> str: ...
 
-    def verdicts(self, number: int) -> list[str]:
+    def verdicts(self, rank: int) -> list[str]:
         """Return what the rank has noted since the last call, about whom it waits for."""
 
     def stop(self) -> list[Event]:

@@ -8,12 +8,10 @@ import faulthandler
 import os
 import pickle
 import signal
-import socket
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -24,23 +22,20 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm import backends
-from mindspeed_mm.backends.torch_internals import forget_default_device, open_groups, reset_compiler
+from mindspeed_mm.backends.torch_internals import forget_default_device
+from mindspeed_mm.launching.environment import rank_environment
 from mindspeed_mm.launching.failure import Failure
-from mindspeed_mm.parallel.context import destroy_all, finish_all
+from mindspeed_mm.launching.teardown import leave_when_dismissed
 from mindspeed_mm.parallel.mesh import liveness
-from mindspeed_mm.parallel.mesh.process_groups import disconnect
-from mindspeed_mm.parallel.parameters.fsdp_internals import forget_meshes
 from mindspeed_mm.random import set_random_seed
 
 from ._caller import reaching_caller
 from ._coverage import Lines, Measurement
 from ._fixtures import fixtures_torn_down
+from ._logs import log_file
 from ._pickled_call import Surroundings
 from ._pytest_internals import drop_log_handlers
 from ._warnings import Filter, RankWarning, recorded_warnings
-
-LOOPBACK = "127.0.0.1"
-_LINGER = 1.0  # seconds for which a rank that has returned keeps its connections
 
 
 @dataclass(frozen=True)
@@ -72,13 +67,9 @@ class Report:
     coverage: Lines = field(default_factory=dict)
 
 
-def log_file(folder: Path, rank: int, kind: str) -> Path:
-    """Where a rank writes its "out", "err" or "stack", or the "verdict" on whom it waits for."""
-    return folder / f"rank{rank}.{kind}"
-
-
-def serve(connection: Connection, rank: int, folder: Path) -> None:
+def main(connection: Connection, rank_number: str, log_folder: str) -> None:
     """Answer each task with a `Report`, until the caller hangs up."""
+    rank, folder = int(rank_number), Path(log_folder)
     _redirect_output(rank, folder)
     verdicts = log_file(folder, rank, "verdict")
     with contextlib.suppress(EOFError, ConnectionError):
@@ -94,13 +85,6 @@ def serve(connection: Connection, rank: int, folder: Path) -> None:
                 connection.poll(None)
             leave_when_dismissed(connection)
             connection.send(None)
-
-
-def leave_when_dismissed(connection: Connection) -> None:
-    """Leave the groups once every rank is through, or soon: another may be waiting for this one."""
-    connection.poll(_LINGER)  # a peer may still be connecting to a group that we have just made
-    leave_groups()
-    connection.recv()
 
 
 @contextlib.contextmanager
@@ -123,15 +107,15 @@ def _noting_waits(file: Path, timeout: float) -> Iterator[None]:
 
 
 def _redirect_output(rank: int, folder: Path) -> None:
-    def opened(kind: str) -> int:
+    def open_log(kind: str) -> int:
         return os.open(log_file(folder, rank, kind), os.O_WRONLY | os.O_APPEND)
 
-    os.dup2(opened("out"), 1)
-    os.dup2(opened("err"), 2)
+    os.dup2(open_log("out"), 1)
+    os.dup2(open_log("err"), 2)
     sys.stdout = os.fdopen(1, "w", buffering=1, encoding="utf-8", closefd=False)
     sys.stderr = os.fdopen(2, "w", buffering=1, encoding="utf-8", closefd=False)
     drop_log_handlers()
-    stack = opened("stack")
+    stack = open_log("stack")
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
 
@@ -156,39 +140,6 @@ def _run(task: Task, rank: int, place: Place) -> Report:
     except BaseException as error:  # pytest's skip and fail are no Exceptions
         report.outcome = Failure.of(error)
     return report
-
-
-def listen(*, other_hosts: bool = False) -> socket.socket:
-    """Listen at a port that the system picks: on loopback, unless other hosts must reach it."""
-    if other_hosts and socket.has_dualstack_ipv6():
-        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("" if other_hosts else LOOPBACK, 0))
-
-
-def host_store(*, other_hosts: bool = False) -> dist.TCPStore:
-    """Start a store for ranks to meet at, on a port that is never free in between.
-
-    Left to itself, a `TCPStore` listens on every interface.
-    """
-    listener = listen(other_hosts=other_hosts)
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    store.set(liveness.HOSTED_APART, "")
-    return store
-
-
-def rank_environment(rank: int, world_size: int) -> dict[str, str]:
-    """torchrun's variables for a job on one host, with gloo kept to loopback."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return {
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(world_size),
-        "LOCAL_WORLD_SIZE": str(world_size),
-        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", loopback),
-    }
 
 
 def _join_group(task: Task, rank: int, place: Place) -> None:
@@ -229,22 +180,3 @@ def _reset_torch() -> None:
     torch.set_grad_enabled(True)
     torch.use_deterministic_algorithms(False)
     backends.forbid_fallback(None)
-
-
-def leave_groups() -> None:
-    finish_all()
-    # Closing a gloo group waits out a poll, and so does freeing it. Both are done side by side.
-    references = [[group] for group in open_groups()]
-    with ThreadPoolExecutor(max(len(references), 1)) as threads:
-        list(threads.map(disconnect, open_groups()))  # the program may still refer to its own
-        destroy_all()
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        threads.map(list.clear, references)
-    # Both caches refer to groups by name, and the next task uses the same names for others.
-    forget_meshes()
-    reset_compiler()
-
-
-def main(handle: str, rank: str, folder: str) -> None:
-    serve(Connection(int(handle)), int(rank), Path(folder))

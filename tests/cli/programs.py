@@ -21,6 +21,10 @@ def sum_of_ranks(offset):
     return dist.get_rank(), total.item(), os.environ["MASTER_ADDR"]
 
 
+def put_from_a_thread(queue):
+    threading.Timer(0.5, queue.put, [os.environ["RANK"]]).start()
+
+
 def sign_in(folder):
     dist.init_process_group("gloo")
     (Path(folder) / f"{os.getpid()}.pid").touch()

@@ -11,10 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_mm.cli import launcher
 from mindspeed_mm.cli.launcher import launch
+from mindspeed_mm.launching.environment import LOOPBACK, rank_environment
 from mindspeed_mm.testing import RankError, run_ranks
-from mindspeed_mm.testing.worker import LOOPBACK, rank_environment
 from tests.liveness import programs
 from tests.processes import environment, pids_in, running, wait_until
 
@@ -43,7 +42,7 @@ def verdict(state, step):
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(launcher, "_FAILURE_GRACE", 0.2)
+    monkeypatch.setattr("mindspeed_mm.launching.job._FAILURE_GRACE", 0.2)
 
 
 @pytest.mark.parametrize(
