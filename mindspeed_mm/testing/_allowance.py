@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ._sites import Site
-from .compare import HUGE, coarsest, gradient_scales, precise, tolerance_for, typical_size
+from ._tolerances import coarsest, tolerance_for
+from .compare import HUGE, gradient_scales, precise, typical_size
 
 MULTIPLE = 4  # of one device's own error
 PEAK_MULTIPLE = 8  # the same for the worst element, which varies more

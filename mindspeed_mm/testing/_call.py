@@ -13,7 +13,8 @@ from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.parameters.shard import Shard, named_shards
 
-from ._sites import Site, map_tensors, named_tensors
+from ._nested import map_tensors, named_tensors
+from ._sites import Site
 
 Key = int | str  # an argument's position or keyword
 Cut = int | tuple[int, str] | None  # a dim; a dim and `over`, as in split_sequence; or whole

@@ -12,20 +12,14 @@ from torch import Tensor, nn
 
 from ._call import Cut, Inputs, Key
 from ._caller import in_caller
+from ._files import describe_file, missing_file, unreadable
 from ._ledger import Entry, digest, is_unclaimed, locked_entry
 from ._module_check import check_module
-from ._module_recording import Archive
+from ._nested import named_tensors
+from ._recording_file import Archive
 from ._runs import Case
-from ._sites import named_tensors
 from .compare import assert_no_complaints
-from .recording import (
-    Recording,
-    describe_file,
-    floating_dtypes,
-    missing_file,
-    source_of,
-    unreadable,
-)
+from .recording import Recording, floating_dtypes, source_of
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,9 @@ one of its own processes dies, whereas a child that dies or hangs can be replace
 """
 
 import contextlib
-import os
-import shutil
-import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,128 +15,16 @@ import pytest
 
 from mindspeed_mm.launching.environment import host_store
 from mindspeed_mm.launching.failure import Failure, RankError
-from mindspeed_mm.launching.fork_server import IMPORT_TIMEOUT, can_fork_ranks
+from mindspeed_mm.launching.fork_server import IMPORT_TIMEOUT
 
-from ._meeting import address_of_rank_0, has_other_hosts
-from ._pickled_call import Changes, Surroundings
-from ._processes import Event, LocalRanks
-from .worker import Place, Report, Task
+from ._meeting import has_other_hosts
+from ._peer import ANSWER_TIMEOUT, Link
+from ._processes import Event
+from ._state import Surroundings
+from ._supervisor import Keeper, Seat
+from .worker import Report, Task
 
-_ANSWER_TIMEOUT = 60.0
 _POLL_INTERVAL = 0.02
-
-
-@dataclass(frozen=True)
-class Seat:
-    """Where torchrun has put a process."""
-
-    rank: int
-    local_rank: int
-    node: str
-    host_name: str
-
-    @classmethod
-    def here(cls) -> "Seat":
-        rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
-        return cls(rank, local_rank, os.environ["GROUP_RANK"], socket.gethostname())
-
-
-class Keeper:
-    """Keeps the rank of one of torchrun's processes. Rank 0 can ask for each public method."""
-
-    def __init__(self) -> None:
-        self._seat, self._start = Seat.here(), Surroundings.here()
-        self._store_host = address_of_rank_0()
-        self._ranks = LocalRanks(fork=can_fork_ranks(), clone_caller=True)
-        self._cleanup = contextlib.ExitStack()
-
-    def seat(self) -> Seat:
-        return self._seat
-
-    def prepare(self, changes: Changes, folders: list[Path]) -> None:
-        """Start the rank. Of rank 0's temporary `folders`, make those that this host lacks."""
-        for folder in folders:
-            with contextlib.suppress(OSError):  # mostly, because it exists
-                folder.mkdir(mode=0o700, parents=True)
-                self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        if not self._ranks.usable:
-            self._ranks = LocalRanks(fork=can_fork_ranks())
-        self._ranks.start([self._seat.rank], self._start.with_changes(changes))
-
-    def assign(self, task: Task, changes: Changes, local_world_size: int, store_port: int) -> None:
-        surroundings, local_rank = self._start.with_changes(changes), self._seat.local_rank
-        place = Place(surroundings, local_rank, local_world_size, self._store_host, store_port)
-        self._ranks.assign_one(self._seat.rank, task, place)
-
-    def send(self, message: object) -> None:
-        self._ranks.send(self._seat.rank, message)
-
-    def poll(self) -> tuple[list[Event], float]:
-        """Return the news, and the time by this host's clock."""
-        return self._ranks.poll([self._seat.rank], 0), time.monotonic()
-
-    def stack(self) -> str:
-        return self._ranks.stack(self._seat.rank)
-
-    def verdicts(self) -> list[str]:
-        return self._ranks.verdicts(self._seat.rank)
-
-    def stop(self) -> list[Event]:
-        return self._ranks.stop()
-
-    def close(self) -> None:
-        self._ranks.close()
-        self._cleanup.close()
-
-    def answer(self, request: str, arguments: tuple) -> Any:
-        try:
-            return getattr(self, request)(*arguments)
-        except Exception as error:
-            return Failure.of(error)
-
-
-class Link:
-    """Rank 0's connection to another of torchrun's processes, which answers each request."""
-
-    def __init__(self, rank: int, connection: Connection) -> None:
-        self._connection = connection
-        self._unanswered = 0
-        self._name = f"rank {rank}"
-        self._loss: str | None = None
-
-    def ask(self, request: str, *arguments: object) -> None:
-        self._transfer(self._connection.send, (request, arguments))
-        self._unanswered += 1
-
-    def answer(self, timeout: float | None = _ANSWER_TIMEOUT) -> Any:
-        """Return the answer to the last request. Earlier ones may have been interrupted."""
-        answer = None
-        while self._unanswered or self._loss:
-            if not self._loss and not self._connection.poll(timeout):
-                self._lose(f"it gave no answer in {timeout:g} s")
-            answer = self._transfer(self._connection.recv)
-            self._unanswered -= 1
-        if isinstance(answer, Failure):
-            raise RankError(f"The process of {self._name} failed:\n{answer.traceback}")
-        return answer
-
-    def close(self) -> None:
-        self._lose("it was dismissed")
-
-    def _transfer(self, method: Callable[..., Any], *arguments: object) -> Any:
-        if not self._loss:
-            try:
-                return method(*arguments)
-            except (EOFError, OSError):
-                self._lose("its process has ended, or its host is out of reach")
-            except BaseException:
-                self._lose("a message to it was interrupted")
-                raise
-        raise RankError(f"The job has lost {self._name}: {self._loss}. See torchrun's log there.")
-
-    def _lose(self, cause: str) -> None:
-        self._loss = self._loss or cause
-        self._connection.close()
 
 
 class JobRanks:
@@ -165,7 +49,7 @@ class JobRanks:
             pytest.skip(f"needs {count} ranks, and torchrun has started {len(self.seats)}")
         changes, folders = surroundings.changes_since(self._start), set(self._temporary_folders())
         requests = {rank: (changes, sorted(folders - self._told[rank])) for rank in range(count)}
-        self._ask(requests, "prepare", IMPORT_TIMEOUT + _ANSWER_TIMEOUT)
+        self._ask(requests, "prepare", IMPORT_TIMEOUT + ANSWER_TIMEOUT)
         self._told.update(dict.fromkeys(requests, folders))
 
     def assign(self, task: Task, surroundings: Surroundings) -> None:
@@ -207,7 +91,7 @@ class JobRanks:
         self._own.close()
 
     def _ask(
-        self, requests: dict[int, tuple], name: str, timeout: float = _ANSWER_TIMEOUT
+        self, requests: dict[int, tuple], name: str, timeout: float = ANSWER_TIMEOUT
     ) -> list[Any]:
         """Have the keepers of some ranks work side by side. Return their answers in rank order."""
         others = sorted(requests.keys() - {0})

@@ -12,13 +12,14 @@ from ._allowance import FEW_ELEMENTS, LEAST_MEASURED, MULTIPLE, Allowance, Error
 from ._call import one_device_like
 from ._caller import in_caller
 from ._locate import Excess
-from ._module_recording import Archive
 from ._observe import dtype_label, observe
 from ._precision import Jumps
+from ._recording_file import Archive
 from ._runs import Case, Float64, Run, Weights
 from ._sites import Site
+from ._tolerances import coarsest
 from ._trace import Trace, Tracer
-from .compare import coarsest, report
+from .compare import report
 
 FURTHER_TRIALS = 7
 

@@ -17,14 +17,15 @@ from ._caller import in_caller
 from ._judge import FURTHER_TRIALS, Judge, Task
 from ._locate import locate
 from ._messages import from_all_ranks, from_first_rank, to_first_rank
-from ._module_recording import Archive
 from ._observe import with_recorded_inputs
 from ._precision import Jumps
 from ._ranks import run_ranks
+from ._recording_file import Archive
 from ._runs import Case, Run
 from ._sites import Site
+from ._tolerances import dtype_name
 from ._trace import Tracer
-from .compare import dtype_name, report
+from .compare import report
 
 _DRAWS = (
     "The module draws random numbers. Only mindspeed_mm's Dropout draws the same in every layout: "

@@ -12,14 +12,15 @@ from mindspeed_mm.backends.torch_internals import pytree
 
 from ._allowance import LEAST_MEASURED, Allowance
 from ._call import input_name
+from ._files import origin_of
 from ._fingerprints import Fingerprint, differing
 from ._locate import HIDDEN_BY_HOOKS
 from ._module_recording import TABLES, ModuleRecording, Observation
 from ._runs import Case, Float64, Run
 from ._sites import Site
+from ._tolerances import dtype_name, tolerance_for
 from ._trace import Trace, Tracer
-from .compare import dtype_name, precise, tolerance_for, typical_size
-from .recording import origin_of
+from .compare import precise, typical_size
 
 _MOST_INPUT_BYTES = 64_000
 

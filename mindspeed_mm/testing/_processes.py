@@ -19,7 +19,7 @@ from mindspeed_mm.launching.processes import DIED, RankProcesses
 from . import worker
 from ._caller import Request
 from ._logs import RankLogs
-from ._pickled_call import Surroundings
+from ._state import Surroundings
 from .worker import Place, Task
 
 _WORTH_A_RESTART = 0.2  # seconds of importing that cost each rank more than being forked again

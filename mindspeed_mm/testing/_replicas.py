@@ -13,7 +13,8 @@ from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.parameters.shard import Shard
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
-from .compare import Difference, assert_no_complaints, compare, tolerance_for
+from ._tolerances import tolerance_for
+from .compare import Difference, assert_no_complaints, compare
 
 
 @torch.no_grad()

@@ -12,9 +12,10 @@ from mindspeed_mm.parallel import ParallelContext
 
 from ._call import Held, ModuleCall
 from ._messages import from_all_ranks
-from ._precision import DtypeWatch, Jumps, Widening
+from ._precision import DtypeWatch, Jumps
 from ._sites import Site, plain_name
 from ._trace import Trace, Tracer
+from ._widening import Widening
 from .compare import listed
 from .draws import draw_parameters, seeded_like
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ._call import input_name
-from ._sites import Site, named_tensors, plain_name
-from .compare import coarsest, dtype_name
+from ._nested import named_tensors
+from ._sites import Site, plain_name
+from ._tolerances import coarsest, dtype_name
 
 Call = tuple[str, int]  # a module's name, and which of its calls this is
 ROOT: Call = ("", 1)

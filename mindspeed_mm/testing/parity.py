@@ -16,16 +16,9 @@ from ._locate import Excess, locate
 from ._messages import from_all_ranks
 from ._ranks import run_ranks
 from ._sites import Site
+from ._tolerances import tolerance_for
 from ._trace import Trace, Tracer
-from .compare import (
-    Difference,
-    compare,
-    compare_names,
-    gradient_scales,
-    report,
-    tolerance_for,
-    typical_size,
-)
+from .compare import Difference, compare, compare_names, gradient_scales, report, typical_size
 
 
 def assert_matches_one_device(

@@ -7,8 +7,9 @@ from typing import Any
 
 import pytest
 
-from ._golden_plugin import GoldenSummary, golden
+from ._golden_plugin import golden
 from ._options import add_golden_options
+from ._summary import GoldenSummary
 
 __all__ = ["golden"]
 

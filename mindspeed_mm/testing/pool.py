@@ -18,8 +18,9 @@ from ._caller import Request
 from ._coverage import Measurement
 from ._fixtures import FixtureError
 from ._logs import Output
-from ._pickled_call import Surroundings, pack
+from ._pickled_call import pack
 from ._processes import Death, Event, LocalRanks
+from ._state import Surroundings
 from ._warnings import current_filters, show_once
 from .worker import Report, Task
 

@@ -33,8 +33,8 @@ from ._caller import reaching_caller
 from ._coverage import Lines, Measurement
 from ._fixtures import fixtures_torn_down
 from ._logs import log_file
-from ._pickled_call import Surroundings
 from ._pytest_internals import drop_log_handlers
+from ._state import Surroundings
 from ._warnings import Filter, RankWarning, recorded_warnings
 
 

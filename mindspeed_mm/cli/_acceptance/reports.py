@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mindspeed_mm.testing.compare import tolerance_for
+from mindspeed_mm.testing._tolerances import tolerance_for
 from mindspeed_mm.testing.parity import parity_tolerance
 
 from .cases import CASES
