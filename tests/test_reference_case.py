@@ -11,7 +11,7 @@ from mindspeed_mm.cli._acceptance.cases import seeded_weight
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.parallel import Schedule, initialize_model_parallel
 from mindspeed_mm.testing import DistributedTest
-from mindspeed_mm.testing.draws import seeded_normal
+from mindspeed_mm.testing.comparing.seeded import seeded_normal
 from tests.dry_run import counting, run_dry
 from tests.layer_written_out import layer_written_out
 

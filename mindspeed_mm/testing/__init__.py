@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mindspeed_mm.launching.failure import RankError
 
-    from ._ranks import run_ranks
-    from ._replicas import assert_replicas_equal
-    from ._test_class import DistributedTest, judge_expression
-    from .parity import assert_matches_one_device
-    from .pool import preload
+    from .comparing.parity import assert_matches_one_device
+    from .comparing.replicas import assert_replicas_equal
+    from .ranks.megatron_style import DistributedTest, judge_expression
+    from .ranks.pool import preload
+    from .ranks.run import run_ranks
 
 __all__ = [
     "DistributedTest",
@@ -24,18 +24,18 @@ __all__ = [
 
 # Imported on first use: pytest loads our plugin in every project of the environment, and those
 # should not wait for torch. `run_ranks`, in turn, must work without pytest.
-_HOMES = {
-    "DistributedTest": "_test_class",
-    "RankError": "failure",
-    "assert_matches_one_device": "parity",
-    "assert_replicas_equal": "_replicas",
-    "judge_expression": "_test_class",
-    "preload": "pool",
-    "run_ranks": "_ranks",
+_MODULE_OF = {
+    "DistributedTest": ".ranks.megatron_style",
+    "RankError": "mindspeed_mm.launching.failure",
+    "assert_matches_one_device": ".comparing.parity",
+    "assert_replicas_equal": ".comparing.replicas",
+    "judge_expression": ".ranks.megatron_style",
+    "preload": ".ranks.pool",
+    "run_ranks": ".ranks.run",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return getattr(importlib.import_module(_MODULE_OF[name], __name__), name)

@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 
-from ._golden_plugin import golden
-from ._options import add_golden_options
-from ._summary import GoldenSummary
+from .golden.fixture import golden
+from .golden.summary import GoldenSummary
+from .options import add_golden_options
 
 __all__ = ["golden"]
 
-pytest_plugins = [f"{__package__}._torchrun"]
+pytest_plugins = [f"{__package__}.torchrun.plugin"]
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: Any) -> None:
@@ -27,5 +27,5 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(trylast=True)  # after torchrun's ranks have become the pool, if they do
 def pytest_collection_finish() -> None:
     # All imports are done and no test has run: the best moment to copy this process for the ranks.
-    if pool := sys.modules.get(f"{__package__}.pool"):
+    if pool := sys.modules.get(f"{__package__}.ranks.pool"):
         pool.shared_pool(clone_caller=True)

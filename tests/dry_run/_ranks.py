@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from mindspeed_mm import testing
-from mindspeed_mm.testing import _ranks
-from mindspeed_mm.testing import pool as _pool
+from mindspeed_mm.testing.ranks import pool as _pool
+from mindspeed_mm.testing.ranks import run as _ranks
 
 from ._install import Installation, install
 

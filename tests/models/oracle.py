@@ -18,7 +18,7 @@ from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.parallel.parameters.shard import named_shards
 from mindspeed_mm.testing import run_ranks
-from mindspeed_mm.testing.compare import assert_no_complaints, compare, typical_size
+from mindspeed_mm.testing.comparing.tensors import assert_no_complaints, compare, typical_size
 
 LAYOUTS = {
     "one_device": {},

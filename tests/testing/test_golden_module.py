@@ -20,7 +20,7 @@ from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelL
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.parallel import Schedule, get_parallel_context
 from mindspeed_mm.testing import run_ranks
-from mindspeed_mm.testing.draws import draw_parameters
+from mindspeed_mm.testing.comparing.seeded import draw_parameters
 
 X = torch.randn(7, 2, 12, generator=torch.Generator().manual_seed(0))
 
@@ -534,7 +534,7 @@ def test_one_wrong_token_of_thousands_is_seen_in_bfloat16(record):
 
 
 def test_another_kind_of_device_may_choose_other_dtypes_but_no_coarser(record, check, tmp_path):
-    from mindspeed_mm.testing._module_recording import ModuleRecording
+    from mindspeed_mm.testing.golden._module_recording import ModuleRecording
 
     def build(dtype):
         def middle(m, x):

@@ -78,7 +78,7 @@ def pytest_addoption(parser):
 """
 
 READS_OPTION = """
-from mindspeed_mm.testing._options import updates_golden
+from mindspeed_mm.testing.options import updates_golden
 
 def test_it(pytestconfig):
     print("seen:", pytestconfig.getoption("--update-golden"), updates_golden(pytestconfig))

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from mindspeed_mm.testing import DistributedTest, run_ranks
-from mindspeed_mm.testing._caller import in_caller
+from mindspeed_mm.testing.ranks.caller import in_caller
 from tests.processes import without_gloo
 
 WIDTH = 3

@@ -9,7 +9,7 @@ from torch import nn
 
 from mindspeed_mm.models.common.diffusion import DiTBlock, DualStreamBlock
 from mindspeed_mm.testing import assert_matches_one_device
-from mindspeed_mm.testing._golden import Golden
+from mindspeed_mm.testing.golden.checker import Golden
 from tests.testing.planted import AUTOCASTS, IN_A_LAYOUT, ON_ONE_DEVICE, Model, arguments
 
 FAULTS = (*IN_A_LAYOUT, *ON_ONE_DEVICE, *AUTOCASTS)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mindspeed_mm.parallel import get_parallel_context
 from mindspeed_mm.testing import DistributedTest, RankError, judge_expression, run_ranks
-from mindspeed_mm.testing import pool as _pool
+from mindspeed_mm.testing.ranks import pool as _pool
 
 
 def sum_of_ranks(offset=0):

@@ -2,7 +2,7 @@
 
 import torch
 
-from mindspeed_mm.testing.recording import Recording
+from mindspeed_mm.testing.golden.recording import Recording
 
 from .cases import GOLDEN_FOLDER, Case
 from .job import Findings, Job

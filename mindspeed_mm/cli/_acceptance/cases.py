@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mindspeed_mm.models.common.attention import AttnType, ParallelAttention
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.testing.draws import seeded_normal
-from mindspeed_mm.testing.parity import Cut, Key, Parity
+from mindspeed_mm.testing.comparing.parity import Cut, Key, Parity
+from mindspeed_mm.testing.comparing.seeded import seeded_normal
 
 GOLDEN_FOLDER = Path(__file__).parents[1] / "golden"
 

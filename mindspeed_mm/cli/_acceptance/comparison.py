@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.parameters.pieces import cut_like, local_piece
 from mindspeed_mm.parallel.parameters.weights import weights_of
-from mindspeed_mm.testing.compare import Difference, compare
+from mindspeed_mm.testing.comparing.tensors import Difference, compare
 
 from .job import Findings
 from .networks import Expected, Tensors, after_backward, gradient_of

@@ -7,7 +7,7 @@ import torch
 
 from mindspeed_mm import backends
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine
-from mindspeed_mm.testing.compare import compare
+from mindspeed_mm.testing.comparing.tensors import compare
 
 from .comparison import LIMITS
 from .job import Findings, Job, unless

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from mindspeed_mm.parallel import ParallelContext, Schedule, initialize_model_parallel
-from mindspeed_mm.testing.compare import Difference
+from mindspeed_mm.testing.comparing.tensors import Difference
 
 Findings = dict[str, list[Difference]]  # this rank's, by the name of the comparison
 

@@ -13,7 +13,7 @@ from mindspeed_mm.models.common.diffusion import DiTBlock, DualStreamBlock, Sing
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.models.llama import Qwen3Config, Qwen3ForCausalLM
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.testing.draws import draw_parameters, seeded_normal
+from mindspeed_mm.testing.comparing.seeded import draw_parameters, seeded_normal
 
 from . import formulas
 from .formulas import Weights

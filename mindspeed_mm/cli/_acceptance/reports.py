@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mindspeed_mm.testing._tolerances import tolerance_for
-from mindspeed_mm.testing.parity import parity_tolerance
+from mindspeed_mm.testing.comparing.dtypes import tolerance_for
+from mindspeed_mm.testing.comparing.parity import parity_tolerance
 
 from .cases import CASES
 from .comparison import LIMITS

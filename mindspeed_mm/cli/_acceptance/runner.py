@@ -11,7 +11,7 @@ import torch
 from mindspeed_mm import backends
 from mindspeed_mm.launching.failure import Failure
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.testing.compare import Difference
+from mindspeed_mm.testing.comparing.tensors import Difference
 
 from .job import Check, Job, NotApplicable
 from .results import Result

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from torch.profiler import ProfilerActivity, profile
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.testing.compare import Difference
+from mindspeed_mm.testing.comparing.tensors import Difference
 
 from .job import unless
 

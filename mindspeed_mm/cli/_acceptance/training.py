@@ -6,7 +6,7 @@ from torch import nn
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
-from mindspeed_mm.testing.compare import Difference, compare
+from mindspeed_mm.testing.comparing.tensors import Difference, compare
 
 from .comparison import LIMITS, compare_step
 from .job import Findings, Job, NotApplicable, unless

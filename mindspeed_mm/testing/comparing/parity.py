@@ -1,0 +1,189 @@
+"""Hold a module in a parallel layout to its own results on one device. Internal."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm.parallel import ParallelContext, get_parallel_context
+from mindspeed_mm.testing.ranks.run import run_ranks
+
+from .dtypes import tolerance_for
+from .first_difference import Excess, locate
+from .locations import Site
+from .module_call import Cut, Held, Inputs, Key, ModuleCall, Pass, one_device_like
+from .objects import from_all_ranks
+from .tensors import Difference, compare, compare_names, gradient_scales, report, typical_size
+from .trace import Trace, Tracer
+
+
+def assert_matches_one_device(
+    build: Callable[[], nn.Module],
+    inputs: Inputs,
+    sequence_dims: int | Mapping[Key, Cut] | None = None,
+    *,
+    output_dims: Cut | list[Cut] | Literal["same"] = "same",
+    constants: Collection[Key] = (),
+    dtype: torch.dtype | None = None,
+    keep_dtype: Collection[Key] = (),
+    perturb: float = 0.0,
+    tolerance: float | None = None,
+    **layout: Any,
+) -> Any:
+    """Fail unless a module's outputs and all its gradients are those of one device.
+
+    Give a layout as to `run_ranks`, such as `tp=2, cp=4`, or call this on ranks whose context is
+    current. It returns the parallel module's output, whole and on the CPU.
+
+    Args:
+        build: returns the module. It is called twice, each time with the right context current,
+            and the parallel module loads the other's weights.
+        inputs: whole inputs. A tensor, a tuple of arguments, or a dict by keyword or position.
+        sequence_dims: the inputs that the module takes cut, with the dim to cut: `{"x": 0}`, or
+            `{"table": (0, "cp")}` to cut over one axis. A number stands for the first input.
+        output_dims: how the output tensors are cut: alike, or a list with an entry for each.
+            None is whole. By default they are cut like the first of `sequence_dims`.
+        constants: floating-point inputs that take no gradient, such as an additive mask.
+        dtype: what to cast the module and the floating-point inputs to.
+        keep_dtype: inputs that `dtype` must not round, such as a timestep.
+        perturb: the size of noise to add to all parameters, since zeros and ones can hide faults.
+        tolerance: the allowed error, relative to an element's size plus its tensor's root mean
+            square. By default one that suits the dtype: 1e-10 for float64.
+    """
+    __tracebackhide__ = True
+    check = Parity.of(
+        build,
+        inputs,
+        sequence_dims,
+        output_dims,
+        layout,
+        constants=constants,
+        dtype=dtype,
+        keep_dtype=keep_dtype,
+        perturb=perturb,
+        tolerance=tolerance,
+    )
+    if layout:
+        return run_ranks(_assert_parity, check, **layout)[0]
+    if get_parallel_context().mesh is None:
+        raise ValueError(
+            "There is no layout to compare with one device. Pass one, such as tp=2, cp=2, or call "
+            "this on ranks, after initialize_model_parallel."
+        )
+    return _assert_parity(get_parallel_context(), check)
+
+
+def _assert_parity(parallel: ParallelContext, check: "Parity") -> Any:
+    __tracebackhide__ = True
+    output, differences = check.run(parallel)
+    # A copy may be wrong on one rank only. Every rank reports it, so that none goes on alone.
+    mine = [each.complaint for each in differences if each.complaint]
+    for rank, complaints in from_all_ranks(parallel, mine).items():
+        if complaints:
+            heading = f"Rank {rank} of {parallel} differs from one device."
+            raise AssertionError(report([*check.locate(parallel), heading], complaints))
+    return check.on_cpu(output)
+
+
+def parity_tolerance(dtypes: Iterable[torch.dtype]) -> float:
+    """In 16 bits the tolerance is a few roundings, and here both sides have theirs."""
+    return max((tolerance_for([d]) * (2 if d.itemsize == 2 else 1) for d in dtypes), default=0.0)
+
+
+@dataclass(frozen=True)
+class Parity(ModuleCall):
+    """The comparison behind `assert_matches_one_device`, which explains the fields."""
+
+    @torch.enable_grad()
+    def run(
+        self, parallel: ParallelContext, tracer: Tracer | None = None
+    ) -> tuple[Any, list[Difference]]:
+        """Return the parallel module's whole output, and what this rank finds to differ."""
+        alone = one_device_like(parallel)
+        with torch.random.fork_rng(devices=[]):
+            whole, sharded = self._perturbed(self.module(alone)), self.module(parallel)
+        sharded.load_state_dict(whole.state_dict())
+        with nullcontext() if tracer is None else tracer.watching(sharded):
+            with torch.random.fork_rng(devices=[]):
+                expected, actual = self.forward(alone, whole), self.forward(parallel, sharded)
+            return actual.output, self._differences(actual, expected)
+
+    def locate(self, parallel: ParallelContext) -> list[str]:
+        """After a failure, name the module at which it begins. A collective."""
+
+        def rerun(tracer: Tracer) -> list[Site]:
+            return [d.site for d in self.run(parallel, tracer)[1] if d.complaint and d.site]
+
+        return locate(parallel, rerun, partial(self._traced, one_device_like(parallel)))
+
+    @torch.enable_grad()
+    def _traced(self, alone: ParallelContext) -> tuple[Trace, Excess]:
+        tracer = Tracer()
+        with torch.random.fork_rng(devices=[]):
+            whole = self._perturbed(self.module(alone))
+            with tracer.watching(whole):
+                expected = self.forward(alone, whole)
+                _backward(expected)
+        tolerance = max(self._tolerance(expected), torch.finfo(torch.float64).tiny)
+
+        def excess(site: Site, x: Tensor) -> float:
+            return compare("", x, tracer.trace.values[site], torch.inf).error / tolerance
+
+        return tracer.trace, excess
+
+    @torch.no_grad()
+    def _perturbed(self, module: nn.Module) -> nn.Module:
+        generator = torch.Generator().manual_seed(1)
+        for parameter in module.parameters() if self.perturb else ():
+            parameter.add_(_noise_like(parameter, generator), alpha=self.perturb)
+        return module
+
+    def _tolerance(self, expected: Pass) -> float:
+        if self.tolerance is not None:
+            return self.tolerance
+        tensors = (*expected.outputs.values(), *expected.module.parameters())
+        return parity_tolerance(tensor.dtype for tensor in tensors)
+
+    def _differences(self, actual: Pass, expected: Pass) -> list[Difference]:
+        tolerance = self._tolerance(expected)
+        differences = compare_names(actual.outputs, expected.outputs) or [
+            _compare_at(Site("output", "", name), Held(actual.outputs[name]), output, tolerance)
+            for name, output in expected.outputs.items()
+        ]
+        shapes = [{k: x.shape for k, x in run.outputs.items()} for run in (actual, expected)]
+        if not all(from_all_ranks(actual.parallel, shapes[0] == shapes[1]).values()):
+            return differences
+        wanted = {site: held.tensor for site, held in _backward(expected).items()}
+        found = _backward(actual)
+        scales = gradient_scales(
+            {s: typical_size(x) for s, x in wanted.items() if s.kind == "parameter gradient"}
+        )
+        for site, whole in wanted.items():
+            loosest = tolerance
+            if site.kind == "input gradient":
+                loosest = max(tolerance, parity_tolerance([whole.dtype]))
+            held = found.get(site, Held(torch.zeros_like(whole)))
+            differences.append(_compare_at(site, held, whole, loosest, scales.get(site)))
+        thawed = (site for site in found if site not in wanted and found[site].tensor.any())
+        return differences + [Difference(torch.inf, f"{s} is not expected.", s) for s in thawed]
+
+
+def _compare_at(
+    site: Site, held: Held, whole: Tensor, tolerance: float, scale: float | None = None
+) -> Difference:
+    label = str(site) if held.shard is None else f"{site}, in this rank's shard"
+    difference = compare(label, held.tensor, held.part_of(whole), tolerance, scale=scale)
+    return replace(difference, site=site)
+
+
+def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(x.shape, generator=generator, dtype=torch.float32, device="cpu").to(x)
+
+
+def _backward(run: Pass) -> dict[Site, Held]:
+    generator = torch.Generator().manual_seed(3)  # all ones could hide shards out of order
+    return run.backward(lambda _, x: _noise_like(x, generator))

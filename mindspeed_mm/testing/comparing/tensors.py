@@ -1,0 +1,113 @@
+"""Compare tensors element by element, and say where and by how much they differ. Internal."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .locations import Site
+
+_SUMMARY_LINES = 6
+HUGE = 1e30  # from here on a value stands for infinity, as `finfo.min` does in a mask
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`error` is the largest |actual - expected| / (|expected| + scale) of any element."""
+
+    error: float
+    complaint: str | None = None
+    site: Site | None = None
+
+
+def typical_size(x: Tensor) -> float:
+    """The root mean square of the finite elements."""
+    x = precise(x)
+    return x[x.isfinite()].abs().square().mean().sqrt().nan_to_num().item()
+
+
+def gradient_scales(sizes: Mapping[Site, float]) -> dict[Site, float]:
+    """From the typical sizes of parameters' gradients, return those that errors are judged by.
+
+    Some gradients are zero but for rounding: a key's bias, for one, since a softmax ignores it.
+    So the parameters of one module share a scale, which is no less than a tenth of the largest.
+    """
+    by_module: dict[str, float] = {}
+    for site, size in sizes.items():
+        by_module[site.module] = max(by_module.get(site.module, 0.0), size)
+    floor = max(by_module.values(), default=0.0) / 10
+    return {site: max(by_module[site.module], floor) for site in sizes}
+
+
+def compare(
+    name: str,
+    actual: Tensor,
+    expected: Tensor,
+    tolerance: float,
+    *,
+    scale: float | None = None,
+    positions: Tensor | None = None,
+) -> Difference:
+    """Check that |actual - expected| <= tolerance * (|expected| + scale) everywhere.
+
+    Args:
+        scale: by default the typical size of `expected`. An element that is near zero because
+            its terms cancel carries their rounding errors, and cannot be judged by its own size.
+        positions: flat indices into `actual`, if `expected` holds only those elements.
+    """
+    shape = actual.shape
+    if positions is None and shape != expected.shape:
+        return Difference(torch.inf, f"{name} has shape {list(shape)}, not {list(expected.shape)}.")
+    if not (expected.is_floating_point() or expected.is_complex()):
+        tolerance = 0.0
+    actual, expected = precise(actual).flatten(), precise(expected).flatten()
+    if positions is not None:
+        actual = actual[positions]
+    if not expected.numel():
+        return Difference(0.0)
+    allowance = expected.abs() + (typical_size(expected) if scale is None else scale)
+    gaps = (actual - expected).abs()
+    errors = torch.where(actual == expected, 0.0, gaps / allowance).nan_to_num(torch.inf, torch.inf)
+    worst = int(errors.argmax())
+    error = errors[worst].item()
+    if error <= tolerance:
+        return Difference(error)
+    flat_index = torch.tensor(worst) if positions is None else positions[worst]
+    index = [int(i) for i in torch.unravel_index(flat_index, shape)] if shape else []
+    return Difference(
+        error,
+        f"{name}: {int((errors > tolerance).sum())} of {len(errors)} elements differ. "
+        f"The worst, at {index}, is {actual[worst].item():.9g} instead of "
+        f"{expected[worst].item():.9g}: off by {gaps[worst].item():.3g}, "
+        f"where {tolerance * allowance[worst].item():.3g} is allowed.",
+    )
+
+
+def compare_names(actual: Mapping[str, object], expected: Mapping[str, object]) -> list[Difference]:
+    missing = [f"{name} is missing." for name in expected if name not in actual]
+    extra = [f"{name} is not expected." for name in actual if name not in expected]
+    return [Difference(torch.inf, complaint) for complaint in missing + extra]
+
+
+def assert_no_complaints(heading: str, differences: Iterable[Difference]) -> None:
+    __tracebackhide__ = True
+    if complaints := [each.complaint for each in differences if each.complaint]:
+        raise AssertionError(report([heading], complaints))
+
+
+def report(headings: Sequence[str], complaints: Sequence[str]) -> str:
+    """Return the text of a failure: what matters most, then the first few complaints."""
+    shown = list(complaints[:_SUMMARY_LINES])
+    if len(complaints) > len(shown):
+        shown.append(f"{len(complaints) - len(shown)} more tensors differ.")
+    return "\n  ".join(["\n".join(headings), *shown])
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _SUMMARY_LINES
+    return ", ".join(names[:_SUMMARY_LINES]) + (f" and {more} more" if more > 0 else "")
+
+
+def precise(x: Tensor) -> Tensor:
+    return x.detach().cpu().to(torch.complex128 if x.is_complex() else torch.float64)

@@ -1,0 +1,1 @@
+"""Golden tests, which compare with recordings of earlier results. Internal."""

@@ -1,0 +1,37 @@
+"""The `golden` fixture, and the summary of `--update-golden`. Importing this loads no torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from mindspeed_mm.testing.options import updates_golden
+
+from .summary import SUMMARY_PLUGIN
+
+if TYPE_CHECKING:
+    from .checker import Golden
+
+
+@pytest.fixture
+def golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Golden:
+    """`golden.module(...)` and `golden(output)` compare with recordings beside the test's file."""
+    from .checker import Golden
+
+    config, ledger = request.config, None
+    if updates_golden(config):
+        folder = tmp_path_factory.getbasetemp()
+        # Under xdist, each worker's folder lies in that of the whole run.
+        ledger = (folder.parent if hasattr(config, "workerinput") else folder) / "golden-ledger"
+        ledger.mkdir(exist_ok=True)
+        if summary := config.pluginmanager.get_plugin(SUMMARY_PLUGIN):
+            summary.ledger = ledger
+    test = (
+        request.node.name if request.cls is None else f"{request.cls.__name__}.{request.node.name}"
+    )
+    file = Path(getattr(request, "path", None) or request.fspath)  # type: ignore[attr-defined]
+    patches = "monkeypatch" in request.fixturenames
+    monkeypatch = request.getfixturevalue("monkeypatch") if patches else None
+    return Golden(file.parent / "golden" / file.stem, test, ledger, monkeypatch)

@@ -1,0 +1,1 @@
+"""A pool of rank processes that run the functions of tests. Internal."""

@@ -1,0 +1,1 @@
+"""One pytest run across the processes that torchrun has started. Internal."""

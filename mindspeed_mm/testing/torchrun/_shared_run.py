@@ -1,0 +1,34 @@
+"""One pytest run under torchrun: rank 0 leads and reports, and the other processes follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pytest
+
+from mindspeed_mm.testing.options import SETTING
+
+from ._follower import Follower
+from ._leader import Leader
+from ._rendezvous import meet
+from ._supervisor import Keeper
+
+
+def take_role(session: pytest.Session, insists: bool, show_report: Callable[[], None]) -> None:
+    """Make this process the leader or a follower. With `insists`, the run is never split up."""
+    keeper = Keeper()  # it copies this process, so it comes before any thread or connection
+    session.config.add_cleanup(keeper.close)
+    try:
+        connections = meet()
+        if keeper.seat().rank == 0:
+            session.config.pluginmanager.register(Leader(session, keeper, connections, insists))
+            return
+    except (OSError, RuntimeError) as error:  # torch's stores raise the second
+        show_report()
+        raise pytest.UsageError(
+            f"torchrun's pytest processes could not meet: {error}. Give every host the same "
+            f"command and tests, or pass `-o {SETTING}=everywhere` to keep the processes apart."
+        ) from error
+    follower = Follower(session, keeper, connections[0], show_report)
+    session.config.pluginmanager.register(follower)
+    follower.serve()

@@ -1,0 +1,87 @@
+"""x"""
+
+import contextlib
+import os
+import shutil
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mindspeed_mm.launching.failure import Failure
+from mindspeed_mm.launching.fork_server import can_fork_ranks
+from mindspeed_mm.testing.ranks.local import Event, LocalRanks
+from mindspeed_mm.testing.ranks.process_state import Changes, Surroundings
+from mindspeed_mm.testing.ranks.worker import Place, Task
+
+from ._rendezvous import address_of_rank_0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where torchrun has put a process."""
+
+    rank: int
+    local_rank: int
+    node: str
+    host_name: str
+
+    @classmethod
+    def here(cls) -> "Seat":
+        rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+        return cls(rank, local_rank, os.environ["GROUP_RANK"], socket.gethostname())
+
+
+class Keeper:
+    """Keeps the rank of one of torchrun's processes. Rank 0 can ask for each public method."""
+
+    def __init__(self) -> None:
+        self._seat, self._start = Seat.here(), Surroundings.here()
+        self._store_host = address_of_rank_0()
+        self._ranks = LocalRanks(fork=can_fork_ranks(), clone_caller=True)
+        self._cleanup = contextlib.ExitStack()
+
+    def seat(self) -> Seat:
+        return self._seat
+
+    def prepare(self, changes: Changes, folders: list[Path]) -> None:
+        """Start the rank. Of rank 0's temporary `folders`, make those that this host lacks."""
+        for folder in folders:
+            with contextlib.suppress(OSError):  # mostly, because it exists
+                folder.mkdir(mode=0o700, parents=True)
+                self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        if not self._ranks.usable:
+            self._ranks = LocalRanks(fork=can_fork_ranks())
+        self._ranks.start([self._seat.rank], self._start.with_changes(changes))
+
+    def assign(self, task: Task, changes: Changes, local_world_size: int, store_port: int) -> None:
+        surroundings, local_rank = self._start.with_changes(changes), self._seat.local_rank
+        place = Place(surroundings, local_rank, local_world_size, self._store_host, store_port)
+        self._ranks.assign_one(self._seat.rank, task, place)
+
+    def send(self, message: object) -> None:
+        self._ranks.send(self._seat.rank, message)
+
+    def poll(self) -> tuple[list[Event], float]:
+        """Return the news, and the time by this host's clock."""
+        return self._ranks.poll([self._seat.rank], 0), time.monotonic()
+
+    def stack(self) -> str:
+        return self._ranks.stack(self._seat.rank)
+
+    def verdicts(self) -> list[str]:
+        return self._ranks.verdicts(self._seat.rank)
+
+    def stop(self) -> list[Event]:
+        return self._ranks.stop()
+
+    def close(self) -> None:
+        self._ranks.close()
+        self._cleanup.close()
+
+    def answer(self, request: str, arguments: tuple) -> Any:
+        try:
+            return getattr(self, request)(*arguments)
+        except Exception as error:
+            return Failure.of(error)
