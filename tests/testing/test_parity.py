@@ -27,7 +27,7 @@ class Result(NamedTuple):
 
 
 class Reader(nn.Module):
-    """Cut and whole inputs, by position and by keyword; a cut and a whole output."""
+    """Inputs by position and by keyword, and outputs; some are sharded, some replicated."""
 
     def __init__(self):
         super().__init__()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindspeed_mm.models.common.attention import AttnType, ParallelAttention
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.testing.comparing.parity import Cut, Key, Parity
+from mindspeed_mm.testing.comparing.parity import Key, Parity, ShardDim
 from mindspeed_mm.testing.comparing.seeded import seeded_normal
 
 GOLDEN_FOLDER = Path(__file__).parents[1] / "golden"
@@ -73,14 +73,14 @@ class Case:
             layer.load_state_dict(weights)
             return layer
 
-        cut = (
+        dim = (
             self.layout.index("s"),
             "all" if self.options.get("sequence_parallel", True) else "cp",
         )
-        cuts: dict[Key, Cut] = {"query": cut}
+        shard_dims: dict[Key, ShardDim] = {"query": dim}
         if self.keys is not None and not self.options.get("whole_key"):
-            cuts["key"] = cut
-        return Parity(build, self.inputs(), cuts, cut, constants=["mask"], dtype=dtype)
+            shard_dims["key"] = dim
+        return Parity(build, self.inputs(), shard_dims, dim, constants=["mask"], dtype=dtype)
 
 
 _QK_NORM = {"use_qk_norm": True, "norm_type": "layernorm"}

@@ -31,25 +31,29 @@ def compare_step(
 
 
 def compare_tokens(
-    parallel: ParallelContext, name: str, own: Tensor, whole: Tensor, limit: float
+    parallel: ParallelContext, name: str, own: Tensor, full: Tensor, limit: float
 ) -> Difference:
-    part = parallel.split_sequence(whole, 0) if whole.dim() else whole
-    return compare(name, own, part, limit, scale=_size(whole))
+    part = parallel.split_sequence(full, 0) if full.dim() else full
+    return compare(name, own, part, limit, scale=_size(full))
 
 
 def compare_shards(
-    module: nn.Module, what: str, read: Callable[[Tensor], Tensor], wholes: Tensors, limit: float
+    module: nn.Module,
+    what: str,
+    read: Callable[[Tensor], Tensor],
+    full_tensors: Tensors,
+    limit: float,
 ) -> list[Difference]:
-    """Compare `read(parameter)` with this rank's part, under TP and FSDP, of the whole tensor."""
+    """Compare `read(parameter)` with this rank's part, under TP and FSDP, of the full tensor."""
     differences = []
     for weight in weights_of(module):
-        whole, held = wholes[weight.name], read(weight.parameter).detach()
-        part = cut_like(whole if weight.shard is None else weight.shard.cut(whole), held)
-        name, scale = f"the {what} of {weight.name}", _size(whole)
+        full, held = full_tensors[weight.name], read(weight.parameter).detach()
+        part = cut_like(full if weight.shard is None else weight.shard.cut(full), held)
+        name, scale = f"the {what} of {weight.name}", _size(full)
         differences.append(compare(name, local_piece(held), part, limit, scale=scale))
     return differences
 
 
-def _size(whole: Tensor) -> float:
+def _size(full: Tensor) -> float:
     """The root mean square. A formula's results are finite, which allows this one pass."""
-    return whole.norm().item() / whole.numel() ** 0.5
+    return full.norm().item() / full.numel() ** 0.5

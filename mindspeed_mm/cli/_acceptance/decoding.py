@@ -10,7 +10,7 @@ from mindspeed_mm.inference import InferenceConfig, InferenceEngine
 from mindspeed_mm.testing.comparing.tensors import compare
 
 from .comparison import LIMITS
-from .job import Findings, Job, unless
+from .job import Findings, Job, complain_unless
 from .networks import LanguageModel
 
 _NEW_TOKENS = 6
@@ -47,9 +47,12 @@ def decoding(job: Job, dtype: torch.dtype) -> Findings:
         name = f"the logits after a prompt of {len(result.prompt_token_ids)} tokens"
         # The engine's own tokens, since rounding may decide a near tie otherwise.
         ids = torch.tensor(result.prompt_token_ids + result.token_ids[:-1])
-        _, logits = network.written_out(network.weights(), ids[:, None])
+        _, logits = network.in_plain_operators(network.weights(), ids[:, None])
         found.append(compare(name, result.logits, logits[-_NEW_TOKENS:, 0], LIMITS[dtype]))
         chosen = result.logits[range(len(result.token_ids)), result.token_ids]
         found.append(compare(f"the chosen of {name}", chosen, result.logits.amax(1), 0.0))
     batched = any(len(step) == len(prompts) for step in steps)
-    return {"output": found, "route": unless(batched, "No step decoded all requests together.")}
+    return {
+        "output": found,
+        "route": complain_unless(batched, "No step decoded all requests together."),
+    }

@@ -1,7 +1,7 @@
 """Blocks and a language model written out in plain operators, for float64 on the host.
 
 They use none of our layers, kernels or collectives, and so cannot share their faults. Tokens are
-whole, [s, b, d], and `w` is a whole state dict.
+full, [s, b, d], and `w` is a full state dict.
 """
 
 from collections.abc import Mapping

@@ -74,6 +74,6 @@ class Check:
     run: Callable[[Job, torch.dtype], Findings]
 
 
-def unless(condition: object, complaint: str) -> list[Difference]:
+def complain_unless(condition: object, complaint: str) -> list[Difference]:
     """Return a finding that is no matter of degree."""
     return [] if condition else [Difference(torch.inf, complaint)]

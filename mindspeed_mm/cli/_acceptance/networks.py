@@ -70,7 +70,7 @@ class Network(ABC):
 
     @abstractmethod
     def formula(self, weights: Weights, replica: int, ranks: int) -> tuple[Tensor, Tensors]:
-        """The same, whole: the mean loss of the `ranks` of a replica, and the outputs."""
+        """The same, full: the mean loss of the `ranks` of a replica, and the outputs."""
 
     def weights(self) -> Tensors:
         return _weights(self)
@@ -132,11 +132,11 @@ class _Block(Network):
         """The sequences that go in and come out sharded."""
         return {"x": self.tokens}
 
-    def whole_inputs(self, replica: int) -> Tensors:
+    def replicated_inputs(self, replica: int) -> Tensors:
         return {"condition": seeded_normal(f"condition {replica}", _BATCH, _CONDITION)}
 
     @abstractmethod
-    def written_out(self, weights: Weights, **inputs: Tensor) -> Any: ...
+    def in_plain_operators(self, weights: Weights, **inputs: Tensor) -> Any: ...
 
     def forward(self, module: nn.Module, parallel: ParallelContext) -> tuple[Tensor, Tensors]:
         replica, dtype = parallel.dp_rank, next(module.parameters()).dtype
@@ -145,11 +145,11 @@ class _Block(Network):
             return (x.to(dtype) if x.is_floating_point() else x).to(parallel.device)
 
         def own(kind: str) -> Tensors:
-            wholes = self._streams(kind, replica).items()
-            return {name: moved(parallel.split_sequence(x, 0)).clone() for name, x in wholes}
+            full_tensors = self._streams(kind, replica).items()
+            return {name: moved(parallel.split_sequence(x, 0)).clone() for name, x in full_tensors}
 
         streams = {name: x.requires_grad_() for name, x in own("input").items()}
-        keywords: dict[str, Any] = {k: moved(x) for k, x in self.whole_inputs(replica).items()}
+        keywords: dict[str, Any] = {k: moved(x) for k, x in self.replicated_inputs(replica).items()}
         for prefix, length in zip(("", "text_"), self.lengths.values(), strict=False):
             table = self.rope.table(torch.arange(length), torch.promote_types(dtype, torch.float32))
             table = parallel.split_sequence(table, 0, over="cp")
@@ -159,7 +159,7 @@ class _Block(Network):
 
     def formula(self, weights: Weights, replica: int, ranks: int) -> tuple[Tensor, Tensors]:
         streams = {k: x.requires_grad_() for k, x in self._streams("input", replica).items()}
-        outputs = self.written_out(weights, **streams, **self.whole_inputs(replica))
+        outputs = self.in_plain_operators(weights, **streams, **self.replicated_inputs(replica))
         total, results = self._results(streams, outputs, self._streams("upstream", replica))
         return total / ranks, results
 
@@ -190,14 +190,14 @@ class DiT(_Block):
             parallel=parallel,
         )
 
-    def whole_inputs(self, replica: int) -> Tensors:
+    def replicated_inputs(self, replica: int) -> Tensors:
         return {
             "text": seeded_normal(f"text {replica}", _TEXT_TOKENS, _BATCH, _CONDITION),
             "modulation": seeded_normal(f"modulation {replica}", _BATCH, 6, self.width, std=0.5),
             "text_mask": torch.arange(_TEXT_TOKENS) >= torch.tensor([[_TEXT_TOKENS], [9]]),
         }
 
-    def written_out(self, weights: Weights, **inputs: Tensor) -> Any:
+    def in_plain_operators(self, weights: Weights, **inputs: Tensor) -> Any:
         return formulas.dit_block(weights, self.heads, **inputs)
 
 
@@ -210,7 +210,7 @@ class DualStream(_Block):
         sizes = self.width, self.heads, _INNER
         return DualStreamBlock(*sizes, condition_dim=_CONDITION, rope=self.rope, parallel=parallel)
 
-    def written_out(self, weights: Weights, **inputs: Tensor) -> Any:
+    def in_plain_operators(self, weights: Weights, **inputs: Tensor) -> Any:
         return formulas.dual_stream_block(weights, self.heads, **inputs)
 
 
@@ -219,7 +219,7 @@ class SingleStream(_Block):
         options: dict[str, Any] = {"condition_dim": _CONDITION, "rope": self.rope}
         return SingleStreamBlock(self.width, self.heads, _INNER, **options, parallel=parallel)
 
-    def written_out(self, weights: Weights, **inputs: Tensor) -> Any:
+    def in_plain_operators(self, weights: Weights, **inputs: Tensor) -> Any:
         return formulas.single_stream_block(weights, self.heads, **inputs)
 
 
@@ -247,7 +247,7 @@ class LanguageModel(Network):
     def ids(self, name: str, *shape: int) -> Tensor:
         return seeded_normal(name, *shape, std=40).long() % self.VOCABULARY
 
-    def written_out(self, weights: Weights, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def in_plain_operators(self, weights: Weights, ids: Tensor) -> tuple[Tensor, Tensor]:
         return formulas.language_model(weights, self.LAYERS, 2 * self.heads, ids)
 
     def forward(self, module: nn.Module, parallel: ParallelContext) -> tuple[Tensor, Tensors]:
@@ -259,7 +259,7 @@ class LanguageModel(Network):
 
     def formula(self, weights: Weights, replica: int, ranks: int) -> tuple[Tensor, Tensors]:
         ids = self._batch(replica).T
-        hidden, logits = self.written_out(weights, ids)
+        hidden, logits = self.in_plain_operators(weights, ids)
         loss = F.cross_entropy(logits[:-1].flatten(0, 1), ids[1:].flatten())
         return self._results(loss, hidden)
 

@@ -46,8 +46,10 @@ def resharding(job: Job, dtype: torch.dtype) -> Findings:
     found = compare_shards(model, "value", lambda parameter: parameter, weights, 0.0)
     with torch.no_grad():
         _, outputs = network.forward(model, after)
-        _, wholes = network.formula(network.weights(), after.dp_rank, after.tp_size)
-    found += [compare_tokens(after, name, x, wholes[name], limit) for name, x in outputs.items()]
+        _, full_tensors = network.formula(network.weights(), after.dp_rank, after.tp_size)
+    found += [
+        compare_tokens(after, name, x, full_tensors[name], limit) for name, x in outputs.items()
+    ]
     return {"output": found, "gradients": momenta}
 
 

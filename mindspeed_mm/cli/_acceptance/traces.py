@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing.comparing.tensors import Difference
 
-from .job import unless
+from .job import complain_unless
 
 _COLLECTIVE = re.compile(r"mindspeed_mm::(\w+)[\w.]*\.(start|wait)")
 _COMPUTATION = re.compile(r"aten::(mm|addmm_?|bmm)|(aten|npu)::\w*attention\w*")
@@ -50,7 +50,7 @@ def missing_overlap(
         elif _COMPUTATION.fullmatch(name):
             overlapped.update(+in_flight)
     missing = [name for name in collectives_to_overlap(parallel) if name not in overlapped]
-    return unless(
+    return complain_unless(
         not missing,
         f"In the {direction} pass, nothing was computed while a collective of the kinds "
         f"{missing} was in flight.",

@@ -9,7 +9,7 @@ from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 from mindspeed_mm.testing.comparing.tensors import Difference, compare
 
 from .comparison import LIMITS, compare_step
-from .job import Findings, Job, NotApplicable, unless
+from .job import Findings, Job, NotApplicable, complain_unless
 from .networks import HEAD_GROUPS, Expected, LanguageModel, Network, Tensors
 from .traces import collectives_to_overlap, missing_overlap, tracing
 
@@ -60,7 +60,9 @@ def recomputed_blocks(job: Job, dtype: torch.dtype) -> Findings:
     for layer in model.decoder.layers:
         layer.register_forward_pre_hook(lambda layer, _: calls.append(layer))
     outputs = step(parallel, network, model)
-    route = unless(len(calls) == 2 * network.LAYERS, "Backward did not run each layer again.")
+    route = complain_unless(
+        len(calls) == 2 * network.LAYERS, "Backward did not run each layer again."
+    )
     return compare_step(parallel, model, outputs, network.expected(parallel)) | {"route": route}
 
 
@@ -76,7 +78,7 @@ def recomputed_heads(job: Job, dtype: torch.dtype) -> Findings:
     parallel.reduce_gradients(model)
     # Our ranges around the kernels are named after them, with a suffix in backward.
     kernel = backends.kernel_for(parallel.device, dtype, network.HEAD_SIZE).partition(" ")[0]
-    route = unless(kernel in backward, "Backward did not run attention again.")
+    route = complain_unless(kernel in backward, "Backward did not run attention again.")
     return compare_step(parallel, model, outputs, network.expected(parallel)) | {"route": route}
 
 
@@ -106,7 +108,9 @@ def fsdp(job: Job, dtype: torch.dtype) -> Findings:
     model = parallel.fully_shard(network.build(parallel, dtype))
     model.gradient_checkpointing_enable()
     outputs = step(parallel, network, model)
-    route = unless(all(map(is_fully_sharded, model.parameters())), "FSDP left parameters whole.")
+    route = complain_unless(
+        all(map(is_fully_sharded, model.parameters())), "FSDP left parameters whole."
+    )
     found = _compare_and_clip(parallel, model, outputs, network.expected(parallel))
     return found | {"route": route}
 

@@ -8,7 +8,7 @@ _WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
 Kind = Literal["input", "buffer", "output", "input gradient", "parameter gradient"]
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """Where in a model a tensor appears."""
 
     kind: Kind
@@ -17,8 +17,8 @@ class Site(NamedTuple):
     call: int = 1
 
     @classmethod
-    def of_member(cls, kind: Kind, name: str) -> "Site":
-        """Return the site of a parameter's gradient, or of a buffer, from its full name."""
+    def of_member(cls, kind: Kind, name: str) -> "Location":
+        """Return the location of a parameter's gradient, or of a buffer, from its full name."""
         module, _, part = plain_name(name).rpartition(".")
         return cls(kind, module, part)
 

@@ -1,4 +1,4 @@
-"""Build a user's module in a context, and call it on whole inputs for whole outputs."""
+"""Build a user's module in a context, and call it on full inputs for full outputs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.parameters.shard import Shard, named_shards
 
-from .locations import Site
+from .locations import Location
 from .nested import map_tensors, named_tensors
 
 Key = int | str  # an argument's position or keyword
-Cut = int | tuple[int, str] | None  # a dim; a dim and `over`, as in split_sequence; or whole
+ShardDim = int | tuple[int, str] | None  # a dim; a dim and `over`, as in split_sequence; or full
 Inputs = Tensor | Sequence[Any] | Mapping[Key, Any]
 C = TypeVar("C", bound="ModuleCall")
 
@@ -30,19 +30,19 @@ _CASTS: dict[torch.dtype, Callable[[nn.Module], nn.Module]] = {
 }
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
     """What this rank holds of a tensor."""
 
     tensor: Tensor
     shard: Shard | None = None
 
-    def part_of(self, whole: Tensor) -> Tensor:
-        return whole if self.shard is None else self.shard.cut(whole)
+    def local_part(self, full: Tensor) -> Tensor:
+        return full if self.shard is None else self.shard.cut(full)
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One forward pass, on whole leaves and with whole outputs."""
+    """One forward pass, on full leaves and with full outputs."""
 
     parallel: ParallelContext
     module: nn.Module
@@ -50,7 +50,7 @@ class Pass:
     output: Any
     outputs: dict[str, Tensor]
 
-    def backward(self, upstream: Callable[[str, Tensor], Tensor]) -> dict[Site, Held]:
+    def backward(self, upstream: Callable[[str, Tensor], Tensor]) -> dict[Location, LocalTensor]:
         """Return the reduced gradients of all inputs and parameters that take one.
 
         Every rank takes the same loss, so the mean of the ranks' losses is that of one device.
@@ -59,7 +59,9 @@ class Pass:
         if roots := {name: x for name, x in self.outputs.items() if x.requires_grad}:
             torch.autograd.backward(list(roots.values()), [gradients[name] for name in roots])
         found = {
-            Site("input gradient", "", name): Held(self._mean_over_ranks(_gradient(leaf)))
+            Location("input gradient", "", name): LocalTensor(
+                self._mean_over_ranks(_gradient(leaf))
+            )
             for name, leaf in self.leaves.items()
             if leaf.requires_grad
         }
@@ -69,7 +71,9 @@ class Pass:
             k: shard for k, shard in named_shards(self.module).items() if shard.group.size > 1
         }
         return found | {
-            Site.of_member("parameter gradient", name): Held(_gradient(x), shards.get(name))
+            Location.of_member("parameter gradient", name): LocalTensor(
+                _gradient(x), shards.get(name)
+            )
             for name, x in self.module.named_parameters()
             if x.requires_grad
         }
@@ -89,23 +93,23 @@ class ModuleCall:
 
     build: Callable[[], nn.Module]
     inputs: Mapping[Key, Any]
-    cuts: Mapping[Key, Cut]
-    output_cuts: Cut | list[Cut]
+    shard_dims: Mapping[Key, ShardDim]
+    output_dims: ShardDim | list[ShardDim]
     constants: Collection[Key] = ()
     dtype: torch.dtype | None = None
     perturb: float = 0.0
     tolerance: float | None = None
     keep_dtype: Collection[Key] = ()
 
-    opens_objects: ClassVar[bool] = False  # see `map_tensors`
+    searches_objects: ClassVar[bool] = False  # see `map_tensors`
 
     @classmethod
     def of(
         cls: type[C],
         build: Callable[[], nn.Module],
         inputs: Inputs,
-        sequence_dims: int | Mapping[Key, Cut] | None,
-        output_dims: Cut | list[Cut] | Literal["same"],
+        sequence_dims: int | Mapping[Key, ShardDim] | None,
+        output_dims: ShardDim | list[ShardDim] | Literal["same"],
         layout: Mapping[str, Any],
         **options: Any,
     ) -> C:
@@ -125,15 +129,17 @@ class ModuleCall:
                 f"sequence_dims={sequence_dims!r} must be a dim of the first input, or a dict by "
                 "position or keyword, such as {0: 1, 'table': (0, 'cp')}."
             )
-        cuts = dict(sequence_dims or {})
+        shard_dims = dict(sequence_dims or {})
         for option in ("constants", "keep_dtype"):
             if isinstance(options[option], str | int):
                 options[option] = [options[option]]
-        named = (*cuts, *options["constants"], *options["keep_dtype"])
+        named = (*shard_dims, *options["constants"], *options["keep_dtype"])
         if unknown := [key for key in named if key not in arguments]:
             raise ValueError(f"{unknown} are not among the inputs, which are {list(arguments)}.")
-        output_cuts = next(iter(cuts.values()), None) if output_dims == "same" else output_dims
-        return cls(build, arguments, cuts, output_cuts, **options)
+        output_dims = (
+            next(iter(shard_dims.values()), None) if output_dims == "same" else output_dims
+        )
+        return cls(build, arguments, shard_dims, output_dims, **options)
 
     def module(self, parallel: ParallelContext) -> nn.Module:
         _seed(0, parallel)
@@ -148,13 +154,13 @@ class ModuleCall:
     def forward(self, parallel: ParallelContext, module: nn.Module) -> Pass:
         leaves: dict[str, Tensor] = {}
 
-        def piece(key: Key, name: str, x: Tensor) -> Tensor:
+        def shard(key: Key, name: str, x: Tensor) -> Tensor:
             leaves[name] = leaf = self._leaf(parallel, key, x)
             # A copy, since the module may work in place, which a leaf does not allow.
-            return _apply_cut(parallel.split_sequence, self.cuts.get(key), leaf).clone()
+            return _along(parallel.split_sequence, self.shard_dims.get(key), leaf).clone()
 
         given: dict[Any, Any] = {
-            key: self.map(partial(piece, key), value, input_name(key))
+            key: self.map(partial(shard, key), value, input_name(key))
             for key, value in self.inputs.items()
         }
         args = [given.pop(position) for position in sorted(k for k in given if isinstance(k, int))]
@@ -167,10 +173,10 @@ class ModuleCall:
         return Pass(parallel, module, leaves, output, outputs)
 
     def map(self, function: Callable[[str, Tensor], Any], value: Any, name: str = "") -> Any:
-        return map_tensors(function, value, name, objects=self.opens_objects)
+        return map_tensors(function, value, name, objects=self.searches_objects)
 
     def tensors(self, value: Any, name: str) -> dict[str, Tensor]:
-        return named_tensors(value, name, objects=self.opens_objects)
+        return named_tensors(value, name, objects=self.searches_objects)
 
     def on_cpu(self, output: Any) -> Any:
         return self.map(lambda _, x: x.detach().cpu(), output)
@@ -184,13 +190,15 @@ class ModuleCall:
 
     def _gather(self, parallel: ParallelContext, output: Any) -> Any:
         count = len(self.tensors(output, ""))
-        cuts = (
-            self.output_cuts if isinstance(self.output_cuts, list) else [self.output_cuts] * count
+        shard_dims = (
+            self.output_dims if isinstance(self.output_dims, list) else [self.output_dims] * count
         )
-        if len(cuts) != count:
-            raise ValueError(f"output_dims={cuts} must have an entry for each of {count} tensors.")
-        left = iter(cuts)
-        return self.map(lambda _, x: _apply_cut(parallel.gather_sequence, next(left), x), output)
+        if len(shard_dims) != count:
+            raise ValueError(
+                f"output_dims={shard_dims} must have an entry for each of {count} tensors."
+            )
+        left = iter(shard_dims)
+        return self.map(lambda _, x: _along(parallel.gather_sequence, next(left), x), output)
 
 
 def input_name(key: Key) -> str:
@@ -211,10 +219,10 @@ def _by_key(inputs: Any) -> dict[Key, Any]:
     return arguments
 
 
-def _apply_cut(operation: Callable[..., Tensor], cut: Cut, x: Tensor) -> Tensor:
-    if cut is None or x.dim() == 0:
+def _along(operation: Callable[..., Tensor], dim: ShardDim, x: Tensor) -> Tensor:
+    if dim is None or x.dim() == 0:
         return x
-    return operation(x, cut) if isinstance(cut, int) else operation(x, *cut)
+    return operation(x, dim) if isinstance(dim, int) else operation(x, *dim)
 
 
 def _seed(seed: int, parallel: ParallelContext) -> None:

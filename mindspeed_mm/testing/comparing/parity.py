@@ -13,9 +13,9 @@ from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.testing.ranks.run import run_ranks
 
 from .dtypes import tolerance_for
-from .first_difference import Excess, locate
-from .locations import Site
-from .module_call import Cut, Held, Inputs, Key, ModuleCall, Pass, one_device_like
+from .first_difference import Excess, find_first_difference
+from .locations import Location
+from .module_call import Inputs, Key, LocalTensor, ModuleCall, Pass, ShardDim, one_device_like
 from .objects import from_all_ranks
 from .tensors import Difference, compare, compare_names, gradient_scales, report, typical_size
 from .trace import Trace, Tracer
@@ -24,9 +24,9 @@ from .trace import Trace, Tracer
 def assert_matches_one_device(
     build: Callable[[], nn.Module],
     inputs: Inputs,
-    sequence_dims: int | Mapping[Key, Cut] | None = None,
+    sequence_dims: int | Mapping[Key, ShardDim] | None = None,
     *,
-    output_dims: Cut | list[Cut] | Literal["same"] = "same",
+    output_dims: ShardDim | list[ShardDim] | Literal["same"] = "same",
     constants: Collection[Key] = (),
     dtype: torch.dtype | None = None,
     keep_dtype: Collection[Key] = (),
@@ -37,16 +37,16 @@ def assert_matches_one_device(
     """Fail unless a module's outputs and all its gradients are those of one device.
 
     Give a layout as to `run_ranks`, such as `tp=2, cp=4`, or call this on ranks whose context is
-    current. It returns the parallel module's output, whole and on the CPU.
+    current. It returns the parallel module's output, full and on the CPU.
 
     Args:
         build: returns the module. It is called twice, each time with the right context current,
             and the parallel module loads the other's weights.
-        inputs: whole inputs. A tensor, a tuple of arguments, or a dict by keyword or position.
+        inputs: full inputs. A tensor, a tuple of arguments, or a dict by keyword or position.
         sequence_dims: the inputs that the module takes cut, with the dim to cut: `{"x": 0}`, or
             `{"table": (0, "cp")}` to cut over one axis. A number stands for the first input.
         output_dims: how the output tensors are cut: alike, or a list with an entry for each.
-            None is whole. By default they are cut like the first of `sequence_dims`.
+            None is full. By default they are cut like the first of `sequence_dims`.
         constants: floating-point inputs that take no gradient, such as an additive mask.
         dtype: what to cast the module and the floating-point inputs to.
         keep_dtype: inputs that `dtype` must not round, such as a timestep.
@@ -80,12 +80,14 @@ def assert_matches_one_device(
 def _assert_parity(parallel: ParallelContext, check: "Parity") -> Any:
     __tracebackhide__ = True
     output, differences = check.run(parallel)
-    # A copy may be wrong on one rank only. Every rank reports it, so that none goes on alone.
+    # A copy may be wrong on one rank only. Every rank reports it, so that none goes on one_device.
     mine = [each.complaint for each in differences if each.complaint]
     for rank, complaints in from_all_ranks(parallel, mine).items():
         if complaints:
             heading = f"Rank {rank} of {parallel} differs from one device."
-            raise AssertionError(report([*check.locate(parallel), heading], complaints))
+            raise AssertionError(
+                report([*check.find_first_difference(parallel), heading], complaints)
+            )
     return check.on_cpu(output)
 
 
@@ -102,36 +104,38 @@ class Parity(ModuleCall):
     def run(
         self, parallel: ParallelContext, tracer: Tracer | None = None
     ) -> tuple[Any, list[Difference]]:
-        """Return the parallel module's whole output, and what this rank finds to differ."""
-        alone = one_device_like(parallel)
+        """Return the parallel module's full output, and what this rank finds to differ."""
+        one_device = one_device_like(parallel)
         with torch.random.fork_rng(devices=[]):
-            whole, sharded = self._perturbed(self.module(alone)), self.module(parallel)
-        sharded.load_state_dict(whole.state_dict())
+            full, sharded = self._perturbed(self.module(one_device)), self.module(parallel)
+        sharded.load_state_dict(full.state_dict())
         with nullcontext() if tracer is None else tracer.watching(sharded):
             with torch.random.fork_rng(devices=[]):
-                expected, actual = self.forward(alone, whole), self.forward(parallel, sharded)
+                expected, actual = self.forward(one_device, full), self.forward(parallel, sharded)
             return actual.output, self._differences(actual, expected)
 
-    def locate(self, parallel: ParallelContext) -> list[str]:
+    def find_first_difference(self, parallel: ParallelContext) -> list[str]:
         """After a failure, name the module at which it begins. A collective."""
 
-        def rerun(tracer: Tracer) -> list[Site]:
-            return [d.site for d in self.run(parallel, tracer)[1] if d.complaint and d.site]
+        def rerun(tracer: Tracer) -> list[Location]:
+            return [d.location for d in self.run(parallel, tracer)[1] if d.complaint and d.location]
 
-        return locate(parallel, rerun, partial(self._traced, one_device_like(parallel)))
+        return find_first_difference(
+            parallel, rerun, partial(self._traced, one_device_like(parallel))
+        )
 
     @torch.enable_grad()
-    def _traced(self, alone: ParallelContext) -> tuple[Trace, Excess]:
+    def _traced(self, one_device: ParallelContext) -> tuple[Trace, Excess]:
         tracer = Tracer()
         with torch.random.fork_rng(devices=[]):
-            whole = self._perturbed(self.module(alone))
-            with tracer.watching(whole):
-                expected = self.forward(alone, whole)
+            full = self._perturbed(self.module(one_device))
+            with tracer.watching(full):
+                expected = self.forward(one_device, full)
                 _backward(expected)
         tolerance = max(self._tolerance(expected), torch.finfo(torch.float64).tiny)
 
-        def excess(site: Site, x: Tensor) -> float:
-            return compare("", x, tracer.trace.values[site], torch.inf).error / tolerance
+        def excess(location: Location, x: Tensor) -> float:
+            return compare("", x, tracer.trace.values[location], torch.inf).error / tolerance
 
         return tracer.trace, excess
 
@@ -151,39 +155,49 @@ class Parity(ModuleCall):
     def _differences(self, actual: Pass, expected: Pass) -> list[Difference]:
         tolerance = self._tolerance(expected)
         differences = compare_names(actual.outputs, expected.outputs) or [
-            _compare_at(Site("output", "", name), Held(actual.outputs[name]), output, tolerance)
+            _compare_at(
+                Location("output", "", name), LocalTensor(actual.outputs[name]), output, tolerance
+            )
             for name, output in expected.outputs.items()
         ]
         shapes = [{k: x.shape for k, x in run.outputs.items()} for run in (actual, expected)]
         if not all(from_all_ranks(actual.parallel, shapes[0] == shapes[1]).values()):
             return differences
-        wanted = {site: held.tensor for site, held in _backward(expected).items()}
+        wanted = {location: held.tensor for location, held in _backward(expected).items()}
         found = _backward(actual)
         scales = gradient_scales(
             {s: typical_size(x) for s, x in wanted.items() if s.kind == "parameter gradient"}
         )
-        for site, whole in wanted.items():
+        for location, full in wanted.items():
             loosest = tolerance
-            if site.kind == "input gradient":
-                loosest = max(tolerance, parity_tolerance([whole.dtype]))
-            held = found.get(site, Held(torch.zeros_like(whole)))
-            differences.append(_compare_at(site, held, whole, loosest, scales.get(site)))
-        thawed = (site for site in found if site not in wanted and found[site].tensor.any())
+            if location.kind == "input gradient":
+                loosest = max(tolerance, parity_tolerance([full.dtype]))
+            held = found.get(location, LocalTensor(torch.zeros_like(full)))
+            differences.append(_compare_at(location, held, full, loosest, scales.get(location)))
+        thawed = (
+            location
+            for location in found
+            if location not in wanted and found[location].tensor.any()
+        )
         return differences + [Difference(torch.inf, f"{s} is not expected.", s) for s in thawed]
 
 
 def _compare_at(
-    site: Site, held: Held, whole: Tensor, tolerance: float, scale: float | None = None
+    location: Location,
+    held: LocalTensor,
+    full: Tensor,
+    tolerance: float,
+    scale: float | None = None,
 ) -> Difference:
-    label = str(site) if held.shard is None else f"{site}, in this rank's shard"
-    difference = compare(label, held.tensor, held.part_of(whole), tolerance, scale=scale)
-    return replace(difference, site=site)
+    label = str(location) if held.shard is None else f"{location}, in this rank's shard"
+    difference = compare(label, held.tensor, held.local_part(full), tolerance, scale=scale)
+    return replace(difference, location=location)
 
 
 def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(x.shape, generator=generator, dtype=torch.float32, device="cpu").to(x)
 
 
-def _backward(run: Pass) -> dict[Site, Held]:
+def _backward(run: Pass) -> dict[Location, LocalTensor]:
     generator = torch.Generator().manual_seed(3)  # all ones could hide shards out of order
     return run.backward(lambda _, x: _noise_like(x, generator))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .locations import Site
+from .locations import Location
 
 _SUMMARY_LINES = 6
 HUGE = 1e30  # from here on a value stands for infinity, as `finfo.min` does in a mask
@@ -18,7 +18,7 @@ class Difference:
 
     error: float
     complaint: str | None = None
-    site: Site | None = None
+    location: Location | None = None
 
 
 def typical_size(x: Tensor) -> float:
@@ -27,17 +27,17 @@ def typical_size(x: Tensor) -> float:
     return x[x.isfinite()].abs().square().mean().sqrt().nan_to_num().item()
 
 
-def gradient_scales(sizes: Mapping[Site, float]) -> dict[Site, float]:
+def gradient_scales(sizes: Mapping[Location, float]) -> dict[Location, float]:
     """From the typical sizes of parameters' gradients, return those that errors are judged by.
 
     Some gradients are zero but for rounding: a key's bias, for one, since a softmax ignores it.
     So the parameters of one module share a scale, which is no less than a tenth of the largest.
     """
     by_module: dict[str, float] = {}
-    for site, size in sizes.items():
-        by_module[site.module] = max(by_module.get(site.module, 0.0), size)
+    for location, size in sizes.items():
+        by_module[location.module] = max(by_module.get(location.module, 0.0), size)
     floor = max(by_module.values(), default=0.0) / 10
-    return {site: max(by_module[site.module], floor) for site in sizes}
+    return {location: max(by_module[location.module], floor) for location in sizes}
 
 
 def compare(
@@ -66,9 +66,9 @@ def compare(
         actual = actual[positions]
     if not expected.numel():
         return Difference(0.0)
-    allowance = expected.abs() + (typical_size(expected) if scale is None else scale)
+    limits = expected.abs() + (typical_size(expected) if scale is None else scale)
     gaps = (actual - expected).abs()
-    errors = torch.where(actual == expected, 0.0, gaps / allowance).nan_to_num(torch.inf, torch.inf)
+    errors = torch.where(actual == expected, 0.0, gaps / limits).nan_to_num(torch.inf, torch.inf)
     worst = int(errors.argmax())
     error = errors[worst].item()
     if error <= tolerance:
@@ -80,7 +80,7 @@ def compare(
         f"{name}: {int((errors > tolerance).sum())} of {len(errors)} elements differ. "
         f"The worst, at {index}, is {actual[worst].item():.9g} instead of "
         f"{expected[worst].item():.9g}: off by {gaps[worst].item():.3g}, "
-        f"where {tolerance * allowance[worst].item():.3g} is allowed.",
+        f"where {tolerance * limits[worst].item():.3g} is allowed.",
     )
 
 

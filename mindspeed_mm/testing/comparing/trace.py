@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .dtypes import coarsest, dtype_name
-from .locations import Site, plain_name
+from .locations import Location, plain_name
 from .module_call import input_name
 from .nested import named_tensors
 
@@ -28,7 +28,9 @@ class Dtypes(NamedTuple):
 class Trace:
     """What each submodule returned, and the gradient that it sent back to each of its inputs."""
 
-    values: dict[Site, Tensor] = field(default_factory=dict)  # outputs in the order of returning
+    values: dict[Location, Tensor] = field(
+        default_factory=dict
+    )  # outputs in the order of returning
     callers: dict[Call, Call | None] = field(default_factory=dict)  # in the order of calling
     classes: dict[str, str] = field(default_factory=dict)
     dtypes: dict[str, Dtypes] = field(default_factory=dict)
@@ -41,34 +43,36 @@ class Trace:
         kind = f" ({self.classes[module]})" if module in self.classes else ""
         return (module or "the model itself") + kind
 
-    def enclosing(self, site: Site) -> Iterator[Call]:
-        call = self.callers.get((site.module, site.call))
+    def enclosing(self, location: Location) -> Iterator[Call]:
+        call = self.callers.get((location.module, location.call))
         while call is not None:
             yield call
             call = self.callers[call]
 
-    def in_backward_order(self, sites: Collection[Site]) -> list[Site]:
+    def in_backward_order(self, locations: Collection[Location]) -> list[Location]:
         """Sort gradients by when they are complete, which is where their module's call began."""
         starts = {call: index for index, call in enumerate(self.callers)}
 
-        def start(site: Site) -> int:
-            module, call = site.module, site.call
+        def start(location: Location) -> int:
+            module, call = location.module, location.call
             while module and (module, call) not in starts:  # it only holds parameters
                 module = module.rpartition(".")[0]
             return starts.get((module, call), 0)
 
-        return sorted(sites, key=lambda site: (start(site), site), reverse=True)
+        return sorted(locations, key=lambda location: (start(location), location), reverse=True)
 
-    def culprit(self, differing: Collection[Site]) -> Site | None:
+    def culprit(self, differing: Collection[Location]) -> Location | None:
         """Return the first output among `differing`; without one, the last gradient."""
-        outputs = [site for site in differing if site.kind == "output"]
-        returned = {site: index for index, site in enumerate(self.values)}
-        outputs.sort(key=lambda site: returned.get(site, len(returned)))
+        outputs = [location for location in differing if location.kind == "output"]
+        returned = {location: index for index, location in enumerate(self.values)}
+        outputs.sort(key=lambda location: returned.get(location, len(returned)))
         return next(iter(outputs or self.in_backward_order(differing)), None)
 
-    def blame(self, site: Site) -> str:
-        module = self.describe(site.module) + (f", in call {site.call}" if site.call > 1 else "")
-        if site.kind == "output":
+    def blame(self, location: Location) -> str:
+        module = self.describe(location.module) + (
+            f", in call {location.call}" if location.call > 1 else ""
+        )
+        if location.kind == "output":
             return f"The first module whose output differs is {module}."
         return f"The last module whose gradient differs is {module}."
 
@@ -87,7 +91,7 @@ class Tracer:
         self.trace, self.leaves = Trace(), leaves
         self._counts: Counter[str] = Counter()
         self._open: list[tuple[Call, set[torch.dtype]]] = []
-        self._aliases: dict[Site, tuple[Tensor, int]] = {}
+        self._aliases: dict[Location, tuple[Tensor, int]] = {}
         self._returned = False  # any later call is a recomputation
 
     @contextmanager
@@ -129,9 +133,9 @@ class Tracer:
             if id(x) not in aliases:
                 aliases[id(x)] = view = x.view_as(x)
                 if not self._returned:
-                    site = Site("input gradient", name, input_name(key), self._counts[name])
-                    self._aliases[site] = view, view._version
-                    view.register_hook(partial(self._keep_gradient, site))
+                    location = Location("input gradient", name, input_name(key), self._counts[name])
+                    self._aliases[location] = view, view._version
+                    view.register_hook(partial(self._keep_gradient, location))
             return aliases[id(x)]
 
         positional = tuple(alias(position, x) for position, x in enumerate(args))
@@ -149,7 +153,9 @@ class Tracer:
             returned.add(getattr(torch, earlier.returned))
             computed.add(getattr(torch, earlier.computed))
         self.trace.dtypes[name] = Dtypes(*(dtype_name(coarsest(d)) for d in (returned, computed)))
-        self.trace.values |= {Site("output", name, part, count): x for part, x in copies.items()}
+        self.trace.values |= {
+            Location("output", name, part, count): x for part, x in copies.items()
+        }
         if self._open:
             self._open[-1][1].update(computed)
         elif not name:
@@ -157,14 +163,16 @@ class Tracer:
 
     def _end_forward(self) -> None:
         self._returned = True
-        for site, (view, version) in self._aliases.items():
+        for location, (view, version) in self._aliases.items():
             if view._version == version:  # after a write in place, the gradient bypasses the view
-                self.trace.values[site] = torch.zeros(view.shape, dtype=view.dtype, device="cpu")
+                self.trace.values[location] = torch.zeros(
+                    view.shape, dtype=view.dtype, device="cpu"
+                )
         self._aliases.clear()
 
-    def _keep_gradient(self, site: Site, gradient: Tensor | None) -> None:
-        if gradient is not None and site in self.trace.values:
-            self.trace.values[site] = _copy(gradient)
+    def _keep_gradient(self, location: Location, gradient: Tensor | None) -> None:
+        if gradient is not None and location in self.trace.values:
+            self.trace.values[location] = _copy(gradient)
 
 
 def _is_transformed(x: Tensor) -> bool:

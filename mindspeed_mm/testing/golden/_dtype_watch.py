@@ -16,14 +16,14 @@ _KINKS = {
 }
 _STEPS = {"threshold", "sign", "round", "argmax", "argmin", "topk", "sort", "max.dim", "min.dim"}
 
-Jumps = Literal["nothing", "gradients", "outputs too"]
+Discontinuities = Literal["nothing", "gradients", "outputs too"]
 
 
 class DtypeWatch(TorchDispatchMode):
     """Reports the dtype of each operator's result. So it sees an autocast that leaves no trace.
 
     Attributes:
-        jumps: what a rounding can make jump: gradients after a ReLU, and all after a top-k.
+        discontinuities: what a rounding can make jump: gradients after a ReLU, and all after a top-k.
     """
 
     supports_higher_order_operators = True
@@ -31,14 +31,14 @@ class DtypeWatch(TorchDispatchMode):
     def __init__(self, note: Callable[[torch.dtype], None]) -> None:
         super().__init__()
         self._note = note
-        self.jumps: Jumps = "nothing"
+        self.discontinuities: Discontinuities = "nothing"
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if _is_view(func):
             return func(*args, **kwargs or {})
-        self._note_jumps(func, args)
+        self._note_discontinuities(func, args)
         result = self._compute(func, args, kwargs or {})
         first = result[0] if isinstance(result, tuple | list) and result else result
         if isinstance(first, Tensor):
@@ -48,13 +48,13 @@ class DtypeWatch(TorchDispatchMode):
     def _compute(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
-    def _note_jumps(self, func: Any, args: tuple) -> None:
+    def _note_discontinuities(self, func: Any, args: tuple) -> None:
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             names = {func.__name__, func.__name__.partition(".")[0].removesuffix("_")}
             if names & _STEPS:
-                self.jumps = "outputs too"
-            elif names & _KINKS and self.jumps == "nothing":
-                self.jumps = "gradients"
+                self.discontinuities = "outputs too"
+            elif names & _KINKS and self.discontinuities == "nothing":
+                self.discontinuities = "gradients"
 
 
 def _is_view(func: Any) -> bool:

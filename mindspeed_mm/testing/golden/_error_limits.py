@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.testing.comparing.dtypes import coarsest, tolerance_for
-from mindspeed_mm.testing.comparing.locations import Site
+from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.tensors import HUGE, gradient_scales, precise, typical_size
 
 MULTIPLE = 4  # of one device's own error
 PEAK_MULTIPLE = 8  # the same for the worst element, which varies more
 FEW_ELEMENTS = 256  # with fewer, one device may have a small error by luck
-LEAST_MEASURED = 32  # an output of fewer elements may be near zero by chance
+MIN_MEASURED = 32  # an output of fewer elements may be near zero by chance
 
 _STANDS_FOR_INFINITY = 1e4  # float16 has no more than 65504
 
@@ -40,63 +40,72 @@ class Error(NamedTuple):
         return Error(max(self.norm, other.norm), max(self.peak, other.peak))
 
 
-class Allowance:
+class ErrorLimits:
     """Judges errors by those of one device, or by a relative `tolerance` if there is one."""
 
     def __init__(
-        self, own: Mapping[Site, Tensor], expected: Mapping[Site, Tensor], tolerance: float | None
+        self,
+        own: Mapping[Location, Tensor],
+        expected: Mapping[Location, Tensor],
+        tolerance: float | None,
     ) -> None:
         self._own, self._expected, self._tolerance = own, expected, tolerance
-        self._further: dict[Site, Error] = {}
-        parameters = (site for site in expected if site.kind == "parameter gradient")
-        self._scales = gradient_scales({site: typical_size(expected[site]) for site in parameters})
+        self._further: dict[Location, Error] = {}
+        parameters = (location for location in expected if location.kind == "parameter gradient")
+        self._scales = gradient_scales(
+            {location: typical_size(expected[location]) for location in parameters}
+        )
 
-    def own_error(self, site: Site) -> Error:
+    def own_error(self, location: Location) -> Error:
         """Return one device's error, which counts as at least one rounding."""
-        own, size = self._own[site], self.size(site)
+        own, size = self._own[location], self.size(location)
         dtype = coarsest([own.dtype])
         unit = max(torch.finfo(dtype).eps / 2, tolerance_for([torch.float64]) / MULTIPLE)
-        error = Error.between(own, self._expected[site])
+        error = Error.between(own, self._expected[location])
         error = error.at_least(Error(unit * size.norm, unit * size.peak))
-        return error.at_least(self._further.get(site, error))
+        return error.at_least(self._further.get(location, error))
 
-    def size(self, site: Site) -> Error:
-        x = precise(self._expected[site])
+    def size(self, location: Location) -> Error:
+        x = precise(self._expected[location])
         size = Error.between(x.where(x.abs() < HUGE, 0), torch.zeros_like(x))
-        scale = self._scales.get(site, 0.0)
+        scale = self._scales.get(location, 0.0)
         return size.at_least(Error(scale * x.numel() ** 0.5, scale))
 
-    def add_trial(self, own: Mapping[Site, Tensor], expected: Mapping[Site, Tensor]) -> None:
+    def add_trial(
+        self, own: Mapping[Location, Tensor], expected: Mapping[Location, Tensor]
+    ) -> None:
         """Take in one device's errors with other weights, for tensors of few elements."""
-        for site, x in expected.items():
-            if x.numel() < FEW_ELEMENTS and site in own:
-                error = Error.between(own[site], x)
+        for location, x in expected.items():
+            if x.numel() < FEW_ELEMENTS and location in own:
+                error = Error.between(own[location], x)
                 if error.norm < torch.inf:
-                    self._further[site] = error.at_least(self._further.get(site, error))
+                    self._further[location] = error.at_least(self._further.get(location, error))
 
-    def limit(self, site: Site) -> Error:
+    def limit(self, location: Location) -> Error:
         if self._tolerance is not None:
-            size = self.size(site)
+            size = self.size(location)
             return Error(self._tolerance * size.norm, self._tolerance * size.peak)
-        own = self.own_error(site)
+        own = self.own_error(location)
         return Error(MULTIPLE * own.norm, PEAK_MULTIPLE * own.peak)
 
-    def excess(self, site: Site, error: Error) -> float:
+    def excess(self, location: Location, error: Error) -> float:
         """Return the error over its limit: more than 1 fails."""
-        if site not in self._own:
+        if location not in self._own:
             return 0.0
         if error.norm == torch.inf:
             return torch.inf
         tiny = torch.finfo(torch.float64).tiny
-        return max(e / max(limit, tiny) for e, limit in zip(error, self.limit(site), strict=True))
+        return max(
+            e / max(limit, tiny) for e, limit in zip(error, self.limit(location), strict=True)
+        )
 
-    def complaint(self, site: Site, error: Error) -> str:
+    def complaint(self, location: Location, error: Error) -> str:
         if error.norm == torch.inf:
-            return f"{site} is missing, has another shape, or is not finite."
-        size, limit, own = self.size(site), self.limit(site), self.own_error(site)
+            return f"{location} is missing, has another shape, or is not finite."
+        size, limit, own = self.size(location), self.limit(location), self.own_error(location)
         part = 0 if error.norm > limit.norm else 1
         found, allowed, own_part = (e[part] / (size[part] or 1) for e in (error, limit, own))
         return (
-            f"{site} is off by {found:.1e} of its {('norm', 'largest element')[part]}, where one "
+            f"{location} is off by {found:.1e} of its {('norm', 'largest element')[part]}, where one "
             f"device is off by {own_part:.1e} and {allowed:.1e} is allowed."
         )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mindspeed_mm.testing.comparing.locations import Site
+from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.seeded import seeded_normal
 from mindspeed_mm.testing.comparing.tensors import HUGE, precise
 
@@ -51,24 +51,28 @@ class Fingerprint(NamedTuple):
 
 
 def differing(
-    actual: Mapping[Site, Fingerprint], expected: Mapping[Site, Fingerprint], tolerance: float
-) -> dict[Site, str]:
-    """Return a complaint for each site that both have, and at which they differ."""
+    actual: Mapping[Location, Fingerprint],
+    expected: Mapping[Location, Fingerprint],
+    tolerance: float,
+) -> dict[Location, str]:
+    """Return a complaint for each location that both have, and at which they differ."""
     # A tensor that is zero but for rounding has the errors of its terms.
     least_sizes = {
-        kind: statistics.median_high(x.size for site, x in expected.items() if site.kind == kind)
+        kind: statistics.median_high(
+            x.size for location, x in expected.items() if location.kind == kind
+        )
         / 10
-        for kind in {site.kind for site in expected} - {"input", "buffer"}
+        for kind in {location.kind for location in expected} - {"input", "buffer"}
     }
     complaints = {}
-    for site, ours in actual.items():
-        if (theirs := expected.get(site)) is None:
+    for location, ours in actual.items():
+        if (theirs := expected.get(location)) is None:
             continue
         if ours.shape != theirs.shape:
-            complaints[site] = f"{site} has shape {ours.shape}, not {theirs.shape}."
-        elif (error := ours.error(theirs, least_sizes.get(site.kind, 0.0))) > tolerance:
-            complaints[site] = (
-                f"{site} is off by {error:.1e} of its size, where {tolerance:.0e} is allowed."
+            complaints[location] = f"{location} has shape {ours.shape}, not {theirs.shape}."
+        elif (error := ours.error(theirs, least_sizes.get(location.kind, 0.0))) > tolerance:
+            complaints[location] = (
+                f"{location} is off by {error:.1e} of its size, where {tolerance:.0e} is allowed."
             )
     return complaints
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.testing.comparing.dtypes import dtype_name
-from mindspeed_mm.testing.comparing.first_difference import locate
-from mindspeed_mm.testing.comparing.locations import Site
+from mindspeed_mm.testing.comparing.first_difference import find_first_difference
+from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.module_call import input_name
 from mindspeed_mm.testing.comparing.objects import from_all_ranks, from_first_rank, to_first_rank
 from mindspeed_mm.testing.comparing.tensors import report
@@ -20,10 +20,10 @@ from mindspeed_mm.testing.comparing.trace import Tracer
 from mindspeed_mm.testing.ranks.caller import in_caller
 from mindspeed_mm.testing.ranks.run import run_ranks
 
-from ._dtype_watch import Jumps
+from ._dtype_watch import Discontinuities
 from ._error_limits import Error
-from ._recording_file import Archive
-from ._reference import FURTHER_TRIALS, Judge, Task
+from ._recording_file import RecordingFile
+from ._reference import FURTHER_TRIALS, Expectation, Reference
 from ._runs import Case, Run
 from ._snapshot import with_recorded_inputs
 
@@ -33,18 +33,20 @@ _DRAWS = (
 )
 
 
-def check_module(case: Case, archive: Archive, layout: Mapping[str, Any], monkeypatch: Any) -> Any:
+def check_module(
+    case: Case, file: RecordingFile, layout: Mapping[str, Any], monkeypatch: Any
+) -> Any:
     __tracebackhide__ = True
     _check_options(case)
     _warn_of_rounded_counts(case)
-    case = with_recorded_inputs(case, in_caller(archive.inputs))
+    case = with_recorded_inputs(case, in_caller(file.inputs))
     if layout:
-        failure, output = run_ranks(_check_patched, monkeypatch, case, archive, **layout)[0]
+        failure, output = run_ranks(_check_patched, monkeypatch, case, file, **layout)[0]
     else:
         parallel = get_parallel_context()
         if type(parallel) is not ParallelContext:  # none is current
             parallel = ParallelContext.single_device(backends.select_device())
-        failure, output = _check(parallel, case, archive)
+        failure, output = _check(parallel, case, file)
     if failure is not None:
         raise AssertionError(failure)
     return output
@@ -77,48 +79,52 @@ def _is_count(x: Tensor) -> bool:
 
 
 def _check_patched(
-    parallel: ParallelContext, monkeypatch: Any, case: Case, archive: Archive
+    parallel: ParallelContext, monkeypatch: Any, case: Case, file: RecordingFile
 ) -> tuple[str | None, Any]:
     """`monkeypatch` has done its work by being unpickled."""
     __tracebackhide__ = True
-    return _check(parallel, case, archive)
+    return _check(parallel, case, file)
 
 
 @torch.enable_grad()
-def _check(parallel: ParallelContext, case: Case, archive: Archive) -> tuple[str | None, Any]:
+def _check(parallel: ParallelContext, case: Case, file: RecordingFile) -> tuple[str | None, Any]:
     """Return the text of a failure, or else the output. A collective."""
     __tracebackhide__ = True
     if case.dtype == torch.float64 and not backends.supports_float64(parallel.device):
         raise ValueError(f"{parallel.device.type} has no float64. Pass dtype=torch.float32.")
     with torch.random.fork_rng(devices=[]):
-        judge = Judge(parallel, case)
-        task = from_first_rank(parallel, lambda: judge.prepare(archive))
-        if isinstance(task, str):
-            return task, None
-        case = replace(case, evaluates=task.evaluates)
+        reference = Reference(parallel, case)
+        expectation = from_first_rank(parallel, lambda: reference.prepare(file))
+        if isinstance(expectation, str):
+            return expectation, None
+        case = replace(case, evaluates=expectation.evaluates)
         # The rounding of 16 bits would hide a fault of a few percent that only a layout has.
-        if task.is_coarse and case.tolerance is None and parallel.groups.stage.size > 1:
+        if expectation.is_coarse and case.tolerance is None and parallel.groups.stage.size > 1:
             sharp = replace(case, dtype=torch.float32)
-            second = Judge(parallel, sharp)
-            is_fit = from_first_rank(parallel, lambda: second.prepare_like(judge))
-            if is_fit and (failure := _check_layout(parallel, sharp, task, second)[0]):
+            second = Reference(parallel, sharp)
+            is_fit = from_first_rank(parallel, lambda: second.prepare_like(reference))
+            if is_fit and (failure := _check_layout(parallel, sharp, expectation, second)[0]):
                 return failure, None
-        return _check_layout(parallel, case, task, judge)
+        return _check_layout(parallel, case, expectation, reference)
 
 
 def _check_layout(
-    parallel: ParallelContext, case: Case, task: Task, judge: Judge
+    parallel: ParallelContext, case: Case, expectation: Expectation, reference: Reference
 ) -> tuple[str | None, Any]:
     """Answer the second question. A collective."""
 
-    def attempt(tracer: Tracer | None) -> tuple[Run, int, dict[Site, str]]:
-        run = case.run(parallel, task.weights, tracer)
-        return run, *_verdict(parallel, judge, task, run)
+    def attempt(tracer: Tracer | None) -> tuple[Run, int, dict[Location, str]]:
+        run = case.run(parallel, expectation.weights, tracer)
+        return run, *_verdict(parallel, reference, expectation, run)
 
     run, rank, complaints = attempt(None)
-    if not complaints or _was_a_jump(parallel, case, task.jumps, run, complaints):
+    if not complaints or _is_due_to_discontinuity(
+        parallel, case, expectation.discontinuities, run, complaints
+    ):
         return None, run.output
-    headings = locate(parallel, lambda tracer: list(attempt(tracer)[2]), judge.traced)
+    headings = find_first_difference(
+        parallel, lambda tracer: list(attempt(tracer)[2]), reference.traced
+    )
     headings += [] if run.generator is None else [_DRAWS]
     dtype = "" if case.dtype is None else f" in {dtype_name(case.dtype)}"
     headings.append(f"Rank {rank} of {parallel}{dtype} differs from the float64 run on one device.")
@@ -126,32 +132,40 @@ def _check_layout(
 
 
 def _verdict(
-    parallel: ParallelContext, judge: Judge, task: Task, run: Run
-) -> tuple[int, dict[Site, str]]:
+    parallel: ParallelContext, reference: Reference, expectation: Expectation, run: Run
+) -> tuple[int, dict[Location, str]]:
     """Return the first rank that fails, with its complaints. A collective."""
-    errors = dict.fromkeys([*task.expected, *run.results], Error(torch.inf, torch.inf))
-    for site, held in run.results.items():
-        if site in task.expected:
-            errors[site] = Error.between(held.tensor, held.part_of(task.expected[site]))
+    errors = dict.fromkeys([*expectation.expected, *run.results], Error(torch.inf, torch.inf))
+    for location, held in run.results.items():
+        if location in expectation.expected:
+            errors[location] = Error.between(
+                held.tensor, held.local_part(expectation.expected[location])
+            )
     by_rank = to_first_rank(parallel, errors)
-    return from_first_rank(parallel, lambda: judge.verdict(by_rank))
+    return from_first_rank(parallel, lambda: reference.verdict(by_rank))
 
 
-def _was_a_jump(
-    parallel: ParallelContext, case: Case, jumps: Jumps, run: Run, failed: Collection[Site]
+def _is_due_to_discontinuity(
+    parallel: ParallelContext,
+    case: Case,
+    discontinuities: Discontinuities,
+    run: Run,
+    failed: Collection[Location],
 ) -> bool:
-    """Rounding may switch a ReLU in the layout alone. A fault shows with other weights as well."""
-    has_outputs = any(site.kind == "output" for site in failed)
-    if jumps == "nothing" or (jumps == "gradients" and has_outputs):
+    """Rounding may switch a ReLU in the layout one_device. A fault shows with other weights as well."""
+    has_outputs = any(location.kind == "output" for location in failed)
+    if discontinuities == "nothing" or (discontinuities == "gradients" and has_outputs):
         return False
     is_finite = all(run.results[s].tensor.isfinite().all() for s in failed if s in run.results)
     if case.tolerance is not None or not all(from_all_ranks(parallel, is_finite).values()):
         return False
     for trial in map(case.trial, range(1, 1 + FURTHER_TRIALS)):
-        judge = Judge(parallel, trial)
-        task = from_first_rank(parallel, judge.prepare)
-        if isinstance(task, Task):
-            _, complaints = _verdict(parallel, judge, task, trial.run(parallel, task.weights))
+        reference = Reference(parallel, trial)
+        expectation = from_first_rank(parallel, reference.prepare)
+        if isinstance(expectation, Expectation):
+            _, complaints = _verdict(
+                parallel, reference, expectation, trial.run(parallel, expectation.weights)
+            )
             if not complaints:
                 return True
     return False

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.testing.comparing.dtypes import is_coarser, tolerance_for
-from mindspeed_mm.testing.comparing.locations import Site
+from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.tensors import listed
 from mindspeed_mm.testing.comparing.trace import Dtypes, Trace
 
 from ._files import read_file, write_file
 from ._fingerprints import Fingerprint, differing
-from ._runs import came_and_went
+from ._runs import describe_new_and_gone
 
 _FORMAT = "mindspeed-mm golden module"
 _VERSION = "1"  # also stands for the way in which weights and fingerprints are made
@@ -23,7 +23,7 @@ _SAME = 1e-14
 _ROUNDED = tolerance_for([torch.float32])
 _GROWTH = 10  # of a rounding error, which is recorded to one digit
 
-TABLES = Site("buffer", "", "")  # all else that the model reads in a narrower dtype
+TABLES = Location("buffer", "", "")  # all else that the model reads in a narrower dtype
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Change:
 
 @dataclass(frozen=True)
 class ModuleRecording:
-    fingerprints: dict[Site, Fingerprint]  # of the float64 run
+    fingerprints: dict[Location, Fingerprint]  # of the float64 run
     parameters: dict[str, list[int]]
     settings: dict[str, str]  # the inputs that are no floating-point tensors, and `perturb`
     precision: str  # the coarsest dtype that the float64 run could not avoid
@@ -49,14 +49,16 @@ class ModuleRecording:
         try:
             index = json.loads(zlib.decompress(tensors.pop("index").numpy().tobytes()))
             rows = zip(index.pop("sites"), tensors.pop("fingerprints").tolist(), strict=True)
-            fingerprints = {Site(*site): Fingerprint(shape, row) for (*site, shape), row in rows}
+            fingerprints = {
+                Location(*location): Fingerprint(shape, row) for (*location, shape), row in rows
+            }
             return cls(fingerprints, origin=origin, inputs=tensors, **index)
         except (zlib.error, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged ({error}). Restore or record it again.") from None
 
     def save(self, path: Path) -> None:
         index = {
-            "sites": [[*site, x.shape] for site, x in self.fingerprints.items()],
+            "sites": [[*location, x.shape] for location, x in self.fingerprints.items()],
             "parameters": self.parameters,
             "settings": self.settings,
             "precision": self.precision,
@@ -82,17 +84,33 @@ class ModuleRecording:
         old, new = self.fingerprints, now.fingerprints
         found = differing(new, old, self._tolerance(now))
         # Buffers and the gradients between modules only help to explain a change.
-        buffers = [str(site) for site in found if site.kind == "buffer" and site != TABLES]
-        found = {site: text for site, text in found.items() if site.kind not in ("input", "buffer")}
+        buffers = [
+            str(location) for location in found if location.kind == "buffer" and location != TABLES
+        ]
+        found = {
+            location: text
+            for location, text in found.items()
+            if location.kind not in ("input", "buffer")
+        }
         came = [name for name in now.parameters if name not in self.parameters]
         went = [name for name in self.parameters if name not in now.parameters]
         for ours, theirs, text in ((old, new, "is missing"), (new, old, "is not expected")):
-            lone = (site for site in ours if site not in theirs and _is_result(site))
-            found |= {site: f"{site} {text}." for site in lone if site.member not in came + went}
+            lone = (
+                location for location in ours if location not in theirs and _is_result(location)
+            )
+            found |= {
+                location: f"{location} {text}."
+                for location in lone
+                if location.member not in came + went
+            }
         if not any(map(_is_result, found)):
-            recut = _recut(old, new)
-            found = {site: text for site, text in found.items() if site.module not in recut}
-        failed = [site for site in found if _is_result(site) or site.kind == "output"]
+            recut = _called_differently(old, new)
+            found = {
+                location: text for location, text in found.items() if location.module not in recut
+            }
+        failed = [
+            location for location in found if _is_result(location) or location.kind == "output"
+        ]
         resized = [
             k for k, shape in now.parameters.items() if self.parameters.get(k, shape) != shape
         ]
@@ -100,11 +118,11 @@ class ModuleRecording:
             return None
         culprit = trace.culprit(found) if failed else None
         headings = [] if culprit is None else [trace.blame(culprit)]
-        headings += came_and_went(came, went)
+        headings += describe_new_and_gone(came, went)
         for what, names in (("Parameters of another shape", resized), ("Changed buffers", buffers)):
             headings += [f"{what}: {listed(names)}."] if names else []
         shown = dict.fromkeys(([] if culprit is None else [culprit]) + failed)
-        return Change(headings, [found[site] for site in shown])
+        return Change(headings, [found[location] for location in shown])
 
     def dtype_change(self, dtype: str, device: str, trace: Trace) -> Change | None:
         """Say which modules return another dtype than they did, or compute in a coarser one."""
@@ -134,7 +152,7 @@ class ModuleRecording:
         heading = f"The first module whose dtype differs is {trace.describe(next(iter(found)))}."
         return Change([heading], list(found.values()))
 
-    def error_change(self, now: "Observation") -> Change | None:
+    def error_change(self, now: "Snapshot") -> Change | None:
         """Find a fault in code that float64 does not reach, such as a kernel or a lost upcast."""
         tables = self.errors.get(now.dtype, {})
         before = tables.get(now.device, {})
@@ -157,7 +175,7 @@ class ModuleRecording:
 
     def _input_complaints(self, now: "ModuleRecording") -> list[str]:
         old, new = (
-            {site: x for site, x in each.fingerprints.items() if site.kind == "input"}
+            {location: x for location, x in each.fingerprints.items() if location.kind == "input"}
             for each in (self, now)
         )
         return [*differing(new, old, _ROUNDED).values()] + [
@@ -171,30 +189,32 @@ class ModuleRecording:
         """Another processor may have rounded a float32 input, buffer or table otherwise."""
         tolerance = tolerance_for([getattr(torch, self.precision)])
         errors = (
-            now.fingerprints[site].error(x)
-            for site, x in self.fingerprints.items()
-            if site.kind in ("input", "buffer") and site in now.fingerprints
+            now.fingerprints[location].error(x)
+            for location, x in self.fingerprints.items()
+            if location.kind in ("input", "buffer") and location in now.fingerprints
         )
         return max(tolerance, _ROUNDED if any(_SAME < e <= _ROUNDED for e in errors) else 0.0)
 
 
-def _recut(old: dict[Site, Fingerprint], new: dict[Site, Fingerprint]) -> set[str]:
+def _called_differently(
+    old: dict[Location, Fingerprint], new: dict[Location, Fingerprint]
+) -> set[str]:
     """Return the modules that are now called on other pieces, such as tiles of the tokens."""
     before, now = (
-        {(site, tuple(x.shape)) for site, x in each.items() if site.kind == "output"}
+        {(location, tuple(x.shape)) for location, x in each.items() if location.kind == "output"}
         for each in (old, new)
     )
-    return {site.module for site, _ in before ^ now}
+    return {location.module for location, _ in before ^ now}
 
 
-def _is_result(site: Site) -> bool:
+def _is_result(location: Location) -> bool:
     """Say whether this is an output of the model, or a gradient of its inputs or parameters."""
-    is_own = not site.module and site.kind in ("output", "input gradient")
-    return is_own or site.kind == "parameter gradient"
+    is_own = not location.module and location.kind in ("output", "input gradient")
+    return is_own or location.kind == "parameter gradient"
 
 
 @dataclass(frozen=True)
-class Observation:
+class Snapshot:
     """What this run has to compare with a recording."""
 
     recording: ModuleRecording  # without dtypes and errors

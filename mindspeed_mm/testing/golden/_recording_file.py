@@ -9,19 +9,19 @@ from torch import Tensor
 from mindspeed_mm.testing.comparing.tensors import report
 
 from ._files import describe_file, missing_file, unreadable
-from ._module_recording import ModuleRecording, Observation
-from ._update_log import Entry, locked_entry
+from ._module_recording import ModuleRecording, Snapshot
+from ._update_log import LogEntry, locked_entry
 
 _ACCEPT = "If that is meant, run `pytest --update-golden`."
 
 
 @dataclass(frozen=True)
-class Archive:
+class RecordingFile:
     """One test's access to a recording. Use it in pytest's process, where the files are."""
 
     path: Path
     test: str
-    ledger: Path | None
+    update_log: Path | None
 
     def inputs(self) -> dict[str, Tensor]:
         try:
@@ -29,11 +29,11 @@ class Archive:
         except ValueError:  # `failure` reports that, or records it again
             return {}
 
-    def failure(self, now: Observation) -> str | None:
+    def failure(self, now: Snapshot) -> str | None:
         """Return the text of the failure, if there is one. Under --update-golden, record first."""
         remedy = _ACCEPT
-        if self.ledger is not None:
-            with locked_entry(self.ledger, self.path) as entry:
+        if self.update_log is not None:
+            with locked_entry(self.update_log, self.path) as entry:
                 self._update(entry, now)
             remedy = (
                 f"{entry.settled['values']} has recorded it in this run. Give each model and each "
@@ -47,7 +47,7 @@ class Archive:
         heading = f"This differs from {describe_file(self.path, recorded.origin)}. {remedy}"
         return report([*change.headings, *now.notes, heading], change.complaints)
 
-    def _update(self, entry: Entry, now: Observation) -> None:
+    def _update(self, entry: LogEntry, now: Snapshot) -> None:
         if entry.claim("values", self.test):
             if reason := unreadable(self.path, ModuleRecording.load):
                 self._write(entry, now.recording, reason)
@@ -70,6 +70,6 @@ class Archive:
             reason = change.headings[0] if change else f"Added {now.dtype} on {now.device}."
             self._write(entry, new, reason)
 
-    def _write(self, entry: Entry, recording: ModuleRecording, reason: str) -> None:
+    def _write(self, entry: LogEntry, recording: ModuleRecording, reason: str) -> None:
         recording.save(self.path)
         entry.note(reason)

@@ -9,95 +9,101 @@ from torch import Tensor
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing.comparing.dtypes import coarsest
 from mindspeed_mm.testing.comparing.first_difference import Excess
-from mindspeed_mm.testing.comparing.locations import Site
+from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.module_call import one_device_like
 from mindspeed_mm.testing.comparing.tensors import report
 from mindspeed_mm.testing.comparing.trace import Trace, Tracer
 from mindspeed_mm.testing.ranks.caller import in_caller
 
-from ._dtype_watch import Jumps
-from ._error_limits import FEW_ELEMENTS, LEAST_MEASURED, MULTIPLE, Allowance, Error
-from ._recording_file import Archive
+from ._dtype_watch import Discontinuities
+from ._error_limits import FEW_ELEMENTS, MIN_MEASURED, MULTIPLE, Error, ErrorLimits
+from ._recording_file import RecordingFile
 from ._runs import Case, Float64, Run, Weights
-from ._snapshot import dtype_label, observe
+from ._snapshot import dtype_label, take_snapshot
 
 FURTHER_TRIALS = 7
 
 
 @dataclass(frozen=True)
-class Task:
+class Expectation:
     """What the first rank hands to all, once the model has turned out to be unchanged."""
 
     weights: Weights
-    expected: dict[Site, Tensor]
+    expected: dict[Location, Tensor]
     evaluates: bool
-    jumps: Jumps
+    discontinuities: Discontinuities
     is_coarse: bool  # whether some result has 16 bits
 
 
-class Judge:
+class Reference:
     """Every rank makes one, and only the first rank calls it."""
 
     def __init__(self, parallel: ParallelContext, case: Case) -> None:
-        self._parallel, self._alone, self._case = parallel, one_device_like(parallel), case
+        self._parallel, self._one_device, self._case = parallel, one_device_like(parallel), case
         self._trials = 0
 
-    def prepare(self, archive: Archive | None = None) -> Task | str:
-        """Answer the first question. Return the text of a failure, or the task of the second."""
-        case, alone, weights = self._case, self._alone, self._case.weights()
+    def prepare(self, file: RecordingFile | None = None) -> Expectation | str:
+        """Answer the first question. Return the text of a failure, or the expectation of the second."""
+        case, one_device, weights = self._case, self._one_device, self._case.weights()
         # This run comes first, so that a table that the model caches has its usual dtype.
-        own, float64 = case.traced(alone, weights), Float64(case, weights)
+        own, float64 = case.traced(one_device, weights), Float64(case, weights)
         exact = float64.run(Tracer())
         if failure := _not_finite(exact, "float64"):
             return failure
-        dtype = dtype_label(case, weights, alone.params_dtype)
-        if archive is not None:
-            seen = observe(case, float64, exact, own, dtype, alone.device.type, archive.test)
-            if failure := in_caller(archive.failure, seen):
+        dtype = dtype_label(case, weights, one_device.params_dtype)
+        if file is not None:
+            seen = take_snapshot(
+                case, float64, exact, own, dtype, one_device.device.type, file.test
+            )
+            if failure := in_caller(file.failure, seen):
                 return failure
         # Each replica has dropout masks of its own, and so has an accelerator's generator.
         if exact.generator is not None and (
             self._parallel.dp_size > 1 or not own.draws_like(exact)
         ):
             self._case = case = replace(case, evaluates=True)
-            own, exact = case.traced(alone, weights), Float64(case, weights).run(Tracer())
+            own, exact = case.traced(one_device, weights), Float64(case, weights).run(Tracer())
         self._own, self._exact = own, exact
-        self._allowance = Allowance(own.tensors, exact.tensors, case.tolerance)
+        self._limits = ErrorLimits(own.tensors, exact.tensors, case.tolerance)
         self._weights, coarse = weights, (torch.float16, torch.bfloat16)
         is_coarse = coarsest(x.dtype for x in own.tensors.values()) in coarse
-        task = Task(weights, exact.tensors, case.evaluates, float64.jumps, is_coarse)
-        return self._unfit(dtype) or task
+        expectation = Expectation(
+            weights, exact.tensors, case.evaluates, float64.discontinuities, is_coarse
+        )
+        return self._unfit(dtype) or expectation
 
-    def prepare_like(self, other: "Judge") -> bool:
+    def prepare_like(self, other: "Reference") -> bool:
         """Share another dtype's float64 run. Return whether one device is a measure in ours."""
         self._weights, self._exact = other._weights, other._exact
         try:
-            self._own = self._case.traced(self._alone, self._weights)
+            self._own = self._case.traced(self._one_device, self._weights)
         except RuntimeError:  # a kernel that takes only 16 bits
             return False
-        self._allowance = Allowance(self._own.tensors, self._exact.tensors, None)
+        self._limits = ErrorLimits(self._own.tensors, self._exact.tensors, None)
         return self._unfit("float32") is None
 
-    def verdict(self, by_rank: list[dict[Site, Error]]) -> tuple[int, dict[Site, str]]:
+    def verdict(self, by_rank: list[dict[Location, Error]]) -> tuple[int, dict[Location, str]]:
         """Return the first rank that fails, with its complaints."""
-        expected, allowance = self._exact.tensors, self._allowance
+        expected, limits = self._exact.tensors, self._limits
         for rank, errors in zip(self._parallel.groups.stage_host.ranks, by_rank, strict=True):
-            failed = [
-                s for s, e in errors.items() if s not in expected or allowance.excess(s, e) > 1
-            ]
+            failed = [s for s, e in errors.items() if s not in expected or limits.excess(s, e) > 1]
             while failed and self._may_be_luck(failed):
                 self._add_trial()
-                failed = [site for site in failed if allowance.excess(site, errors[site]) > 1]
+                failed = [
+                    location for location in failed if limits.excess(location, errors[location]) > 1
+                ]
             if failed:
-                return rank, {site: allowance.complaint(site, errors[site]) for site in failed}
+                return rank, {
+                    location: limits.complaint(location, errors[location]) for location in failed
+                }
         return 0, {}
 
     def traced(self) -> tuple[Trace, Excess]:
         expected = self._exact.trace.values
-        allowance = Allowance(self._own.trace.values, expected, self._case.tolerance)
-        return self._exact.trace, lambda s, x: allowance.excess(s, Error.between(x, expected[s]))
+        limits = ErrorLimits(self._own.trace.values, expected, self._case.tolerance)
+        return self._exact.trace, lambda s, x: limits.excess(s, Error.between(x, expected[s]))
 
-    def _may_be_luck(self, failed: list[Site]) -> bool:
+    def _may_be_luck(self, failed: list[Location]) -> bool:
         """One run says little about the error of a scalar, so one device gets further trials."""
         expected = self._exact.results
         are_small = all(s in expected and expected[s].tensor.numel() < FEW_ELEMENTS for s in failed)
@@ -108,25 +114,28 @@ class Judge:
         case = self._case.trial(self._trials)
         with torch.random.fork_rng(devices=[]):
             weights = case.weights()
-            own, exact = case.traced(self._alone, weights), Float64(case, weights).run(Tracer())
-        self._allowance.add_trial(own.tensors, exact.tensors)
+            own, exact = (
+                case.traced(self._one_device, weights),
+                Float64(case, weights).run(Tracer()),
+            )
+        self._limits.add_trial(own.tensors, exact.tensors)
 
     def _unfit(self, dtype: str) -> str | None:
         """Say why one device's error is no measure. Any layout would pass beside such a one."""
-        own, exact, allowance = self._own, self._exact, self._allowance
+        own, exact, limits = self._own, self._exact, self._limits
         if own.results.keys() != exact.results.keys():
             return f"The module has other outputs or gradients in {dtype} than in float64."
         if failure := _not_finite(own, dtype, exact):
             return failure
-        for site, x in own.tensors.items():
-            is_measured = x.is_floating_point() and x.numel() >= LEAST_MEASURED
-            if site.kind == "output" and is_measured and self._case.tolerance is None:
-                error, size = allowance.own_error(site).norm, allowance.size(site).norm
+        for location, x in own.tensors.items():
+            is_measured = x.is_floating_point() and x.numel() >= MIN_MEASURED
+            if location.kind == "output" and is_measured and self._case.tolerance is None:
+                error, size = limits.own_error(location).norm, limits.size(location).norm
                 if MULTIPLE * error > size > 0:
                     cause = "Test fewer blocks or a finer dtype, keep_dtype for inputs that must "
                     cause += "not be rounded, and pass any noise as an input."
                     return (
-                        f"Even on one device, {site} in {dtype} is {error / size:.0%} off the "
+                        f"Even on one device, {location} in {dtype} is {error / size:.0%} off the "
                         f"float64 run, so no layout can be judged. {cause}"
                     )
         return None
@@ -135,20 +144,22 @@ class Judge:
 def _not_finite(run: Run, dtype: str, exact: Run | None = None) -> str | None:
     """Report NaN in the results, and infinity where the float64 run has none."""
 
-    def bad_sites(ours: Mapping[Site, Tensor], theirs: Mapping[Site, Tensor]) -> list[Site]:
+    def bad_locations(
+        ours: Mapping[Location, Tensor], theirs: Mapping[Location, Tensor]
+    ) -> list[Location]:
         return [
-            site
-            for site, x in ours.items()
+            location
+            for location, x in ours.items()
             if (
-                Error.between(x, theirs[site]).norm == torch.inf
-                if site in theirs
+                Error.between(x, theirs[location]).norm == torch.inf
+                if location in theirs
                 else x.isnan().any()
             )
         ]
 
-    if not (failed := bad_sites(run.tensors, {} if exact is None else exact.tensors)):
+    if not (failed := bad_locations(run.tensors, {} if exact is None else exact.tensors)):
         return None
-    inner = bad_sites(run.trace.values, {} if exact is None else exact.trace.values)
+    inner = bad_locations(run.trace.values, {} if exact is None else exact.trace.values)
     culprit = run.trace.culprit([*failed, *inner])
     assert culprit is not None
     which = (
@@ -156,4 +167,4 @@ def _not_finite(run: Run, dtype: str, exact: Run | None = None) -> str | None:
     )
     heading = f"The {which} is not finite is {run.trace.describe(culprit.module)}."
     where = f"That is on one device, in {dtype}, with parameters that are drawn from their names."
-    return report([heading, where], [f"{site} is not finite." for site in failed])
+    return report([heading, where], [f"{location} is not finite." for location in failed])

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.testing.comparing.locations import Site, plain_name
-from mindspeed_mm.testing.comparing.module_call import Held, ModuleCall
+from mindspeed_mm.testing.comparing.locations import Location, plain_name
+from mindspeed_mm.testing.comparing.module_call import LocalTensor, ModuleCall
 from mindspeed_mm.testing.comparing.objects import from_all_ranks
 from mindspeed_mm.testing.comparing.seeded import draw_parameters, seeded_like
 from mindspeed_mm.testing.comparing.tensors import listed
 from mindspeed_mm.testing.comparing.trace import Trace, Tracer
 
-from ._dtype_watch import DtypeWatch, Jumps
+from ._dtype_watch import Discontinuities, DtypeWatch
 from ._widening import Widening
 
-Weights = Mapping[str, Any]  # a whole state dict
+Weights = Mapping[str, Any]  # a full state dict
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class Run:
     """One forward and backward pass."""
 
     output: Any
-    results: dict[Site, Held]  # the model's outputs and all its gradients, on the CPU
+    results: dict[Location, LocalTensor]  # the model's outputs and all its gradients, on the CPU
     parameters: dict[str, list[int]]
-    buffers: dict[Site, Tensor]  # before the pass
+    buffers: dict[Location, Tensor]  # before the pass
     generator: Tensor | None  # the CPU generator's state after the forward pass, if that drew
     trace: Trace
 
     @property
-    def tensors(self) -> dict[Site, Tensor]:
-        return {site: held.tensor for site, held in self.results.items()}
+    def tensors(self) -> dict[Location, Tensor]:
+        return {location: held.tensor for location, held in self.results.items()}
 
     def draws_like(self, other: "Run") -> bool:
         if self.generator is None or other.generator is None:
@@ -50,7 +50,7 @@ class Case(ModuleCall):
     evaluates: bool = False  # whether to switch dropout off
     salt: str = ""  # for other weights and upstream gradients
 
-    opens_objects: ClassVar[bool] = True
+    searches_objects: ClassVar[bool] = True
 
     def trial(self, number: int) -> "Case":
         """Return the same case with other weights and upstream gradients."""
@@ -84,7 +84,7 @@ class Case(ModuleCall):
             module.eval()
         parameters = {plain_name(name): list(x.shape) for name, x in module.named_parameters()}
         buffers = {
-            Site.of_member("buffer", name): x.detach().to("cpu", copy=True)
+            Location.of_member("buffer", name): x.detach().to("cpu", copy=True)
             for name, x in module.named_buffers()
         }
         with nullcontext() if tracer is None else tracer.watching(module):
@@ -98,10 +98,12 @@ class Case(ModuleCall):
             }
             with mode():
                 gradients = forward.backward(lambda name, x: upstream.get(name, x))
-        outputs = {Site("output", "", name): Held(x) for name, x in forward.outputs.items()}
+        outputs = {
+            Location("output", "", name): LocalTensor(x) for name, x in forward.outputs.items()
+        }
         results = {
-            site: Held(x.detach().cpu(), shard)
-            for site, (x, shard) in (outputs | gradients).items()
+            location: LocalTensor(x.detach().cpu(), shard)
+            for location, (x, shard) in (outputs | gradients).items()
         }
         untouched = torch.Generator().manual_seed(torch.initial_seed()).get_state()
         return Run(
@@ -113,10 +115,10 @@ class Case(ModuleCall):
             Trace() if tracer is None else tracer.trace,
         )
 
-    def traced(self, alone: ParallelContext, weights: Weights) -> Run:
+    def traced(self, one_device: ParallelContext, weights: Weights) -> Run:
         """Run on one device, and note each submodule's tensors and dtypes."""
         tracer = Tracer()
-        return self.run(alone, weights, tracer, lambda: DtypeWatch(tracer.note))
+        return self.run(one_device, weights, tracer, lambda: DtypeWatch(tracer.note))
 
 
 class Float64:
@@ -124,14 +126,14 @@ class Float64:
 
     Attributes:
         tables: the narrower tensors that the last run has read.
-        jumps: see `DtypeWatch`.
+        discontinuities: see `DtypeWatch`.
     """
 
     def __init__(self, case: Case, weights: Weights) -> None:
         self._case, self._weights = replace(case, dtype=torch.float64, keep_dtype=()), weights
         self._widens = True
         self.tables: list[Tensor] = []
-        self.jumps: Jumps = "nothing"
+        self.discontinuities: Discontinuities = "nothing"
 
     def run(self, tracer: Tracer | None = None) -> Run:
         try:
@@ -153,18 +155,18 @@ class Float64:
         mode = widening.active if self._widens else lambda: watch
         run = self._case.run(cpu, self._weights, tracer, mode)
         self.tables = list(widening.narrow.values())
-        self.jumps = (widening if self._widens else watch).jumps
+        self.discontinuities = (widening if self._widens else watch).discontinuities
         return run
 
 
 def _load(parallel: ParallelContext, module: nn.Module, weights: Weights) -> None:
     unfilled, unused = module.load_state_dict(weights, strict=False)
     for rank, (came, went) in from_all_ranks(parallel, (unfilled, unused)).items():
-        if lines := came_and_went(came, went):
+        if lines := describe_new_and_gone(came, went):
             heading = f"On rank {rank} of {parallel}, build returns another model than on one CPU."
             raise AssertionError("\n".join([*lines, heading]))
 
 
-def came_and_went(came: list[str], went: list[str]) -> list[str]:
+def describe_new_and_gone(came: list[str], went: list[str]) -> list[str]:
     both = {"are new": came, "are gone": went}
     return [f"Parameters that {what}: {listed(names)}." for what, names in both.items() if names]

@@ -11,18 +11,18 @@ from torch import Tensor
 from mindspeed_mm.backends.torch_internals import pytree
 from mindspeed_mm.testing.comparing.dtypes import dtype_name, tolerance_for
 from mindspeed_mm.testing.comparing.first_difference import HIDDEN_BY_HOOKS
-from mindspeed_mm.testing.comparing.locations import Site
+from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.module_call import input_name
 from mindspeed_mm.testing.comparing.tensors import precise, typical_size
 from mindspeed_mm.testing.comparing.trace import Trace, Tracer
 
-from ._error_limits import LEAST_MEASURED, Allowance
+from ._error_limits import MIN_MEASURED, ErrorLimits
 from ._files import origin_of
 from ._fingerprints import Fingerprint, differing
-from ._module_recording import TABLES, ModuleRecording, Observation
+from ._module_recording import TABLES, ModuleRecording, Snapshot
 from ._runs import Case, Float64, Run
 
-_MOST_INPUT_BYTES = 64_000
+_MAX_INPUT_BYTES = 64_000
 
 
 def with_recorded_inputs(case: Case, recorded: Mapping[str, Tensor]) -> Case:
@@ -42,9 +42,9 @@ def with_recorded_inputs(case: Case, recorded: Mapping[str, Tensor]) -> Case:
     return replace(case, inputs=inputs)
 
 
-def observe(
+def take_snapshot(
     case: Case, float64: Float64, traced: Run, own: Run, dtype: str, device: str, test: str
-) -> Observation:
+) -> Snapshot:
     """The outputs and gradients are those of a run without hooks, as in production.
 
     Args:
@@ -66,7 +66,9 @@ def observe(
             "The module draws random numbers, which other versions of torch and other processors "
             "may draw otherwise. Return module.eval() from build to rule that out."
         )
-    inner = _fingerprints({site: x for site, x in traced.trace.values.items() if site.module})
+    inner = _fingerprints(
+        {location: x for location, x in traced.trace.values.items() if location.module}
+    )
     recording = ModuleRecording(
         sources | results | inner,
         plain.parameters,
@@ -78,7 +80,7 @@ def observe(
         _inputs_to_keep(case),
     )
     trace, own_trace = traced.trace.outline(), own.trace.outline()
-    return Observation(recording, trace, notes, dtype, device, own_trace, errors)
+    return Snapshot(recording, trace, notes, dtype, device, own_trace, errors)
 
 
 def dtype_label(case: Case, weights: Mapping[str, object], params_dtype: torch.dtype) -> str:
@@ -93,32 +95,32 @@ def dtype_label(case: Case, weights: Mapping[str, object], params_dtype: torch.d
 
 def _rounding_errors(own: Trace, exact: Trace) -> dict[str, float]:
     """Return each module's largest relative error in an output, in the order of returning."""
-    allowance = Allowance(own.values, exact.values, None)
+    limits = ErrorLimits(own.values, exact.values, None)
     errors: dict[str, float] = {}
-    for site, x in own.values.items():
-        is_measured = x.is_floating_point() and x.numel() >= LEAST_MEASURED
-        if site.kind == "output" and is_measured and site in exact.values:
-            error, size = allowance.own_error(site).norm, allowance.size(site).norm
+    for location, x in own.values.items():
+        is_measured = x.is_floating_point() and x.numel() >= MIN_MEASURED
+        if location.kind == "output" and is_measured and location in exact.values:
+            error, size = limits.own_error(location).norm, limits.size(location).norm
             if size > 0 and error < torch.inf:
-                errors[site.module] = max(errors.get(site.module, 0.0), error / size)
+                errors[location.module] = max(errors.get(location.module, 0.0), error / size)
     return {module: float(f"{error:.0e}") for module, error in errors.items()}
 
 
-def _fingerprints(tensors: Mapping[Site, Tensor]) -> dict[Site, Fingerprint]:
-    return {site: Fingerprint.of(x) for site, x in tensors.items()}
+def _fingerprints(tensors: Mapping[Location, Tensor]) -> dict[Location, Fingerprint]:
+    return {location: Fingerprint.of(x) for location, x in tensors.items()}
 
 
-def _inputs(case: Case) -> dict[Site, Tensor]:
+def _inputs(case: Case) -> dict[Location, Tensor]:
     return {
-        Site("input", "", name): x
+        Location("input", "", name): x
         for key, value in case.inputs.items()
         for name, x in case.tensors(value, input_name(key)).items()
     }
 
 
 def _inputs_to_keep(case: Case) -> dict[str, Tensor]:
-    inputs = {site.part: x for site, x in _inputs(case).items() if x.is_floating_point()}
-    if sum(x.nbytes for x in inputs.values()) > _MOST_INPUT_BYTES:
+    inputs = {location.part: x for location, x in _inputs(case).items() if x.is_floating_point()}
+    if sum(x.nbytes for x in inputs.values()) > _MAX_INPUT_BYTES:
         return {}
     layout = torch.contiguous_format
     return {name: x.detach().cpu().clone(memory_format=layout) for name, x in inputs.items()}
@@ -132,9 +134,9 @@ def _settings(case: Case) -> dict[str, str]:
             if isinstance(leaf, bool | int | float | str | enum.Enum | None):
                 text = f"{leaf:.12g}" if isinstance(leaf, float) else repr(leaf)
                 settings[input_name(key) + pytree.keystr(path)] = text
-    for site, x in _inputs(case).items():
-        settings[site.part] = "a tensor"
+    for location, x in _inputs(case).items():
+        settings[location.part] = "a tensor"
         if not (x.is_floating_point() or x.is_complex()):
             checksum = zlib.crc32(x.to("cpu", torch.int64).contiguous().numpy().tobytes())
-            settings[site.part] = f"a tensor with the checksum {checksum:08x}"
+            settings[location.part] = f"a tensor with the checksum {checksum:08x}"
     return settings

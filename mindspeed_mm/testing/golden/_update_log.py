@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 @dataclass
-class Entry:
+class LogEntry:
     """What the run has done to one recording."""
 
     path: str
@@ -28,30 +28,30 @@ class Entry:
 
 
 @contextmanager
-def locked_entry(ledger: Path, recording: Path) -> Iterator[Entry]:
+def locked_entry(update_log: Path, recording: Path) -> Iterator[LogEntry]:
     """Keep all other processes away from a recording. An error leaves the entry as it was."""
-    with (ledger / digest(str(recording))).open("a+", encoding="utf-8") as file:
+    with (update_log / digest(str(recording))).open("a+", encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
-        entry = Entry(**json.loads(text)) if (text := file.read()) else Entry(str(recording))
+        entry = LogEntry(**json.loads(text)) if (text := file.read()) else LogEntry(str(recording))
         yield entry
         file.truncate(0)
         json.dump(asdict(entry), file)
 
 
-def is_unclaimed(ledger: Path, recording: Path) -> bool:
-    with locked_entry(ledger, recording) as entry:
+def is_unrecorded(update_log: Path, recording: Path) -> bool:
+    with locked_entry(update_log, recording) as entry:
         return not entry.settled
 
 
-def changes_in(ledger: Path) -> dict[str, str | None]:
+def changes_in(update_log: Path) -> dict[str, str | None]:
     """Return each recording that the run has met, with its change."""
     changes = {}
-    for path in ledger.iterdir():
+    for path in update_log.iterdir():
         with path.open(encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             if text := file.read():
-                entry = Entry(**json.loads(text))
+                entry = LogEntry(**json.loads(text))
                 changes[entry.path] = entry.change
     return changes
 

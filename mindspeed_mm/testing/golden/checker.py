@@ -10,16 +10,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.testing.comparing.module_call import Cut, Inputs, Key
+from mindspeed_mm.testing.comparing.module_call import Inputs, Key, ShardDim
 from mindspeed_mm.testing.comparing.nested import named_tensors
 from mindspeed_mm.testing.comparing.tensors import assert_no_complaints
 from mindspeed_mm.testing.ranks.caller import in_caller
 
 from ._files import describe_file, missing_file, unreadable
 from ._module_check import check_module
-from ._recording_file import Archive
+from ._recording_file import RecordingFile
 from ._runs import Case
-from ._update_log import Entry, digest, is_unclaimed, locked_entry
+from ._update_log import LogEntry, digest, is_unrecorded, locked_entry
 from .recording import Recording, floating_dtypes, source_of
 
 
@@ -29,12 +29,12 @@ class Golden:
 
     folder: Path
     test: str
-    ledger: Path | None  # under --update-golden, a folder that notes what this run has recorded
+    update_log: Path | None  # under --update-golden, a folder that notes what this run has recorded
     monkeypatch: Any = None  # the test's, if it has one
 
     def __reduce__(self) -> tuple:
         """On a rank, `module` starts no ranks that would need the patches."""
-        return Golden, (self.folder, self.test, self.ledger)
+        return Golden, (self.folder, self.test, self.update_log)
 
     def __call__(
         self,
@@ -48,7 +48,7 @@ class Golden:
         """Fail unless `output` matches its recording, which only `--update-golden` writes.
 
         Args:
-            output: a whole tensor, or tuples, lists and dicts of them.
+            output: a full tensor, or tuples, lists and dicts of them.
             name: by default the test's, with its parameters. Tests of one file that give the
                 same name share a recording, as one test in several layouts should.
             reference: computes what to record instead of `output`. Called only when recording.
@@ -62,8 +62,8 @@ class Golden:
         outputs = _tensors_in(output)
         path = self.folder / f"{_file_name(name or self.test)}.safetensors"
         # Files are left to pytest's process: a rank may be on another host.
-        if self.ledger is not None:
-            is_open = in_caller(is_unclaimed, self.ledger, path)
+        if self.update_log is not None:
+            is_open = in_caller(is_unrecorded, self.update_log, path)
             new = self._record(outputs, reference, sample) if is_open else None
             copies = {key: x.detach().to("cpu", copy=True) for key, x in outputs.items()}
             in_caller(self._update, path, new, copies, tolerance)
@@ -84,10 +84,10 @@ class Golden:
         self,
         build: Callable[[], nn.Module],
         inputs: Inputs,
-        sequence_dims: int | Mapping[Key, Cut] | None = None,
+        sequence_dims: int | Mapping[Key, ShardDim] | None = None,
         *,
         name: str | None = None,
-        output_dims: Cut | list[Cut] | Literal["same"] = "same",
+        output_dims: ShardDim | list[ShardDim] | Literal["same"] = "same",
         constants: Collection[Key] = (),
         dtype: torch.dtype | None = None,
         keep_dtype: Collection[Key] = (),
@@ -100,7 +100,7 @@ class Golden:
         First the module runs in float64 on the CPU, against its recording. Then it runs in `dtype`
         and in the layout, against that float64 run. Its parameters are drawn from their names.
         Without a layout it runs in the current context, or else on one device. It returns the
-        whole output, on the CPU.
+        full output, on the CPU.
 
         Args:
             name: of the recording, by default the test's. Tests of one file that give the same
@@ -124,18 +124,20 @@ class Golden:
             tolerance=tolerance,
         )
         path = self.folder / f"{_file_name(name or self.test)}.module.safetensors"
-        return check_module(case, Archive(path, self.test, self.ledger), layout, self.monkeypatch)
+        return check_module(
+            case, RecordingFile(path, self.test, self.update_log), layout, self.monkeypatch
+        )
 
     def _update(
         self, path: Path, new: Recording | None, outputs: dict[str, Tensor], tolerance: float | None
     ) -> None:
-        assert self.ledger is not None
-        with locked_entry(self.ledger, path) as entry:
+        assert self.update_log is not None
+        with locked_entry(self.update_log, path) as entry:
             if new is not None and entry.claim("values", self.test):
                 _update_values(entry, new, outputs, tolerance)
             self._update_dtypes(entry, outputs)
 
-    def _update_dtypes(self, entry: Entry, outputs: dict[str, Tensor]) -> None:
+    def _update_dtypes(self, entry: LogEntry, outputs: dict[str, Tensor]) -> None:
         path = Path(entry.path)
         recording = Recording.load(path)
         known, coarser = recording.dtypes_of(self.test), recording.coarser(self.test, outputs)
@@ -159,7 +161,7 @@ def _load(path: Path) -> Recording | None:
 
 
 def _update_values(
-    entry: Entry, new: Recording, outputs: dict[str, Tensor], tolerance: float | None
+    entry: LogEntry, new: Recording, outputs: dict[str, Tensor], tolerance: float | None
 ) -> None:
     path = Path(entry.path)
     if (change := unreadable(path, Recording.load)) is None:

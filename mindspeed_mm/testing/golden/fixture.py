@@ -20,18 +20,20 @@ def golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
     """`golden.module(...)` and `golden(output)` compare with recordings beside the test's file."""
     from .checker import Golden
 
-    config, ledger = request.config, None
+    config, update_log = request.config, None
     if updates_golden(config):
         folder = tmp_path_factory.getbasetemp()
         # Under xdist, each worker's folder lies in that of the whole run.
-        ledger = (folder.parent if hasattr(config, "workerinput") else folder) / "golden-ledger"
-        ledger.mkdir(exist_ok=True)
+        update_log = (
+            folder.parent if hasattr(config, "workerinput") else folder
+        ) / "golden-update_log"
+        update_log.mkdir(exist_ok=True)
         if summary := config.pluginmanager.get_plugin(SUMMARY_PLUGIN):
-            summary.ledger = ledger
+            summary.update_log = update_log
     test = (
         request.node.name if request.cls is None else f"{request.cls.__name__}.{request.node.name}"
     )
     file = Path(getattr(request, "path", None) or request.fspath)  # type: ignore[attr-defined]
     patches = "monkeypatch" in request.fixturenames
     monkeypatch = request.getfixturevalue("monkeypatch") if patches else None
-    return Golden(file.parent / "golden" / file.stem, test, ledger, monkeypatch)
+    return Golden(file.parent / "golden" / file.stem, test, update_log, monkeypatch)

@@ -18,13 +18,13 @@ class GoldenSummary:
 
     def __init__(self) -> None:
         self.__name__ = SUMMARY_PLUGIN  # pluggy registers it under this name
-        self.ledger: Path | None = None
+        self.update_log: Path | None = None
         self._changes: dict[str, str | None] = {}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.ledger is not None:
-            self._add(changes_in(self.ledger))
+        if self.update_log is not None:
+            self._add(changes_in(self.update_log))
         if hasattr(session.config, "workeroutput"):
             session.config.workeroutput[SUMMARY_PLUGIN] = self._changes
 

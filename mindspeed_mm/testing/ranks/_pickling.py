@@ -16,13 +16,13 @@ from ._fixtures import reduce_fixture
 def pack(value: object) -> tuple[bytes, list[str]]:
     """Pickle `value`, closures included, and list the modules that unpickling will import."""
     buffer = io.BytesIO()
-    pickler = _NotingPickler(buffer)
+    pickler = _ModuleListingPickler(buffer)
     pickler.dump(value)
     # Whatever lives in `__main__`, or in no module at all, travels by value.
     return buffer.getvalue(), sorted((pickler.modules & sys.modules.keys()) - {"__main__"})
 
 
-class _NotingPickler(cloudpickle.Pickler):
+class _ModuleListingPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.modules: set[str] = set()
@@ -37,11 +37,11 @@ class _NotingPickler(cloudpickle.Pickler):
                 return importlib.import_module, (obj.__name__,)
         elif isinstance(obj, type | types.FunctionType):
             self._note(obj.__module__)
-        elif reduced := reduce_fixture(obj, self._dumps_apart):
+        elif reduced := reduce_fixture(obj, self._dumps_separately):
             return reduced
         return super().reducer_override(obj)
 
-    def _dumps_apart(self, value: object) -> bytes:
+    def _dumps_separately(self, value: object) -> bytes:
         packed, modules = pack(value)
         self.modules.update(modules)
         return packed

@@ -19,8 +19,8 @@ from mindspeed_mm.launching.processes import DIED, RankProcesses
 from . import worker
 from ._logs import RankLogs
 from .caller import Request
-from .process_state import Surroundings
-from .worker import Place, Task
+from .process_state import ProcessState
+from .worker import Assignment, Task
 
 _WORTH_A_RESTART = 0.2  # seconds of importing that cost each rank more than being forked again
 
@@ -50,13 +50,13 @@ class LocalRanks:
     def _store(self) -> dist.TCPStore:
         return host_store()
 
-    def prepare(self, count: int, surroundings: Surroundings) -> None:
-        self.start(range(count), surroundings)
+    def prepare(self, count: int, state: ProcessState) -> None:
+        self.start(range(count), state)
 
-    def start(self, ranks: Iterable[int], surroundings: Surroundings) -> None:
-        if self._server.forks and not self._preloaded.issuperset(surroundings.modules.items()):
-            self._preloaded.update(surroundings.modules.items())
-            if self._server.preload(surroundings.enter_and_import) > _WORTH_A_RESTART:
+    def start(self, ranks: Iterable[int], state: ProcessState) -> None:
+        if self._server.forks and not self._preloaded.issuperset(state.modules.items()):
+            self._preloaded.update(state.modules.items())
+            if self._server.preload(state.enter_and_import) > _WORTH_A_RESTART:
                 self.stop()
         if self._processes.receive(self._processes.ranks, timeout=0):
             self.stop()  # one has died while idle
@@ -64,14 +64,14 @@ class LocalRanks:
             self._logs[rank] = RankLogs(self._folder, rank)
             self._processes.start(rank, worker.__name__, rank, self._folder)
 
-    def assign(self, task: Task, surroundings: Surroundings) -> None:
+    def assign(self, task: Task, state: ProcessState) -> None:
         for rank in range(task.world_size):
-            place = Place(surroundings, rank, task.world_size, LOOPBACK, self._store.port)
-            self.assign_one(rank, task, place)
+            assignment = Assignment(state, rank, task.world_size, LOOPBACK, self._store.port)
+            self.assign_one(rank, task, assignment)
 
-    def assign_one(self, rank: int, task: Task, place: Place) -> None:
+    def assign_one(self, rank: int, task: Task, assignment: Assignment) -> None:
         self.verdicts(rank)  # those of earlier tasks
-        self.send(rank, (task, place))
+        self.send(rank, (task, assignment))
 
     def send(self, rank: int, message: object) -> None:
         self._processes.send(rank, message)

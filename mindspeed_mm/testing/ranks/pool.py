@@ -21,7 +21,7 @@ from ._pickling import pack
 from ._warnings import current_filters, show_once
 from .caller import Request
 from .local import Death, Event, LocalRanks
-from .process_state import Surroundings
+from .process_state import ProcessState
 from .worker import Report, Task
 
 _GRACE = 0.5  # seconds for the other ranks to report once one has failed
@@ -48,10 +48,10 @@ class Ranks(Protocol):
     @property
     def usable(self) -> bool: ...
 
-    def prepare(self, count: int, surroundings: Surroundings) -> None:
+    def prepare(self, count: int, state: ProcessState) -> None:
         """Have the first `count` ranks running. If they are forked, import the modules first."""
 
-    def assign(self, task: Task, surroundings: Surroundings) -> None:
+    def assign(self, task: Task, state: ProcessState) -> None:
         """Hand the task to its ranks."""
 
     def send(self, rank: int, message: object) -> None: ...
@@ -94,12 +94,12 @@ class Pool:
         coverage = Measurement.current()
         if self._can_fork:  # what is imported before the fork is not measured
             modules = [*_ALWAYS_PRELOADED, *([] if coverage else _preloaded), *modules]
-        surroundings = Surroundings.here(modules)
+        state = ProcessState.here(modules)
         number = next(self._task_numbers)
         task = Task(packed, world_size, device, number, timeout, current_filters(), coverage)
         reports: dict[int, Report] = {}
         try:
-            self._run_task(task, surroundings, reports)
+            self._run_task(task, state, reports)
         finally:
             show_once(reports[rank].warnings for rank in sorted(reports))
             if coverage:
@@ -113,12 +113,12 @@ class Pool:
             self._stop_ranks()
             self._ranks.close()
 
-    def _run_task(self, task: Task, surroundings: Surroundings, reports: dict[int, Report]) -> None:
+    def _run_task(self, task: Task, state: ProcessState, reports: dict[int, Report]) -> None:
         __tracebackhide__ = True
         with self._exclusive():
-            self._ranks.prepare(task.world_size, surroundings)
+            self._ranks.prepare(task.world_size, state)
             try:
-                self._ranks.assign(task, surroundings)
+                self._ranks.assign(task, state)
                 self._gather(task, reports)
                 reusable = len(reports) == task.world_size and self._clean_up(task.world_size)
             except BaseException:
@@ -223,11 +223,11 @@ _pool: Pool | None = None
 def shared_pool(*, clone_caller: bool = False) -> Pool:
     """Return this process's pool, starting it if there is none."""
     if _pool is None or not _pool.usable:
-        return share_pool(Pool(clone_caller=clone_caller))
+        return set_shared_pool(Pool(clone_caller=clone_caller))
     return _pool
 
 
-def share_pool(pool: Pool) -> Pool:
+def set_shared_pool(pool: Pool) -> Pool:
     """Make `pool` the one that `run_ranks` uses, for as long as it is usable."""
     global _pool
     _pool = pool

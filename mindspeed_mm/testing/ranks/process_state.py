@@ -13,8 +13,8 @@ from mindspeed_mm.testing.pytest_internals import rewrite_asserts
 
 
 @dataclass(frozen=True)
-class Changes:
-    """What has changed in a process's surroundings. Another host applies that to its own."""
+class StateChanges:
+    """What has changed in a process's state. Another host applies that to its own."""
 
     added_to_path: list[str]
     folder: Path | None
@@ -23,7 +23,7 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessState:
     """The caller's import path, folder and environment, and the modules that a call refers to."""
 
     path: list[str]
@@ -32,23 +32,23 @@ class Surroundings:
     modules: dict[str, str | None]  # a name and, for a module that pytest loaded, its file
 
     @classmethod
-    def here(cls, modules: Iterable[str] = ()) -> "Surroundings":
+    def here(cls, modules: Iterable[str] = ()) -> "ProcessState":
         files = {name: _pytest_file(name) for name in modules}
         return cls(list(sys.path), Path.cwd(), dict(os.environ), files)
 
-    def changes_since(self, start: "Surroundings") -> Changes:
+    def changes_since(self, start: "ProcessState") -> StateChanges:
         names = self.environment.keys() | start.environment.keys()
         values = {name: self.environment.get(name) for name in names}
-        return Changes(
+        return StateChanges(
             [entry for entry in self.path if entry not in start.path],
             None if self.folder == start.folder else self.folder,
             {name: value for name, value in values.items() if value != start.environment.get(name)},
             self.modules,
         )
 
-    def with_changes(self, changes: Changes) -> "Surroundings":
+    def with_changes(self, changes: StateChanges) -> "ProcessState":
         environment = {**self.environment, **changes.environment}
-        return Surroundings(
+        return ProcessState(
             [*changes.added_to_path, *self.path],
             changes.folder or self.folder,
             {name: value for name, value in environment.items() if value is not None},

@@ -35,7 +35,7 @@ from ._fixtures import fixtures_torn_down
 from ._logs import log_file
 from ._warnings import Filter, RankWarning, recorded_warnings
 from .caller import reaching_caller
-from .process_state import Surroundings
+from .process_state import ProcessState
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Place:
+class Assignment:
     """Where one rank runs a task."""
 
-    surroundings: Surroundings
+    state: ProcessState
     local_rank: int
     local_world_size: int
     store_host: str
@@ -74,9 +74,9 @@ def main(connection: Connection, rank_number: str, log_folder: str) -> None:
     verdicts = log_file(folder, rank, "verdict")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            task, place = connection.recv()
+            task, assignment = connection.recv()
             with _noting_waits(verdicts, task.timeout), reaching_caller(connection):
-                report = _run(task, rank, place)
+                report = _run(task, rank, assignment)
             sys.stdout.flush()
             sys.stderr.flush()
             connection.send(report)
@@ -120,15 +120,15 @@ def _redirect_output(rank: int, folder: Path) -> None:
     faulthandler.register(signal.SIGUSR1, stack)
 
 
-def _run(task: Task, rank: int, place: Place) -> Report:
+def _run(task: Task, rank: int, assignment: Assignment) -> Report:
     report = Report()
     try:
-        place.surroundings.enter()
+        assignment.state.enter()
         with contextlib.ExitStack() as observers:
             if task.coverage:
                 observers.enter_context(task.coverage.measuring(report.coverage))
-            place.surroundings.import_modules()
-            _join_group(task, rank, place)
+            assignment.state.import_modules()
+            _join_group(task, rank, assignment)
             _reset_torch()
             sys.argv[1:] = []  # pytest's own, if we are a copy of its process
             with recorded_warnings(task.warning_filters, report.warnings), fixtures_torn_down():
@@ -142,21 +142,23 @@ def _run(task: Task, rank: int, place: Place) -> Report:
     return report
 
 
-def _join_group(task: Task, rank: int, place: Place) -> None:
+def _join_group(task: Task, rank: int, assignment: Assignment) -> None:
     variables = rank_environment(rank, task.world_size)
-    variables.update(LOCAL_RANK=str(place.local_rank), LOCAL_WORLD_SIZE=str(place.local_world_size))
-    if place.local_world_size < task.world_size:
+    variables.update(
+        LOCAL_RANK=str(assignment.local_rank), LOCAL_WORLD_SIZE=str(assignment.local_world_size)
+    )
+    if assignment.local_world_size < task.world_size:
         del variables["GLOO_SOCKET_IFNAME"]  # loopback does not reach the other hosts
     os.environ.update(variables)
     device = backends.select_device(task.device)
     # Later than the caller's deadline, at which the stacks are taken.
     timeout = timedelta(seconds=task.timeout + 30)
-    client = dist.TCPStore(place.store_host, place.store_port, timeout=timeout)
+    client = dist.TCPStore(assignment.store_host, assignment.store_port, timeout=timeout)
     store = dist.PrefixStore(str(task.number), client)
     library = backends.collective_library(device)
     if library != "gloo":
         # Only gloo lets ranks share a device. All must choose alike, though hosts may differ.
-        shares = place.local_rank >= backends.device_count(device.type)
+        shares = assignment.local_rank >= backends.device_count(device.type)
         store.set(f"library {rank}", "gloo" if shares else library)
         if b"gloo" in store.multi_get([f"library {each}" for each in range(task.world_size)]):
             library = "gloo"

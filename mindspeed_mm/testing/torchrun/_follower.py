@@ -13,7 +13,7 @@ import pytest
 
 from mindspeed_mm.testing.pytest_internals import drop_junit_file
 
-from ._supervisor import Keeper
+from ._supervisor import RankSupervisor
 
 _EXIT_TIMEOUT = 20.0
 
@@ -24,11 +24,11 @@ class Follower:
     def __init__(
         self,
         session: pytest.Session,
-        keeper: Keeper,
+        supervisor: RankSupervisor,
         leader: Connection,
         show_report: Callable[[], None],
     ) -> None:
-        self._session, self._keeper, self._leader = session, keeper, leader
+        self._session, self._supervisor, self._leader = session, supervisor, leader
         self._show_report = show_report
         self._dismissed = self._running_tests = False
         self._awaited_test: str | None = None
@@ -42,7 +42,7 @@ class Follower:
             self._say("The connection to rank 0, which runs the tests, has ended.")
             pytest.exit("rank 0 is gone", pytest.ExitCode.INTERNAL_ERROR)
         finally:
-            self._keeper.close()
+            self._supervisor.close()
             if request != "run":
                 drop_junit_file(self._session.config)
         if request == "run":
@@ -72,8 +72,8 @@ class Follower:
             self._leader.send(None)
             if status:  # torchrun answers that by ending the leader, which may not be through
                 self._leader.poll(_EXIT_TIMEOUT)
-        seat = self._keeper.seat()
-        if seat.local_rank == 0:
+        info = self._supervisor.info()
+        if info.local_rank == 0:
             self._say(f"pytest has ended with status {status:d}. Its report is on rank 0's host.")
 
     def _answer_until(self, *requests: str) -> tuple[str, Any]:
@@ -84,7 +84,7 @@ class Follower:
             if request == "tests":
                 self._leader.send([item.nodeid for item in self._session.items])
             else:
-                self._leader.send(self._keeper.answer(request, arguments))
+                self._leader.send(self._supervisor.answer(request, arguments))
 
     def _run_tests(self, done: Iterable[str], awaited: str | None) -> None:
         self._show_report()

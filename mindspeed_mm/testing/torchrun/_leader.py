@@ -13,16 +13,16 @@ import pytest
 from mindspeed_mm.launching.failure import RankError
 from mindspeed_mm.testing.options import SETTING
 from mindspeed_mm.testing.pytest_internals import temporary_folders
-from mindspeed_mm.testing.ranks.pool import Pool, share_pool
+from mindspeed_mm.testing.ranks.pool import Pool, set_shared_pool
 
 from ._job_ranks import JobRanks
 from ._own_groups import before_group_of
-from ._peer import Link
-from ._supervisor import Keeper
+from ._peer import Peer
+from ._supervisor import RankSupervisor
 
 _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 # A failed run's connections close when this process ends, which the followers wait for.
-_open_until_exit: list[Link] = []
+_open_until_exit: list[Peer] = []
 
 
 class Leader:
@@ -31,29 +31,31 @@ class Leader:
     def __init__(
         self,
         session: pytest.Session,
-        keeper: Keeper,
+        supervisor: RankSupervisor,
         connections: dict[int, Connection],
         insists: bool,
     ) -> None:
         self._session = session
-        self._links = {rank: Link(rank, connection) for rank, connection in connections.items()}
+        self._peers = {rank: Peer(rank, connection) for rank, connection in connections.items()}
         self._undo = contextlib.ExitStack()
         self._test: str | None = None
         self._ran_on_ranks: set[str] = set()
         self._why_split: str | None = None
         config = session.config
-        self._ranks = JobRanks(keeper, self._links, lambda: temporary_folders(config))
-        self._pool = share_pool(Pool(self._ranks))
+        self._ranks = JobRanks(supervisor, self._peers, lambda: temporary_folders(config))
+        self._pool = set_shared_pool(Pool(self._ranks))
         if insists:
             self._hide_job()
         elif self._others_have_other_tests():
             self._split("they have collected different tests")
         else:
-            self._undo.enter_context(before_group_of(len(self._ranks.seats), self._split_for_group))
+            self._undo.enter_context(
+                before_group_of(len(self._ranks.processes), self._split_for_group)
+            )
 
     def pytest_report_collectionfinish(self) -> str:
-        seats = self._ranks.seats
-        return f"torchrun: {len(seats)} rank(s) on {len({seat.node for seat in seats})} host(s)"
+        processes = self._ranks.processes
+        return f"torchrun: {len(processes)} rank(s) on {len({info.node for info in processes})} host(s)"
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
@@ -82,7 +84,7 @@ class Leader:
     def pytest_unconfigure(self) -> None:
         sys.stdout.flush()
         self._ask_all("exit", int(self._session.exitstatus))
-        _open_until_exit.extend(self._links.values())
+        _open_until_exit.extend(self._peers.values())
 
     def _hide_job(self) -> None:
         """Outside of the ranks, a test then sees what it sees without torchrun."""
@@ -106,16 +108,16 @@ class Leader:
         self._why_split = why
         self._pool.close()
         self._ask_all("run", self._ran_on_ranks, self._test, timeout=None)
-        for link in self._links.values():
-            link.close()
+        for peer in self._peers.values():
+            peer.close()
 
     def _ask_all(self, request: str, *arguments: object, **limit: float | None) -> list[Any]:
         """Return the answers of the followers that are still there."""
         answers = []
-        for link in self._links.values():
+        for peer in self._peers.values():
             with contextlib.suppress(RankError):
-                link.ask(request, *arguments)
-        for link in self._links.values():
+                peer.ask(request, *arguments)
+        for peer in self._peers.values():
             with contextlib.suppress(RankError):
-                answers.append(link.answer(**limit))
+                answers.append(peer.answer(**limit))
         return answers

@@ -9,7 +9,7 @@ from mindspeed_mm.launching.failure import Failure, RankError
 ANSWER_TIMEOUT = 60.0
 
 
-class Link:
+class Peer:
     """Rank 0's connection to another of torchrun's processes, which answers each request."""
 
     def __init__(self, rank: int, connection: Connection) -> None:

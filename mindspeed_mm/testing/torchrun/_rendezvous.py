@@ -33,7 +33,7 @@ def address_of_rank_0() -> str:
     return os.environ["MASTER_ADDR"] if has_other_hosts() else LOOPBACK
 
 
-def meet() -> dict[int, Connection]:
+def connect_processes() -> dict[int, Connection]:
     """Return a connection to each other rank on rank 0, and one to rank 0 on the others."""
     root, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
     root.set_timeout(_TIMEOUT)

@@ -1,7 +1,7 @@
 """The pytest plugin that decides whether torchrun's processes make one run. PYTEST_DONT_REWRITE
 
 All of them collect the tests. If those use this kit, rank 0 runs them and the others lend it their
-ranks. Any other project is left alone, and does not import torch on our account.
+ranks. Any other project is left one_device, and does not import torch on our account.
 """
 
 from __future__ import annotations
@@ -47,10 +47,10 @@ def pytest_configure(config: pytest.Config) -> None:
                 f"{SETTING}=once runs one test at a time. Leave out xdist's -n."
             )
     elif mode != "everywhere":
-        config.pluginmanager.register(_Choice(config, mode))
+        config.pluginmanager.register(_ModeChooser(config, mode))
 
 
-class _Choice:
+class _ModeChooser:
     """Watches the collection, and then gives this process its role."""
 
     def __init__(self, config: pytest.Config, mode: str) -> None:
@@ -71,9 +71,9 @@ class _Choice:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.pluginmanager.unregister(self)
         if sys.exc_info()[0] is not KeyboardInterrupt and self._suits_one_run(session):
-            from ._shared_run import take_role
+            from ._shared_run import join_shared_run
 
-            take_role(session, self._insists, self._show_report)
+            join_shared_run(session, self._insists, self._show_report)
         else:
             self._show_report()
 
