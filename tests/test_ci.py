@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mindspeed_mm.cli._acceptance.checks import CHECKS
+from mindspeed_mm.cli._acceptance.all_checks import CHECKS
 from tests.processes import ROOT, run
 
 # pip reads the second as "build isolation: off".

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_mm.checkpoint import full_gradients
-from mindspeed_mm.cli._acceptance.cases import seeded_weight
+from mindspeed_mm.cli._acceptance.attention_cases import seeded_weight
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.parallel import Schedule, initialize_model_parallel
 from mindspeed_mm.testing import DistributedTest

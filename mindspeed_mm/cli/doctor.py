@@ -8,12 +8,10 @@ import platform
 import socket
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 
 import torch
-import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -22,9 +20,9 @@ from mindspeed_mm import __version__, backends
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.settings import ALGORITHMS
 
+from ._probes import PROBES
 from .launcher import launched_world_size
 from .layout import add_device_arguments, check_device, launch_layout, positive_int
 
@@ -138,7 +136,7 @@ def examine_ranks(parallel: ParallelContext, _: Namespace) -> int:
     console.print(" the same versions on all ranks:", _verdict(passed[0]))
     routes = (("gloo side group", host, torch.device("cpu")), (stage.backend, stage, device))
     for route, group, place in routes:
-        for name, probe in _PROBES.items():
+        for name, probe in PROBES.items():
             if name == "send and receive" and group.backend == "gloo" and place.type != "cpu":
                 continue  # gloo sends from host memory only
             console.print(f" {route}, {name}: ", end="")  # first, in case it never returns
@@ -150,38 +148,3 @@ def examine_ranks(parallel: ParallelContext, _: Namespace) -> int:
 
 def _verdict(passed: bool) -> Text:
     return Text("ok", "green") if passed else Text("FAIL", "bold red")
-
-
-def _all_reduce(group: Group, device: torch.device) -> bool:
-    total = torch.tensor([group.rank + 1.0], device=device)
-    dist.all_reduce(total, group=group.process_group)
-    return total.item() == group.size * (group.size + 1) / 2
-
-
-def _all_to_all(group: Group, device: torch.device) -> bool:
-    """Rank r sends r copies of its number to each rank, so rank 0 sends nothing at all."""
-    sizes = list(range(group.size))
-    sent = torch.full([group.rank * group.size], float(group.rank), device=device)
-    received = sent.new_empty(sum(sizes))
-    dist.all_to_all_single(received, sent, sizes, [group.rank] * group.size, group.process_group)
-    return received.tolist() == [rank for rank in sizes for _ in range(rank)]
-
-
-def _pass_round_the_ring(group: Group, device: torch.device) -> bool:
-    before, after = (group.ranks[(group.rank + step) % group.size] for step in (-1, 1))
-    sent = torch.tensor([float(group.ranks[group.rank])], device=device)
-    received = torch.empty_like(sent)
-    operations = [
-        dist.P2POp(dist.isend, sent, after, group.process_group),
-        dist.P2POp(dist.irecv, received, before, group.process_group),
-    ]
-    for request in dist.batch_isend_irecv(operations):
-        request.wait()
-    return received.item() == before
-
-
-_PROBES: dict[str, Callable[[Group, torch.device], bool]] = {
-    "all-reduce": _all_reduce,
-    "uneven all-to-all": _all_to_all,
-    "send and receive": _pass_round_the_ring,
-}

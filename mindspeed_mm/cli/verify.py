@@ -17,7 +17,7 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._acceptance import reports
-from ._acceptance.checks import CHECKS
+from ._acceptance.all_checks import CHECKS
 from ._acceptance.job import Job
 from ._acceptance.results import Result, Results
 from ._acceptance.runner import Stalled, run_case

@@ -8,7 +8,7 @@ import time
 import torch.distributed as dist
 
 from mindspeed_mm.cli import main, verify
-from mindspeed_mm.cli._acceptance.job import Check
+from mindspeed_mm.cli._acceptance.check import Check
 
 
 def on_second_rank(mishap):

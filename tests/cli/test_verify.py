@@ -7,7 +7,7 @@ import pytest
 
 from mindspeed_mm.backends import forbid_fallback
 from mindspeed_mm.cli import main
-from mindspeed_mm.cli._acceptance.cases import CASES, GOLDEN_FOLDER
+from mindspeed_mm.cli._acceptance.attention_cases import CASES, GOLDEN_FOLDER
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing import run_ranks

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from mindspeed_mm import backends
 from mindspeed_mm.checkpoint.held import Held
 from mindspeed_mm.cli import main
-from mindspeed_mm.cli._acceptance.cases import CASES
-from mindspeed_mm.cli._acceptance.checks import CHECKS
+from mindspeed_mm.cli._acceptance.all_checks import CHECKS
+from mindspeed_mm.cli._acceptance.attention_cases import CASES
 from mindspeed_mm.models import _blocks
 from mindspeed_mm.models.common import matmul as _matmul
 from mindspeed_mm.models.common.ffn import FeedForward

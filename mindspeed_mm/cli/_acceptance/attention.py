@@ -4,8 +4,9 @@ import torch
 
 from mindspeed_mm.testing.golden.recording import Recording
 
-from .cases import GOLDEN_FOLDER, Case
-from .job import Findings, Job
+from .attention_cases import GOLDEN_FOLDER, Case
+from .check import Findings
+from .job import Job
 
 
 def attention(case: Case, job: Job, dtype: torch.dtype) -> Findings:

@@ -10,7 +10,7 @@ from mindspeed_mm.parallel.parameters.pieces import cut_like, local_piece
 from mindspeed_mm.parallel.parameters.weights import weights_of
 from mindspeed_mm.testing.comparing.tensors import Difference, compare
 
-from .job import Findings
+from .check import Findings
 from .networks import Expected, Tensors, after_backward, gradient_of
 
 # Rounding adds up over a block's operators, so in 16 bits these are wider than a single layer's.

@@ -9,8 +9,9 @@ from mindspeed_mm import backends
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine
 from mindspeed_mm.testing.comparing.tensors import compare
 
+from .check import Findings, complain_unless
 from .comparison import LIMITS
-from .job import Findings, Job, complain_unless
+from .job import Job
 from .networks import LanguageModel
 
 _NEW_TOKENS = 6

@@ -1,19 +1,9 @@
 """What a case is given, and what it returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from mindspeed_mm.parallel import ParallelContext, Schedule, initialize_model_parallel
-from mindspeed_mm.testing.comparing.tensors import Difference
-
-Findings = dict[str, list[Difference]]  # this rank's, by the name of the comparison
-
-
-class NotApplicable(Exception):
-    """A case has nothing to test in this job. All ranks raise it, or none."""
 
 
 class Job:
@@ -63,17 +53,3 @@ class Job:
                 timeout=self._launched.timeout,
             )
         return self._contexts[tp, cp]
-
-
-@dataclass(frozen=True)
-class Check:
-    """One case of `verify`."""
-
-    name: str
-    summary: str
-    run: Callable[[Job, torch.dtype], Findings]
-
-
-def complain_unless(condition: object, complaint: str) -> list[Difference]:
-    """Return a finding that is no matter of degree."""
-    return [] if condition else [Difference(torch.inf, complaint)]

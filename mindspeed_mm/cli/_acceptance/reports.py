@@ -15,7 +15,7 @@ from rich.text import Text
 from mindspeed_mm.testing.comparing.dtypes import tolerance_for
 from mindspeed_mm.testing.comparing.parity import parity_tolerance
 
-from .cases import CASES
+from .attention_cases import CASES
 from .comparison import LIMITS
 from .results import Result, Results
 

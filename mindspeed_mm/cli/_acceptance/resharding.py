@@ -15,8 +15,9 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.liveness.diagnosis import name_ranks
 
+from .check import Findings, NotApplicable
 from .comparison import LIMITS, compare_shards, compare_tokens
-from .job import Findings, Job, NotApplicable
+from .job import Job
 from .networks import LanguageModel
 from .training import step
 

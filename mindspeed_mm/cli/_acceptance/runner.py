@@ -13,7 +13,8 @@ from mindspeed_mm.launching.failure import Failure
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing.comparing.tensors import Difference
 
-from .job import Check, Job, NotApplicable
+from .check import Check, NotApplicable
+from .job import Job
 from .results import Result
 
 _MOST_COMPLAINTS = 8

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing.comparing.tensors import Difference
 
-from .job import complain_unless
+from .check import complain_unless
 
 _COLLECTIVE = re.compile(r"mindspeed_mm::(\w+)[\w.]*\.(start|wait)")
 _COMPUTATION = re.compile(r"aten::(mm|addmm_?|bmm)|(aten|npu)::\w*attention\w*")

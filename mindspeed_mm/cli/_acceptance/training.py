@@ -8,8 +8,9 @@ from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 from mindspeed_mm.testing.comparing.tensors import Difference, compare
 
+from .check import Findings, NotApplicable, complain_unless
 from .comparison import LIMITS, compare_step
-from .job import Findings, Job, NotApplicable, complain_unless
+from .job import Job
 from .networks import HEAD_GROUPS, Expected, LanguageModel, Network, Tensors
 from .traces import collectives_to_overlap, missing_overlap, tracing
 

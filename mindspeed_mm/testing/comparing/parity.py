@@ -15,9 +15,10 @@ from mindspeed_mm.testing.ranks.run import run_ranks
 from .dtypes import tolerance_for
 from .first_difference import Excess, find_first_difference
 from .locations import Location
+from .messages import report
 from .module_call import Inputs, Key, LocalTensor, ModuleCall, Pass, ShardDim, one_device_like
 from .objects import from_all_ranks
-from .tensors import Difference, compare, compare_names, gradient_scales, report, typical_size
+from .tensors import Difference, compare, compare_names, gradient_scales, typical_size
 from .trace import Trace, Tracer
 
 

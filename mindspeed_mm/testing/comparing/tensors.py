@@ -1,14 +1,14 @@
 """Compare tensors element by element, and say where and by how much they differ. Internal."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .locations import Location
+from .messages import report
 
-_SUMMARY_LINES = 6
 HUGE = 1e30  # from here on a value stands for infinity, as `finfo.min` does in a mask
 
 
@@ -94,19 +94,6 @@ def assert_no_complaints(heading: str, differences: Iterable[Difference]) -> Non
     __tracebackhide__ = True
     if complaints := [each.complaint for each in differences if each.complaint]:
         raise AssertionError(report([heading], complaints))
-
-
-def report(headings: Sequence[str], complaints: Sequence[str]) -> str:
-    """Return the text of a failure: what matters most, then the first few complaints."""
-    shown = list(complaints[:_SUMMARY_LINES])
-    if len(complaints) > len(shown):
-        shown.append(f"{len(complaints) - len(shown)} more tensors differ.")
-    return "\n  ".join(["\n".join(headings), *shown])
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _SUMMARY_LINES
-    return ", ".join(names[:_SUMMARY_LINES]) + (f" and {more} more" if more > 0 else "")
 
 
 def precise(x: Tensor) -> Tensor:

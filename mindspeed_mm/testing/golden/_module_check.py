@@ -13,9 +13,9 @@ from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.testing.comparing.dtypes import dtype_name
 from mindspeed_mm.testing.comparing.first_difference import find_first_difference
 from mindspeed_mm.testing.comparing.locations import Location
+from mindspeed_mm.testing.comparing.messages import report
 from mindspeed_mm.testing.comparing.module_call import input_name
 from mindspeed_mm.testing.comparing.objects import from_all_ranks, from_first_rank, to_first_rank
-from mindspeed_mm.testing.comparing.tensors import report
 from mindspeed_mm.testing.comparing.trace import Tracer
 from mindspeed_mm.testing.ranks.caller import in_caller
 from mindspeed_mm.testing.ranks.run import run_ranks

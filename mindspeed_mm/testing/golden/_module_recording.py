@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_mm.testing.comparing.dtypes import is_coarser, tolerance_for
 from mindspeed_mm.testing.comparing.locations import Location
-from mindspeed_mm.testing.comparing.tensors import listed
+from mindspeed_mm.testing.comparing.messages import listed
 from mindspeed_mm.testing.comparing.trace import Dtypes, Trace
 
 from ._files import read_file, write_file

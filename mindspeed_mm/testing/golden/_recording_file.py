@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mindspeed_mm.testing.comparing.tensors import report
+from mindspeed_mm.testing.comparing.messages import report
 
 from ._files import describe_file, missing_file, unreadable
 from ._module_recording import ModuleRecording, Snapshot

@@ -10,8 +10,8 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing.comparing.dtypes import coarsest
 from mindspeed_mm.testing.comparing.first_difference import Excess
 from mindspeed_mm.testing.comparing.locations import Location
+from mindspeed_mm.testing.comparing.messages import report
 from mindspeed_mm.testing.comparing.module_call import one_device_like
-from mindspeed_mm.testing.comparing.tensors import report
 from mindspeed_mm.testing.comparing.trace import Trace, Tracer
 from mindspeed_mm.testing.ranks.caller import in_caller
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing.comparing.locations import Location, plain_name
+from mindspeed_mm.testing.comparing.messages import listed
 from mindspeed_mm.testing.comparing.module_call import LocalTensor, ModuleCall
 from mindspeed_mm.testing.comparing.objects import from_all_ranks
 from mindspeed_mm.testing.comparing.seeded import draw_parameters, seeded_like
-from mindspeed_mm.testing.comparing.tensors import listed
 from mindspeed_mm.testing.comparing.trace import Trace, Tracer
 
 from ._dtype_watch import Discontinuities, DtypeWatch

@@ -4,9 +4,9 @@ from functools import partial
 
 from . import training
 from .attention import attention
-from .cases import CASES
+from .attention_cases import CASES
+from .check import Check
 from .decoding import decoding
-from .job import Check
 from .networks import DiT, DualStream, SingleStream
 from .resharding import resharding
 from .training import overlapped
