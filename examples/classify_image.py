@@ -1,4 +1,4 @@
-"""Classify a photograph with a pretrained ViT on 8 ranks, and check the result with transformers.
+"""Classify a photograph with a pretrained ViT on 8 ranks. transformers checks the result.
 
     python examples/classify_image.py [photo.jpg] [--tp 2] [--cp 4]
 
@@ -47,25 +47,31 @@ def classify(parallel, args):
 
     attention = model.vit.layers[0].attn
     kernel = backends.kernel_for(parallel.device, logits.dtype, attention.head_dim)
-    shares = [share_of_this_rank(parallel, model)]
+    rows = [describe_this_rank(parallel, model)]
     if dist.is_initialized():
-        mine, shares = shares[0], [None] * dist.get_world_size()
-        dist.all_gather_object(shares, mine)
-    return logits[0].cpu(), shares, kernel
+        mine, rows = rows[0], [None] * dist.get_world_size()
+        dist.all_gather_object(rows, mine)
+    return logits[0].cpu(), rows, kernel
 
 
-def share_of_this_rank(parallel, model):
+def describe_this_rank(parallel, model):
     tokens = parallel.split_sequence(torch.arange(model.vit.positions.shape[1]), dim=0)
-    # Heads are cut over TP, and again over CP by the exchange inside attention.
+    # Heads are sharded over TP, and again over CP by the exchange inside attention.
     ulysses = parallel.groups.ulysses
     heads = model.vit.layers[0].attn.head_partition.subdivided(ulysses.size)
     heads = range(*heads.span(parallel.tp_rank * ulysses.size + ulysses.rank))
     weights = sum(parameter.numel() for parameter in model.parameters())
-    place = f"{parallel.tp_rank}, {parallel.cp_rank}"
-    return place, str(parallel.device), run_of(tokens), run_of(heads), f"{weights / 1e6:.1f} M"
+    coordinates = f"{parallel.tp_rank}, {parallel.cp_rank}"
+    return (
+        coordinates,
+        str(parallel.device),
+        format_range(tokens),
+        format_range(heads),
+        f"{weights / 1e6:.1f} M",
+    )
 
 
-def run_of(items):
+def format_range(items):
     return f"{len(items)} ({items[0]} to {items[-1]})" if len(items) else "none"
 
 
@@ -81,10 +87,10 @@ def run_transformers(image):
         return pixels.numpy(), model(pixels).logits[0], model.config.id2label
 
 
-def show(logits, labels, shares):
+def show(logits, labels, rows):
     ranks = Table("rank", "tp, cp", "device", "tokens", "heads", "weights", box=None)
-    for rank, share in enumerate(shares):
-        ranks.add_row(str(rank), *share)
+    for rank, row in enumerate(rows):
+        ranks.add_row(str(rank), *row)
     top = Table("probability", "label", box=None)
     for probability, index in zip(*logits.softmax(0).topk(5), strict=True):
         top.add_row(f"{probability:11.1%}", labels[int(index)])
@@ -115,11 +121,11 @@ def main():
     args.pixels, expected, labels = run_transformers(image)
     say(f"2. With mindspeed_mm, on TP {args.tp} x CP {args.cp}, with overlap.")
     schedule = Schedule(overlap=True)  # by default, only larger tensors are worth it
-    logits, shares, kernel = launch_layout(
+    logits, rows, kernel = launch_layout(
         classify, args, preload=["torch._dynamo"], schedule=schedule
     )
 
-    show(logits, labels, shares)
+    show(logits, labels, rows)
     difference = (logits - expected).abs().max().item()
     say(f"\nAttention kernel: {kernel}")
     say(f"Largest difference from transformers: {difference:.1e} (limit {TOLERANCE:g})")

@@ -1,4 +1,4 @@
-"""Fine-tune SmolVLM with LoRA on several ranks, and export a model that transformers loads.
+"""Fine-tune SmolVLM with LoRA on several ranks. transformers can load the exported model.
 
     python examples/finetune_smolvlm.py --output runs/smolvlm [--data samples.jsonl]
 
@@ -73,7 +73,7 @@ def train(parallel, args):
     optimizer = torch.optim.AdamW(adapters, lr=args.learning_rate)
 
     for step in range(args.steps):
-        # All ranks of a replica pass the same samples whole, and the model splits them.
+        # All ranks of a replica pass the same full samples, and the model shards them.
         first = (step * parallel.dp_size + parallel.dp_rank) * args.batch_size
         indices = [(first + i) % len(conversations) for i in range(args.batch_size)]
         batch = make_batch(processor, [conversations[index] for index in indices])

@@ -1,4 +1,4 @@
-"""Run train_digits.py in several layouts, and overlay the loss curves.
+"""Plot the loss curves of train_digits.py in several layouts.
 
 python examples/plot_layouts.py docs/images/layouts.png
 """

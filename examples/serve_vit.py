@@ -1,4 +1,4 @@
-"""Serve a pretrained ViT on two ranks, classify a photograph through tritonclient, and load it.
+"""Serve a pretrained ViT on two ranks. tritonclient sends it a photograph, then a load test.
 
     python examples/serve_vit.py [photo.jpg] [--tp 2] [--requests 16]
 

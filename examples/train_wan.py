@@ -1,4 +1,4 @@
-"""Train Wan by flow matching, with TP x CP, FSDP2, bfloat16 and recomputation.
+"""Train Wan by flow matching. The run uses TP x CP, FSDP2, bfloat16 and recomputation.
 
 On one host, with four ranks:
 
@@ -160,7 +160,7 @@ def train(parallel, args):
 
     for step in range(done + 1, args.steps + 1):
         for turn in range((step - 1) * args.accumulate, step * args.accumulate):
-            # A clip a replica. All ranks of the replica pass it whole, and the model splits it.
+            # Each replica has one clip. All its ranks pass the full clip, which the model shards.
             index = turn * parallel.dp_size + parallel.dp_rank
             latents, prompt = (x[None].to(parallel.device, torch.float32) for x in clip(index))
             loss = flow_matching_loss(model, latents, prompt)

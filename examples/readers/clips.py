@@ -1,4 +1,4 @@
-"""Find a folder's clips and captions, and decode a clip to a size that the model takes."""
+"""Read a folder of captioned clips, at a size that the model takes."""
 
 import math
 from dataclasses import dataclass

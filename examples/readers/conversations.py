@@ -1,4 +1,4 @@
-"""Read conversations about images, and turn them into batches with labels on the answers."""
+"""Read conversations about images as batches, with labels on the answers."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Share the work on a data set among all ranks of the job."""
+"""Distribute the work on a data set over all ranks of the job."""
 
 import torch.distributed as dist
 

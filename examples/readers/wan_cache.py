@@ -1,6 +1,7 @@
-"""Encode clips and captions once, with the VAE and the text encoder of a Wan pipeline.
+"""Encode each captioned clip once, with the encoders of a Wan pipeline.
 
-The ranks share the work. Each holds one encoder at a time, and none by the time training starts.
+The clips are distributed over the ranks. Each rank holds one encoder at a time, and none by the
+time training starts.
 """
 
 import gc

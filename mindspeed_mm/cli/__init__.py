@@ -23,7 +23,11 @@ COMMANDS: dict[str, str] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line and return its exit code."""
+    """Run a `mindspeed-mm` command line, and return its exit code.
+
+    Args:
+        argv: the words after the program's name. The default is `sys.argv[1:]`.
+    """
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="mindspeed-mm",

@@ -1,4 +1,4 @@
-"""For `python -m mindspeed_mm.cli`, and so for `torchrun -m mindspeed_mm.cli`."""
+"""The entry point of `python -m mindspeed_mm.cli`, which torchrun needs."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""torch imports an installed torch_npu by itself, and fails with it. Say why, and what to do."""
+"""Explain why `import torch` fails when an installed torch_npu is broken."""
 
 import importlib
 from importlib import metadata

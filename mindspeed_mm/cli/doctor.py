@@ -1,7 +1,4 @@
-"""`mindspeed-mm doctor`: what is installed, which kernels run, and whether the ranks connect.
-
-Internal.
-"""
+"""`mindspeed-mm doctor`: report whether this installation can run a job. Internal."""
 
 import os
 import platform
@@ -135,13 +132,13 @@ def examine_ranks(parallel: ParallelContext, _: Namespace) -> int:
     passed = [len({row[2] for row in everyone}) == 1]
     console.print(" the same versions on all ranks:", _verdict(passed[0]))
     routes = (("gloo side group", host, torch.device("cpu")), (stage.backend, stage, device))
-    for route, group, place in routes:
+    for route, group, memory in routes:
         for name, probe in PROBES.items():
-            if name == "send and receive" and group.backend == "gloo" and place.type != "cpu":
+            if name == "send and receive" and group.backend == "gloo" and memory.type != "cpu":
                 continue  # gloo sends from host memory only
             console.print(f" {route}, {name}: ", end="")  # first, in case it never returns
             start = time.perf_counter()
-            passed.append(all(gather_results(host, partial(probe, group, place))))
+            passed.append(all(gather_results(host, partial(probe, group, memory))))
             console.print(_verdict(passed[-1]), f"({1000 * (time.perf_counter() - start):.0f} ms)")
     return int(not all(passed))
 

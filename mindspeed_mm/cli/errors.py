@@ -1,4 +1,4 @@
-"""Show a user's mistake as one line, and anything else as a traceback. Internal."""
+"""Show a user's mistake as one line instead of a traceback. Internal."""
 
 import contextlib
 import os
@@ -22,9 +22,13 @@ _EXTRAS = {
 
 @contextlib.contextmanager
 def one_line_errors(program: str) -> Iterator[None]:
-    """Turn bad values, missing files and missing packages into a message and the exit code 1.
+    """A context manager that turns a user's mistake into one line on stderr and the exit code 1.
 
-    With MINDSPEED_MM_TRACEBACK=1 in the environment they are raised as usual.
+    That covers `ValueError`, `OSError`, `NotImplementedError`, `ImportError` and `RankError`. With
+    MINDSPEED_MM_TRACEBACK=1 in the environment they are raised as usual. Ctrl-C exits with 130.
+
+    Args:
+        program: the name that starts the line, as in `program: error: ...`.
     """
     try:
         yield

@@ -32,17 +32,23 @@ def launch(
 ) -> T:
     """Call `function(*args)` on `world_size` local ranks, and return the result of rank 0.
 
-    The ranks find torchrun's variables, pointing at loopback, and no process group yet. With one
-    rank the call is made in this process. So it is under torchrun or srun, whose size then holds.
+    The ranks find torchrun's variables, which point at loopback, and no process group yet. With one
+    rank, the call is made in this process. The same holds in a job that torchrun or srun has
+    started: every rank must then call `launch`, and gets its own result.
 
-    The first exception on any rank is raised here, a few seconds later and with no rank left. If
-    ranks have waited in vain for another, a `RankError` names that one and where they waited.
-    SIGTERM and SIGINT are passed on to every rank. A second signal kills them.
+    The first exception on any rank is raised here, a few seconds later, when no rank is left.
+    SIGTERM and SIGINT are passed on to every rank. A second signal kills the ranks.
 
     Args:
-        function: defined at the top of a module, or of a script with a `__main__` guard.
+        function: a function at the top level of a module, or of a script with a `__main__` guard.
+        *args: its arguments. They are pickled for each rank.
+        world_size: the number of ranks to start. It is ignored in a job that is already running.
         preload: modules that `function` imports late, to be imported once instead of on each rank.
         shutdown_timeout: seconds that the ranks get to finish after a signal.
+
+    Raises:
+        RankError: if a rank has died, or if ranks have waited in vain for another. It names that
+            rank, and where the others waited.
     """
     if world_size < 1:
         raise ValueError(f"There must be at least one rank, got world_size={world_size}.")

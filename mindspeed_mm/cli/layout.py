@@ -1,4 +1,4 @@
-"""The flags that say how many ranks a program runs on, and in which layout."""
+"""Run a program in the parallel layout that its command-line flags ask for."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
@@ -18,13 +18,17 @@ _MOST_LOCAL_RANKS = 64
 
 
 def positive_int(text: str) -> int:
-    """An argparse type."""
+    """Parse an integer of 1 or more. Pass this to argparse as a `type`."""
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
 def add_device_arguments(parser: ArgumentParser) -> None:
+    """Add `--device`, `--distributed-backend` and `--distributed-timeout` to `parser`.
+
+    `add_layout_arguments` adds these too, so call only one of the two.
+    """
     add = parser.add_argument_group("devices").add_argument
     add("--device", choices=("npu", "cuda", "cpu"), help="default: the first of these present")
     add(
@@ -42,7 +46,16 @@ def add_device_arguments(parser: ArgumentParser) -> None:
 
 
 def add_layout_arguments(parser: ArgumentParser, *, tp: int = 1, cp: int = 1) -> None:
-    """Add the flags that `launch_layout` reads, with `tp` and `cp` as defaults."""
+    """Add the flags that `launch_layout` reads.
+
+    They are `--tp`, `--cp`, `--dp`, `--context-parallel-algo`, `--ulysses-degree-in-cp`, and those
+    of `add_device_arguments`.
+
+    Args:
+        parser: the parser to add them to.
+        tp: the default of `--tp`.
+        cp: the default of `--cp`.
+    """
     add = parser.add_argument_group("parallel layout").add_argument
     size: dict[str, Any] = {"type": positive_int, "metavar": "N"}
     shared = "ranks that share each {} (default: %(default)s)"
@@ -67,9 +80,20 @@ def launch_layout(
     shutdown_timeout: float = 60.0,
     **settings: Any,
 ) -> T:
-    """Call `function(parallel, args)` on the ranks that the flags ask for, as `launch` does.
+    """Call `function(parallel, args)` on the ranks that the flags ask for.
 
-    `settings` go to `initialize_model_parallel`. What cannot work is refused before a rank starts.
+    It starts the ranks with `launch`, or joins those of torchrun or srun. `parallel` is the rank's
+    `ParallelContext`. A layout that cannot work raises a `ValueError` before any rank starts.
+
+    Args:
+        function: a function at the top level of a module, or of a script with a `__main__` guard.
+        args: the parsed flags of `add_layout_arguments`, with any of your own.
+        preload: modules that `function` imports late, to be imported once instead of on each rank.
+        shutdown_timeout: seconds that the ranks get to finish after a signal.
+        **settings: further arguments of `initialize_model_parallel`, such as `params_dtype`.
+
+    Returns:
+        The result of rank 0. Under torchrun or srun, each rank gets its own.
     """
     layout = {
         "tensor_model_parallel_size": args.tp,

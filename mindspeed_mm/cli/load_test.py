@@ -1,7 +1,4 @@
-"""`mindspeed-mm load-test`: load a v2 server from several processes, and check every reply.
-
-Internal.
-"""
+"""`mindspeed-mm load-test`: test a v2 server under load from several processes. Internal."""
 
 import inspect
 import itertools

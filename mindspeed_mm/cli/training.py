@@ -14,7 +14,16 @@ __all__ = ["add_training_arguments", "layout_of"]
 def add_training_arguments(
     parser: ArgumentParser, *, fsdp: bool = False, recompute: Recompute = "none"
 ) -> None:
-    """Add the flags that `layout_of` reads beside those of `add_layout_arguments`."""
+    """Add the flags that `layout_of` reads, apart from those of `add_layout_arguments`.
+
+    They are `--fsdp`, `--recompute`, `--tile-tokens`, `--recompute-head-groups`, `--regather-input`
+    and `--accumulate`. Your program applies them.
+
+    Args:
+        parser: the parser to add them to.
+        fsdp: the default of `--fsdp`.
+        recompute: the default of `--recompute`.
+    """
     add = parser.add_argument_group("time and memory").add_argument
     add(
         "--fsdp",
@@ -35,7 +44,12 @@ def add_training_arguments(
 
 
 def layout_of(args: Namespace) -> Layout:
-    """Read back what `Layout.flags` wrote. Without --dp, it has one replica."""
+    """Return the `planning.Layout` that parsed flags describe. It is the inverse of `Layout.flags`.
+
+    Args:
+        args: the flags of both `add_layout_arguments` and `add_training_arguments`. Without `--dp`,
+            the layout has one replica.
+    """
     ulysses = {"ulysses_cp_algo": args.cp, "megatron_cp_algo": 1}.get(
         args.context_parallel_algo, args.ulysses_degree_in_cp
     )

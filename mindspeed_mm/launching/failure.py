@@ -12,7 +12,11 @@ import cloudpickle
 
 
 class RankError(RuntimeError):
-    """A rank failed, died or hung. As the cause of another exception, it holds the traceback."""
+    """A rank has died or hung, or has raised an exception that could not be pickled.
+
+    Any other exception of a rank is raised as it is. A `RankError` is then its `__cause__`, and
+    holds the rank's traceback.
+    """
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def leave_when_dismissed(connection: Connection) -> None:
 
 def leave_groups() -> None:
     finish_all()
-    # Closing a gloo group waits out a poll, and so does freeing it. Both are done side by side.
+    # Closing a gloo group waits out a poll, and so does freeing it. All groups do both at once.
     references = [[group] for group in open_groups()]
     with ThreadPoolExecutor(max(len(references), 1)) as threads:
         list(threads.map(disconnect, open_groups()))  # the program may still refer to its own

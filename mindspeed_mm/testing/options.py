@@ -1,4 +1,9 @@
-"""The plugin's options. `--update-golden` gives way to one of that name in the user's project."""
+"""The options of the pytest plugin.
+
+`--update-golden` gives way to an option of that name in the user's project.
+
+Internal.
+"""
 
 from __future__ import annotations
 

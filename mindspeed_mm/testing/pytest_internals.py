@@ -1,6 +1,8 @@
 """Every use of pytest's private names, each with its reason. They hold from pytest 6.2 on.
 
 Nothing here imports pytest before it is needed, since `run_ranks` works without it.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""The parts of `mindspeed-mm verify`: its cases, what they are compared with, and its reports."""
+"""The parts of `mindspeed-mm verify`."""

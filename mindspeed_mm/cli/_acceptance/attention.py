@@ -1,4 +1,7 @@
-"""Single attention layers, compared with one device and with the outputs that we ship."""
+"""The check of a single attention layer.
+
+The layer is compared with one device, and with the outputs that we ship.
+"""
 
 import torch
 

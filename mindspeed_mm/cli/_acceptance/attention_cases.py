@@ -1,4 +1,4 @@
-"""The first cases of `mindspeed-mm verify`: attention layers with fixed weights and inputs."""
+"""The attention layers that `mindspeed-mm verify` checks, each with fixed data."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -103,6 +103,6 @@ CASES = (
         layout="bsh",
     ),
     Case("additive", "a float mask per head", 19, 5, mask="additive"),
-    Case("cross", "23 keys, cut", 41, 4, {"is_kv_concat": True}, keys=23),
-    Case("whole-key", "13 masked keys, whole", 41, 4, {"whole_key": True}, keys=13, mask="padding"),
+    Case("cross", "23 keys, sharded", 41, 4, {"is_kv_concat": True}, keys=23),
+    Case("whole-key", "13 masked keys, full", 41, 4, {"whole_key": True}, keys=13, mask="padding"),
 )

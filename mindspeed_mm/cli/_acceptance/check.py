@@ -1,4 +1,4 @@
-"""x"""
+"""The interface of a case."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Compare what a rank holds with its part of a formula's results. Nothing is sent."""
+"""Compare what a rank holds with its shard of a formula's results. Nothing is sent."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Decode a batch from the paged cache, and compare with whole sequences through the formula."""
+"""Compare decoding from the paged cache with the formula for the full sequence."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def decoding(job: Job, dtype: torch.dtype) -> Findings:
     parallel = job.context_without_cp(job.context().tp_size)
     network = LanguageModel.fitting(parallel)
     block = backends.preferred_block_size(parallel.device)
-    # One fills its block while decoding, and one is prefilled in chunks beside the others' steps.
+    # One fills its block while decoding, and one is prefilled in chunks while the others decode.
     lengths = 3, block - 2, block + 5, 2 * block + 1
     prompts = [network.ids(f"prompt {n} {parallel.dp_rank}", n).tolist() for n in lengths]
     config = InferenceConfig(num_blocks=16, max_batch_tokens=3 * block)

@@ -1,7 +1,7 @@
-"""Blocks and a language model written out in plain operators, for float64 on the host.
+"""The networks written in plain operators, for float64 on the host.
 
 They use none of our layers, kernels or collectives, and so cannot share their faults. Tokens are
-full, [s, b, d], and `w` is a full state dict.
+the full sequence, [s, b, d], and `w` is a full state dict.
 """
 
 from collections.abc import Mapping

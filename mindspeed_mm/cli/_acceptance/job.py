@@ -1,4 +1,4 @@
-"""What a case is given, and what it returns."""
+"""The ranks that a case runs on."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Blocks and a tiny language model, each with fixed weights, inputs and a formula."""
+"""The small networks that `verify` compares with their formulas."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ class Network(ABC):
 
     @abstractmethod
     def formula(self, weights: Weights, replica: int, ranks: int) -> tuple[Tensor, Tensors]:
-        """The same, full: the mean loss of the `ranks` of a replica, and the outputs."""
+        """The same on full tensors: the mean loss of the `ranks` of a replica, and the outputs."""
 
     def weights(self) -> Tensors:
         return _weights(self)

@@ -1,4 +1,4 @@
-"""The results as a table for people, as JUnit XML for a CI server, and as JSON."""
+"""Present the results: as a table for people, as JUnit XML for a CI server, or as JSON."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Save a run in the layout under test, and load it in another."""
+"""Check that a checkpoint of the layout under test loads in another layout."""
 
 import os
 import shutil
@@ -69,7 +69,7 @@ def _other_tp(parallel: ParallelContext) -> int:
 def _shared_folder(job: Job) -> Iterator[Path]:
     """Yield a new folder that all ranks see. Each host may have a temporary folder of its own."""
     first = job.hosts.rank == 0
-    # Not `job.hosts`: after an error, that group must have no message under way.
+    # Not `job.hosts`: after an error, that group must have no message in flight.
     hosts = job.context().groups.stage_host
 
     def create() -> str | None:

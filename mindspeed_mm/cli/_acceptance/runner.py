@@ -1,4 +1,4 @@
-"""Run one case on all ranks, so that they all learn how it ended and can go on to the next."""
+"""Run one case so that all ranks learn how it ended. They can then go on to the next."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""A forward and a backward pass, in each of the ways that a training run takes them."""
+"""Check a training step in each of the ways that a run can take it."""
 
 import torch
 from torch import nn
@@ -110,7 +110,7 @@ def fsdp(job: Job, dtype: torch.dtype) -> Findings:
     model.gradient_checkpointing_enable()
     outputs = step(parallel, network, model)
     route = complain_unless(
-        all(map(is_fully_sharded, model.parameters())), "FSDP left parameters whole."
+        all(map(is_fully_sharded, model.parameters())), "FSDP left parameters unsharded."
     )
     found = _compare_and_clip(parallel, model, outputs, network.expected(parallel))
     return found | {"route": route}

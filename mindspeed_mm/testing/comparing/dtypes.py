@@ -1,4 +1,4 @@
-"""x"""
+"""How precise each dtype is. Internal."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Find the module at which a layout parts from one device."""
+"""Find the first module at which a layout differs from one device. Internal."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,8 +16,8 @@ from .objects import from_first_rank, to_first_rank
 from .tensors import precise
 from .trace import Call, Trace, Tracer
 
-Excess = Callable[[Location, Tensor], float]  # a full tensor's error, over what is allowed
-Combination = int | Literal["copies", "sum"]  # how ranks' shards make a full; a number is a dim
+Excess = Callable[[Location, Tensor], float]  # a full tensor's error over its limit
+Combination = int | Literal["copies", "sum"]  # a dim to concatenate along, or another way
 
 _ROUNDING_ONLY = 0.4  # an excess that is no more than rounding
 _MAX_REORDERED = 4096
@@ -41,7 +41,8 @@ def find_first_difference(
 
     Args:
         rerun: repeats the failed check under a tracer, and returns what fails on this rank.
-        one_device: returns the trace to compare with, and a excess_of. Only the first rank calls it.
+        one_device: returns the trace to compare with, and a measure of errors against it.
+            Only the first rank calls it.
     """
     try:
         return _find_first_difference(parallel, rerun, cache(one_device))
@@ -147,7 +148,7 @@ class _Search:
 def _reassembled(
     shards: list[Tensor], shape: torch.Size, sharded_dims: list[int], tp: int, cp: int
 ) -> Iterator[list[Tensor]]:
-    """For each way to join the shards into `shape`, yield all the ranks' versions of the full."""
+    """For each way to join the shards into `shape`, yield all the ranks' versions of the result."""
     combinations: list[Combination] = [*sharded_dims, "copies", "sum"]
     for along_tp, along_cp in product(combinations, combinations):
         rows = [_joined(shards[i : i + tp], along_tp) for i in range(0, len(shards), tp)]

@@ -1,4 +1,4 @@
-"""Names for the tensors of a run: in nested values, and anywhere in a model."""
+"""Name where in a model a tensor appears. Internal."""
 
 from typing import Literal, NamedTuple
 

@@ -1,4 +1,4 @@
-"""x"""
+"""Format the message of a failed comparison. Internal."""
 
 from collections.abc import Sequence
 

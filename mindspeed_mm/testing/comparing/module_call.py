@@ -1,4 +1,4 @@
-"""Build a user's module in a context, and call it on full inputs for full outputs."""
+"""Run a user's module in any layout, from full inputs to full outputs. Internal."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .locations import Location
 from .nested import map_tensors, named_tensors
 
 Key = int | str  # an argument's position or keyword
-ShardDim = int | tuple[int, str] | None  # a dim; a dim and `over`, as in split_sequence; or full
+ShardDim = int | tuple[int, str] | None  # `split_sequence`'s dim and `over`; None replicates
 Inputs = Tensor | Sequence[Any] | Mapping[Key, Any]
 C = TypeVar("C", bound="ModuleCall")
 

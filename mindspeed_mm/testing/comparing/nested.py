@@ -1,4 +1,4 @@
-"""x"""
+"""Visit the tensors in a nested value, each with its name. Internal."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""Python objects between the ranks that run one check."""
+"""Send Python objects between the ranks that run one check. Internal."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""Hold a module in a parallel layout to its own results on one device. Internal."""
+"""Compare a module in a parallel layout with its own results on one device. Internal."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
@@ -37,23 +37,38 @@ def assert_matches_one_device(
 ) -> Any:
     """Fail unless a module's outputs and all its gradients are those of one device.
 
-    Give a layout as to `run_ranks`, such as `tp=2, cp=4`, or call this on ranks whose context is
-    current. It returns the parallel module's output, full and on the CPU.
+    Give a layout, such as `tp=2, cp=4`, and the ranks are started for you. Without one, all ranks
+    of the current context must call it. The gradients of the inputs and of the parameters are
+    compared after a backward pass from a random upstream gradient.
 
     Args:
-        build: returns the module. It is called twice, each time with the right context current,
-            and the parallel module loads the other's weights.
-        inputs: full inputs. A tensor, a tuple of arguments, or a dict by keyword or position.
-        sequence_dims: the inputs that the module takes cut, with the dim to cut: `{"x": 0}`, or
-            `{"table": (0, "cp")}` to cut over one axis. A number stands for the first input.
-        output_dims: how the output tensors are cut: alike, or a list with an entry for each.
-            None is full. By default they are cut like the first of `sequence_dims`.
-        constants: floating-point inputs that take no gradient, such as an additive mask.
-        dtype: what to cast the module and the floating-point inputs to.
+        build: a function of no arguments that returns the module. It is called for one device and
+            for the layout, each time with that context current. The sharded module then loads the
+            weights of the other.
+        inputs: the full inputs, the same on every rank: a tensor, a tuple of arguments, or a dict
+            by keyword or position. They are sharded for you.
+        sequence_dims: the inputs that the module takes sharded, each with its sequence dim. With
+            `{"x": 0}`, a full `[s, b, d]` arrives as `parallel.split_sequence(x, 0)` returns it.
+            `{"table": (0, "cp")}` shards over CP alone, to `[s/cp, ...]`. A number is the dim of
+            the first input. All other inputs are replicated.
+        output_dims: the dim along which the output tensors are sharded, in the same notation, or a
+            list with an entry for each. None means replicated. By default they are sharded like
+            the first entry of `sequence_dims`.
+        constants: floating-point inputs that take no gradient, such as an additive mask. Name them
+            by keyword or position.
+        dtype: the dtype to cast the module and the floating-point inputs to. None leaves them.
         keep_dtype: inputs that `dtype` must not round, such as a timestep.
         perturb: the size of noise to add to all parameters, since zeros and ones can hide faults.
         tolerance: the allowed error, relative to an element's size plus its tensor's root mean
-            square. By default one that suits the dtype: 1e-10 for float64.
+            square. The default suits the dtype: 1e-10 for float64, and 5e-5 for float32.
+        **layout: `tp`, `cp`, `dp` and any other keyword of `run_ranks` but `world_size`.
+
+    Returns:
+        The sharded module's output, gathered to its full size, on the CPU.
+
+    Raises:
+        AssertionError: if anything differs. It names the first module whose output differs, or
+            else the last module whose gradient does.
     """
     __tracebackhide__ = True
     check = Parity.of(
@@ -105,7 +120,7 @@ class Parity(ModuleCall):
     def run(
         self, parallel: ParallelContext, tracer: Tracer | None = None
     ) -> tuple[Any, list[Difference]]:
-        """Return the parallel module's full output, and what this rank finds to differ."""
+        """Return the sharded module's full output, and what this rank finds to differ."""
         one_device = one_device_like(parallel)
         with torch.random.fork_rng(devices=[]):
             full, sharded = self._perturbed(self.module(one_device)), self.module(parallel)

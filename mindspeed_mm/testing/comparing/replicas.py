@@ -1,4 +1,4 @@
-"""Check that the copies of a model's tensors have not drifted apart."""
+"""Check that the copies of a model's tensors have not drifted apart. Internal."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,13 +21,15 @@ from .tensors import Difference, assert_no_complaints, compare
 def assert_replicas_equal(
     model: nn.Module, *, gradients: bool = False, parallel: ParallelContext | None = None
 ) -> None:
-    """Raise on every rank unless all copies of each parameter are equal, bit for bit. A collective.
+    """Raise on every rank unless all copies of each parameter are equal, bit for bit.
 
-    Rows that several tensor-parallel ranks share are summed in different orders, so their
-    parameters may differ by rounding.
+    All ranks that hold the model must call it. Rows that several tensor-parallel ranks hold are
+    summed in different orders, so their parameters may differ by rounding.
 
     Args:
-        gradients: whether to compare the gradients too.
+        model: the model, which may be sharded by TP or FSDP.
+        gradients: whether to compare the gradients too. Reduce them first.
+        parallel: the model's context. The default is the current one.
     """
     __tracebackhide__ = True
     parallel = get_parallel_context() if parallel is None else parallel

@@ -1,4 +1,4 @@
-"""Weights and gradients that depend on their names one_device. Internal."""
+"""Random tensors that depend on their names alone. Internal."""
 
 import zlib
 

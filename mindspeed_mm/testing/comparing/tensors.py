@@ -1,4 +1,4 @@
-"""Compare tensors element by element, and say where and by how much they differ. Internal."""
+"""Compare two tensors element by element. Internal."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Watch a model's submodules during one pass, and say which of them is the first to differ."""
+"""Record what passes between a model's submodules during one pass. Internal."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -81,7 +81,7 @@ class Tracer:
     """Fills a `Trace` through hooks.
 
     A hook on a linear layer or a norm makes our layers call it, where they would fuse it or
-    overlap it. So a traced pass can locate a fault, but it cannot stand for the plain pass.
+    overlap it. So a traced pass can find a fault, but it cannot stand for the plain pass.
 
     Args:
         leaves: whether to watch the modules that have no submodules, too.

@@ -1,4 +1,4 @@
-"""See the dtypes that a model computes in, and make it compute in float64 throughout."""
+"""Watch which dtypes the operators of a model compute in."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -23,7 +23,8 @@ class DtypeWatch(TorchDispatchMode):
     """Reports the dtype of each operator's result. So it sees an autocast that leaves no trace.
 
     Attributes:
-        discontinuities: what a rounding can make jump: gradients after a ReLU, and all after a top-k.
+        discontinuities: what one rounding can change by a lot. That is the gradients after a ReLU,
+            and the outputs too after a top-k.
     """
 
     supports_higher_order_operators = True

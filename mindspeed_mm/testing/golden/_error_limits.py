@@ -1,4 +1,4 @@
-"""The second question of `golden.module`: how far may a layout be from the float64 run?"""
+"""How far the results of a layout may be from those of the float64 run."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -106,6 +106,6 @@ class ErrorLimits:
         part = 0 if error.norm > limit.norm else 1
         found, allowed, own_part = (e[part] / (size[part] or 1) for e in (error, limit, own))
         return (
-            f"{location} is off by {found:.1e} of its {('norm', 'largest element')[part]}, where one "
-            f"device is off by {own_part:.1e} and {allowed:.1e} is allowed."
+            f"{location} is off by {found:.1e} of its {('norm', 'largest element')[part]}, where "
+            f"one device is off by {own_part:.1e} and {allowed:.1e} is allowed."
         )

@@ -1,4 +1,4 @@
-"""x"""
+"""The file format of all recordings: safetensors, with their origin in the metadata."""
 
 import datetime
 from collections.abc import Callable, Mapping

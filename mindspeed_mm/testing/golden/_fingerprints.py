@@ -13,7 +13,7 @@ from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.seeded import seeded_normal
 from mindspeed_mm.testing.comparing.tensors import HUGE, precise
 
-_SAMPLES = (0.17, 0.53, 0.89)  # their places in the flattened tensor
+_SAMPLES = (0.17, 0.53, 0.89)  # their relative positions in the flattened tensor
 
 
 class Fingerprint(NamedTuple):
@@ -30,11 +30,11 @@ class Fingerprint(NamedTuple):
             return cls(list(x.shape), [0.0] * (2 + len(_SAMPLES)))
         ordinary = np.abs(values) < HUGE
         size = np.sqrt(np.square(np.where(ordinary, values, 0)).mean())
-        if not ordinary.all():  # only their places and signs count
-            marks = np.nan_to_num(np.sign(values), nan=2) * 3 * (size or 1)
-            values = np.where(ordinary, values, marks)
+        if not ordinary.all():  # only their positions and signs count
+            stand_ins = np.nan_to_num(np.sign(values), nan=2) * 3 * (size or 1)
+            values = np.where(ordinary, values, stand_ins)
         checksum = (values * _checksum_weights(count)).sum() / count**0.5
-        numbers = (size, checksum, *(values[int(place * count)] for place in _SAMPLES))
+        numbers = (size, checksum, *(values[int(position * count)] for position in _SAMPLES))
         return cls(list(x.shape), [float(number) for number in numbers])
 
     @property

@@ -1,4 +1,8 @@
-"""`golden.module`: the order of its runs, and who does which."""
+"""The steps of `golden.module`.
+
+The first step compares a float64 run on one device with the recording. The second compares the
+layout with that run.
+"""
 
 import warnings
 from collections.abc import Collection, Mapping
@@ -111,7 +115,7 @@ def _check(parallel: ParallelContext, case: Case, file: RecordingFile) -> tuple[
 def _check_layout(
     parallel: ParallelContext, case: Case, expectation: Expectation, reference: Reference
 ) -> tuple[str | None, Any]:
-    """Answer the second question. A collective."""
+    """Compare the layout with the float64 run. A collective."""
 
     def attempt(tracer: Tracer | None) -> tuple[Run, int, dict[Location, str]]:
         run = case.run(parallel, expectation.weights, tracer)
@@ -152,7 +156,7 @@ def _is_due_to_discontinuity(
     run: Run,
     failed: Collection[Location],
 ) -> bool:
-    """Rounding may switch a ReLU in the layout one_device. A fault shows with other weights as well."""
+    """Rounding may switch a ReLU in the layout alone. A fault shows with other weights as well."""
     has_outputs = any(location.kind == "output" for location in failed)
     if discontinuities == "nothing" or (discontinuities == "gradients" and has_outputs):
         return False

@@ -1,4 +1,4 @@
-"""The first question of `golden.module`: has the model changed since it was recorded?"""
+"""The recording of a module, which tells whether the module has changed since."""
 
 import json
 import zlib
@@ -199,7 +199,7 @@ class ModuleRecording:
 def _called_differently(
     old: dict[Location, Fingerprint], new: dict[Location, Fingerprint]
 ) -> set[str]:
-    """Return the modules that are now called on other pieces, such as tiles of the tokens."""
+    """Return the modules that are now called on other slices, such as tiles of the tokens."""
     before, now = (
         {(location, tuple(x.shape)) for location, x in each.items() if location.kind == "output"}
         for each in (old, new)

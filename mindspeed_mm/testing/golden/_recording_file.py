@@ -1,4 +1,4 @@
-"""x"""
+"""One test's access to the file that holds a module's recording."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

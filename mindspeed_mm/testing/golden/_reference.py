@@ -1,4 +1,4 @@
-"""The first rank's part in `golden.module`: all runs on one device, and the verdicts."""
+"""The reference by which `golden.module` judges a layout: its runs on one device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ FURTHER_TRIALS = 7
 
 @dataclass(frozen=True)
 class Expectation:
-    """What the first rank hands to all, once the model has turned out to be unchanged."""
+    """What the first rank sends to all, once the model has turned out to be unchanged."""
 
     weights: Weights
     expected: dict[Location, Tensor]
@@ -43,7 +43,7 @@ class Reference:
         self._trials = 0
 
     def prepare(self, file: RecordingFile | None = None) -> Expectation | str:
-        """Answer the first question. Return the text of a failure, or the expectation of the second."""
+        """Compare with the recording. Return the text of a failure, or what a layout must give."""
         case, one_device, weights = self._case, self._one_device, self._case.weights()
         # This run comes first, so that a table that the model caches has its usual dtype.
         own, float64 = case.traced(one_device, weights), Float64(case, weights)
@@ -73,7 +73,7 @@ class Reference:
         return self._unfit(dtype) or expectation
 
     def prepare_like(self, other: "Reference") -> bool:
-        """Share another dtype's float64 run. Return whether one device is a measure in ours."""
+        """Reuse another dtype's float64 run. Return whether one device's error can set limits."""
         self._weights, self._exact = other._weights, other._exact
         try:
             self._own = self._case.traced(self._one_device, self._weights)
@@ -121,7 +121,7 @@ class Reference:
         self._limits.add_trial(own.tensors, exact.tensors)
 
     def _unfit(self, dtype: str) -> str | None:
-        """Say why one device's error is no measure. Any layout would pass beside such a one."""
+        """Say why one device's error cannot set the limits, if any layout would pass them."""
         own, exact, limits = self._own, self._exact, self._limits
         if own.results.keys() != exact.results.keys():
             return f"The module has other outputs or gradients in {dtype} than in float64."

@@ -1,4 +1,4 @@
-"""The passes of `golden.module`: in a dtype on any layout, and in float64 on the CPU."""
+"""The passes through a module that `golden.module` compares."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext

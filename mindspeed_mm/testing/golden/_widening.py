@@ -1,4 +1,4 @@
-"""x"""
+"""Make a model compute in float64 throughout."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

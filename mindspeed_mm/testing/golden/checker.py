@@ -1,4 +1,4 @@
-"""What the `golden` fixture returns."""
+"""What the `golden` fixture returns. Internal."""
 
 import re
 import warnings
@@ -25,7 +25,11 @@ from .recording import Recording, floating_dtypes, source_of
 
 @dataclass(frozen=True)
 class Golden:
-    """Compares outputs with recorded ones. It can be pickled, so ranks can call it too."""
+    """Compares results with recordings. The `golden` fixture returns one for each test.
+
+    Call it to check outputs, or use its `module` method to check a module. It can be pickled, so
+    a function that runs on the ranks can use it too.
+    """
 
     folder: Path
     test: str
@@ -47,14 +51,18 @@ class Golden:
     ) -> None:
         """Fail unless `output` matches its recording, which only `--update-golden` writes.
 
+        It involves no collective, so any rank may call it alone.
+
         Args:
-            output: a full tensor, or tuples, lists and dicts of them.
-            name: by default the test's, with its parameters. Tests of one file that give the
-                same name share a recording, as one test in several layouts should.
-            reference: computes what to record instead of `output`. Called only when recording.
-            sample: record just this many elements of each tensor.
-            tolerance: the allowed error, relative to an element's size plus its tensor's root
-                mean square. By default one that suits the coarser of the two dtypes.
+            output: a full tensor, or tuples, lists and dicts of them. Gather a sharded one first.
+            name: the recording's name. The default is the test's, with its parameters. Tests of
+                one file that give the same name share a recording, as one test in several layouts
+                should.
+            reference: a function of no arguments that computes what to record instead of `output`.
+                It is called only when recording.
+            sample: record only this many elements of each tensor, to keep the file small.
+            tolerance: the allowed error, relative to an element's size plus its tensor's root mean
+                square. The default suits the coarser of the output's and the recording's dtype.
         """
         __tracebackhide__ = True
         if sample is not None and sample < 1:
@@ -95,20 +103,46 @@ class Golden:
         tolerance: float | None = None,
         **layout: Any,
     ) -> Any:
-        """Fail if a module has changed, or if a layout does not compute it; and say where.
+        """Fail if a module has changed since its recording, or if a layout computes it wrongly.
 
-        First the module runs in float64 on the CPU, against its recording. Then it runs in `dtype`
-        and in the layout, against that float64 run. Its parameters are drawn from their names.
-        Without a layout it runs in the current context, or else on one device. It returns the
-        full output, on the CPU.
+        First the module runs in float64 on the CPU, and is compared with its recording. Then it
+        runs in `dtype` and in the layout, and is compared with that float64 run. Both steps cover
+        the outputs and all gradients. The parameters are filled with random values that depend on
+        their names alone, so the recording holds no weights.
+
+        Give a layout, such as `tp=2, cp=4`, and the ranks are started for you. Without one, it runs
+        in the current context, whose ranks must all call it, or else on one device.
 
         Args:
-            name: of the recording, by default the test's. Tests of one file that give the same
-                name share it, also if their layouts and dtypes differ.
-            tolerance: the relative error that the layout may have, in place of a multiple of one
-                device's own. The comparison with the recording stays as sharp as it is.
+            build: a function of no arguments that returns a new module. It is called several
+                times, each time with the right context current.
+            inputs: the full inputs, the same on every rank: a tensor, a tuple of arguments, or a
+                dict by keyword or position. They are sharded for you.
+            sequence_dims: the inputs that the module takes sharded, each with its sequence dim.
+                With `{"x": 0}`, a full `[s, b, d]` arrives as `parallel.split_sequence(x, 0)`
+                returns it. `{"table": (0, "cp")}` shards over CP alone, to `[s/cp, ...]`. A number
+                is the dim of the first input. All other inputs are replicated.
+            name: the recording's name. The default is the test's. Tests of one file that give the
+                same name share the recording, even if their layouts and dtypes differ.
+            output_dims: the dim along which the output tensors are sharded, in the same notation,
+                or a list with an entry for each. None means replicated. By default they are sharded
+                like the first entry of `sequence_dims`.
+            constants: floating-point inputs that take no gradient, such as an additive mask. Name
+                them by keyword or position.
+            dtype: the dtype to cast the module and the floating-point inputs to. None leaves them.
+            keep_dtype: inputs that `dtype` must not round, such as a timestep.
+            perturb: the size of further noise to add to the parameters.
+            tolerance: the relative error that the layout may have. By default it may have a small
+                multiple of one device's error in `dtype`. The comparison with the recording does
+                not depend on this.
+            **layout: `tp`, `cp`, `dp` and any other keyword of `run_ranks` but `world_size`.
 
-        The other arguments are those of `assert_matches_one_device`.
+        Returns:
+            The output in the layout, gathered to its full size, on the CPU.
+
+        Raises:
+            AssertionError: if the recording is missing, or if anything differs. It names the first
+                module whose output differs, or else the last module whose gradient does.
         """
         __tracebackhide__ = True
         case = Case.of(

@@ -1,4 +1,4 @@
-"""The `golden` fixture, and the summary of `--update-golden`. Importing this loads no torch."""
+"""The `golden` fixture. Importing this loads no torch. Internal."""
 
 from __future__ import annotations
 
@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Golden:
-    """`golden.module(...)` and `golden(output)` compare with recordings beside the test's file."""
+    """A pytest fixture that compares results with recordings.
+
+    `golden.module(build, inputs, ...)` checks a module, with its gradients, in any layout.
+    `golden(output)` checks any tensors. The recordings of `test_x.py` are in `golden/test_x/`, in
+    the folder of that file. Only `pytest --update-golden` writes them.
+    """
     from .checker import Golden
 
     config, update_log = request.config, None

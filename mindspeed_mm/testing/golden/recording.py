@@ -1,4 +1,4 @@
-"""The file format of golden outputs: safetensors, with their origin in the metadata. Internal."""
+"""The recorded outputs that `golden(output)` compares with. Internal."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""x"""
+"""The summary that `pytest --update-golden` prints. Importing this loads no torch. Internal."""
 
 from __future__ import annotations
 

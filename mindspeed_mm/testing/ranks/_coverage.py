@@ -65,7 +65,7 @@ class Measurement:
             found.update({file: ran for file in data.measured_files() if (ran := read(file))})
 
     def save(self, of_each_rank: Iterable[Lines]) -> None:
-        """In the caller, add to a data file beside its own. pytest-cov combines them at the end."""
+        """In the caller, add to a second data file. pytest-cov combines them at the end."""
         import coverage
 
         data = coverage.CoverageData(str(self.data_file), suffix=f"ranks.{_RUN}.{os.getpid()}")

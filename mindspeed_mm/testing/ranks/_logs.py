@@ -1,4 +1,4 @@
-"""The files through which a rank of the pool tells its caller what it printed or where it hangs."""
+"""The files through which a rank tells its caller what it has printed or where it hangs."""
 
 import itertools
 import time

@@ -1,4 +1,4 @@
-"""Carry a call to another process, along with what that process needs to unpack it."""
+"""Pickle a call for the ranks, noting which modules they must import to unpickle it."""
 
 import importlib
 import io
@@ -18,7 +18,7 @@ def pack(value: object) -> tuple[bytes, list[str]]:
     buffer = io.BytesIO()
     pickler = _ModuleListingPickler(buffer)
     pickler.dump(value)
-    # Whatever lives in `__main__`, or in no module at all, travels by value.
+    # Whatever lives in `__main__`, or in no module at all, is pickled by value.
     return buffer.getvalue(), sorted((pickler.modules & sys.modules.keys()) - {"__main__"})
 
 

@@ -1,4 +1,4 @@
-"""Give the ranks the caller's warning filters, and the caller the warnings that pass them."""
+"""Make warnings on the ranks behave as if the caller had issued them."""
 
 import contextlib
 import pickle

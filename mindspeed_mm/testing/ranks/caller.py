@@ -1,6 +1,8 @@
 """Let a rank have something done in the process that called `run_ranks`.
 
 A rank may be on another host, where the caller's files are not.
+
+Internal.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The pool's ranks on this host."""
+"""The pool's ranks on this host. Internal."""
 
 import contextlib
 import signal

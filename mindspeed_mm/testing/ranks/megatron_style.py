@@ -1,4 +1,4 @@
-"""Test classes in the style of Megatron's and DeepSpeed's suites."""
+"""Test classes for suites that were ported from Megatron or DeepSpeed. Internal."""
 
 from __future__ import annotations
 
@@ -73,7 +73,10 @@ def _refuse_unpicklable(fixtures: dict[str, Any]) -> None:
 
 
 def judge_expression(expression: object) -> None:
-    """Fail unless `expression` is true. For ported tests; a plain `assert` says more."""
+    """Raise an `AssertionError` unless `expression` is true.
+
+    It exists for ported tests. A plain `assert` shows more when it fails.
+    """
     __tracebackhide__ = True
     if not expression:
         raise AssertionError(f"The expression is {expression!r}.")

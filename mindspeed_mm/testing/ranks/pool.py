@@ -1,4 +1,4 @@
-"""One pool of ranks, which every test and every world size shares. Internal."""
+"""One pool of ranks, which tests of every world size reuse. Internal."""
 
 import atexit
 import contextlib
@@ -34,10 +34,14 @@ _preloaded: list[str] = []
 
 
 def preload(*modules: str) -> None:
-    """Import `modules` once for all ranks, instead of once on each.
+    """Import `modules` once for all ranks of `run_ranks`, instead of once on each.
 
-    Only imports inside a function need this. The function's own module, with all that it imports
-    at the top, is always treated so.
+    Only imports inside a function need this. The function's own module is always preloaded, with
+    all that it imports at the top. It has no effect where ranks cannot be forked, as on a machine
+    with an accelerator, or while coverage is measured.
+
+    Args:
+        *modules: the modules' full names, such as `"transformers.models.llama"`.
     """
     _preloaded.extend(name for name in modules if name not in _preloaded)
 

@@ -1,4 +1,4 @@
-"""x"""
+"""Reproduce the state of the caller's process on a rank. Internal."""
 
 import ast
 import importlib
@@ -14,7 +14,7 @@ from mindspeed_mm.testing.pytest_internals import rewrite_asserts
 
 @dataclass(frozen=True)
 class StateChanges:
-    """What has changed in a process's state. Another host applies that to its own."""
+    """What has changed in the state of a process. Another host applies that to its own."""
 
     added_to_path: list[str]
     folder: Path | None

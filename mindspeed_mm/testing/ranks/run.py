@@ -1,4 +1,4 @@
-"""Run a function on several ranks."""
+"""Run a function on several ranks. Internal."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,17 +27,32 @@ def run_ranks(
 ) -> list[T]:
     """Call `function(parallel, *args)` on tp x cp x dp x pp processes; return each rank's result.
 
-    Every call starts in a new process group, with one thread, torch's default settings, and the
-    seed 0 on all ranks. The first exception on any rank is raised here, with that rank's traceback
-    as its cause. In a pytest run under torchrun these are the job's first ranks, and the test is
-    skipped if the job has too few.
+    Call it from one ordinary process, such as a test. `parallel` is the rank's `ParallelContext`,
+    which is also the current one. The processes are reused, but every call starts in a new process
+    group, with one thread, torch's default settings, and the seed 0 on all ranks. What a rank
+    prints is printed here, after `[rank N]`.
+
+    The first exception on any rank is raised here, with that rank's traceback as its cause. In a
+    pytest run under torchrun, the call uses the job's first ranks, and the test is skipped if the
+    job has too few.
 
     Args:
-        function: any function, closure or lambda. It is pickled, like `args` and the results.
-        world_size: instead of a layout. The ranks get a bare process group and no context, and
-            the call is `function(*args)`.
+        function: any function, closure or lambda. It is pickled, and so are its results.
+        *args: further arguments of `function`. Each rank gets a pickled copy.
+        tp: the tensor-parallel size.
+        cp: the context-parallel size.
+        dp: the number of data-parallel replicas.
+        pp: the pipeline-parallel size.
+        world_size: a number of ranks, instead of a layout. The ranks get a bare process group and
+            no context, and the call is `function(*args)`.
         timeout: seconds after which a `RankError` shows where each rank is stuck.
-        settings: for `initialize_model_parallel`, such as `sequence_parallel=False`.
+        **settings: arguments of `initialize_model_parallel`, such as `sequence_parallel=False`.
+
+    Returns:
+        The results, in the order of the ranks.
+
+    Raises:
+        RankError: if a rank dies or hangs, or if its exception cannot be pickled.
     """
     __tracebackhide__ = True
     if misnamed := [name for name in settings if name.endswith("parallel_size")]:

@@ -1,7 +1,4 @@
-"""The life of one rank process: run a task, report, clean up when told to, and wait for more.
-
-Internal.
-"""
+"""The main loop of a rank process in the pool, which runs one task after another. Internal."""
 
 import contextlib
 import faulthandler
@@ -124,9 +121,9 @@ def _run(task: Task, rank: int, assignment: Assignment) -> Report:
     report = Report()
     try:
         assignment.state.enter()
-        with contextlib.ExitStack() as observers:
+        with contextlib.ExitStack() as stack:
             if task.coverage:
-                observers.enter_context(task.coverage.measuring(report.coverage))
+                stack.enter_context(task.coverage.measuring(report.coverage))
             assignment.state.import_modules()
             _join_group(task, rank, assignment)
             _reset_torch()

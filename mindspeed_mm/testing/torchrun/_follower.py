@@ -1,4 +1,4 @@
-"""x"""
+"""The pytest plugin of every process but that of rank 0, which lends its rank to the leader."""
 
 from __future__ import annotations
 

@@ -1,8 +1,4 @@
-"""The ranks of a torchrun job, as the process of rank 0 drives them.
-
-Each of torchrun's processes keeps its rank in a child process. torchrun ends the whole job when
-one of its own processes dies, whereas a child that dies or hangs can be replaced.
-"""
+"""The ranks of a torchrun job, as the process of rank 0 drives them."""
 
 import contextlib
 import time
@@ -28,7 +24,7 @@ _POLL_INTERVAL = 0.02
 
 
 class JobRanks:
-    """The ranks of the job. `_pool.Ranks` says what the methods do."""
+    """The ranks of the job. `pool.Ranks` says what the methods do."""
 
     def __init__(
         self,
@@ -98,7 +94,7 @@ class JobRanks:
     def _ask(
         self, requests: dict[int, tuple], name: str, timeout: float = ANSWER_TIMEOUT
     ) -> list[Any]:
-        """Have the supervisors of some ranks work side by side. Return their answers in rank order."""
+        """Have the supervisors of some ranks work at once. Return their answers in rank order."""
         others = sorted(requests.keys() - {0})
         for rank in others:
             self._peers[rank].ask(name, *requests[rank])

@@ -1,4 +1,4 @@
-"""x"""
+"""The pytest plugin of rank 0, which runs the tests on the ranks of the whole job."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ class Leader:
 
     def pytest_report_collectionfinish(self) -> str:
         processes = self._ranks.processes
-        return f"torchrun: {len(processes)} rank(s) on {len({info.node for info in processes})} host(s)"
+        hosts = {info.node for info in processes}
+        return f"torchrun: {len(processes)} rank(s) on {len(hosts)} host(s)"
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""x"""
+"""Requests from rank 0 to another of torchrun's processes."""
 
 from collections.abc import Callable
 from multiprocessing.connection import Connection

@@ -1,4 +1,4 @@
-"""One pytest run under torchrun: rank 0 leads and reports, and the other processes follow it."""
+"""Join torchrun's processes into one pytest run, which rank 0 leads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""x"""
+"""Keep the rank of one of torchrun's processes in a child process.
+
+torchrun ends the whole job when one of its own processes dies, whereas a child that dies or hangs
+can be replaced.
+"""
 
 import contextlib
 import os
@@ -34,7 +38,7 @@ class ProcessInfo:
 
 
 class RankSupervisor:
-    """Keeps the rank of one of torchrun's processes. Rank 0 can ask for each public method."""
+    """Runs the rank of one of torchrun's processes. Rank 0 can ask for each public method."""
 
     def __init__(self) -> None:
         self._info, self._start = ProcessInfo.here(), ProcessState.here()
@@ -66,7 +70,7 @@ class RankSupervisor:
         self._ranks.send(self._info.rank, message)
 
     def poll(self) -> tuple[list[Event], float]:
-        """Return the news, and the time by this host's clock."""
+        """Return the new events, and the time by this host's clock."""
         return self._ranks.poll([self._info.rank], 0), time.monotonic()
 
     def stack(self) -> str:

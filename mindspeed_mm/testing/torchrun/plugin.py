@@ -1,7 +1,9 @@
 """The pytest plugin that decides whether torchrun's processes make one run. PYTEST_DONT_REWRITE
 
 All of them collect the tests. If those use this kit, rank 0 runs them and the others lend it their
-ranks. Any other project is left one_device, and does not import torch on our account.
+ranks. Any other project is left alone, and does not import torch on our account.
+
+Internal.
 """
 
 from __future__ import annotations
