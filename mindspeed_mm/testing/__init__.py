@@ -1,4 +1,4 @@
-"""Test layers and models on real ranks. See docs/testing.md."""
+"""Test modules on real ranks. See docs/testing.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -12,7 +12,7 @@ def check(golden, tmp_path):
 @pytest.fixture
 def update(check, tmp_path_factory):
     """Each call gives the fixture of another run with --update-golden."""
-    return lambda: dataclasses.replace(check, update_log=tmp_path_factory.mktemp("ledger"))
+    return lambda: dataclasses.replace(check, update_log=tmp_path_factory.mktemp("log"))
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def recorded(tmp_path_factory):
         golden = Golden(folder, f"depth {depth}", None)
         if (depth, dtype) not in done:
             done.add((depth, dtype))
-            record = dataclasses.replace(golden, update_log=tmp_path_factory.mktemp("ledger"))
+            record = dataclasses.replace(golden, update_log=tmp_path_factory.mktemp("log"))
             record.module(partial(Model, depth), **arguments(), dtype=dtype)
         return golden
 

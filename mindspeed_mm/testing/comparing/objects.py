@@ -29,7 +29,7 @@ def to_first_rank(parallel: ParallelContext, value: Any) -> list[Any]:
 
 
 def from_first_rank(parallel: ParallelContext, compute: Callable[[], T]) -> T:
-    """Call `compute` on the first rank one_device. Its result, or its error, is every rank's."""
+    """Call `compute` on the first rank alone. Its result, or its error, is every rank's."""
     group = parallel.groups.stage_host
     message: list[Any] = [None]
 

@@ -96,7 +96,7 @@ def assert_matches_one_device(
 def _assert_parity(parallel: ParallelContext, check: "Parity") -> Any:
     __tracebackhide__ = True
     output, differences = check.run(parallel)
-    # A copy may be wrong on one rank only. Every rank reports it, so that none goes on one_device.
+    # A copy may be wrong on one rank only. Every rank reports it, so that none goes on alone.
     mine = [each.complaint for each in differences if each.complaint]
     for rank, complaints in from_all_ranks(parallel, mine).items():
         if complaints:

@@ -10,7 +10,7 @@ from .locations import plain_name
 
 
 def seeded_normal(name: str, *shape: int, std: float = 1.0) -> Tensor:
-    """Return values that depend on `name` one_device, and that bfloat16 holds exactly.
+    """Return values that depend on `name` alone, and that bfloat16 holds exactly.
 
     numpy promises never to change the stream of `RandomState`. torch makes no such promise.
     """

@@ -31,7 +31,7 @@ def golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
         # Under xdist, each worker's folder lies in that of the whole run.
         update_log = (
             folder.parent if hasattr(config, "workerinput") else folder
-        ) / "golden-update_log"
+        ) / "golden-update-log"
         update_log.mkdir(exist_ok=True)
         if summary := config.pluginmanager.get_plugin(SUMMARY_PLUGIN):
             summary.update_log = update_log
