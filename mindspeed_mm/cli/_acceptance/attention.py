@@ -1,11 +1,15 @@
-"""Single attention layers, compared with one device and with the outputs that we ship."""
+"""The check of a single attention layer.
+
+The layer is compared with one device, and with the outputs that we ship.
+"""
 
 import torch
 
-from mindspeed_mm.testing.recording import Recording
+from mindspeed_mm.testing.golden.recording import Recording
 
-from .cases import GOLDEN_FOLDER, Case
-from .job import Findings, Job
+from .attention_cases import GOLDEN_FOLDER, Case
+from .check import Findings
+from .job import Job
 
 
 def attention(case: Case, job: Job, dtype: torch.dtype) -> Findings:

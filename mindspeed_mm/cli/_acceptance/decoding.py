@@ -1,4 +1,4 @@
-"""Decode a batch from the paged cache, and compare with whole sequences through the formula."""
+"""Compare decoding from the paged cache with the formula for the full sequence."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,11 @@ import torch
 
 from mindspeed_mm import backends
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine
-from mindspeed_mm.testing.compare import compare
+from mindspeed_mm.testing.comparing.tensors import compare
 
+from .check import Findings, complain_unless
 from .comparison import LIMITS
-from .job import Findings, Job, unless
+from .job import Job
 from .networks import LanguageModel
 
 _NEW_TOKENS = 6
@@ -30,7 +31,7 @@ def decoding(job: Job, dtype: torch.dtype) -> Findings:
     parallel = job.context_without_cp(job.context().tp_size)
     network = LanguageModel.fitting(parallel)
     block = backends.preferred_block_size(parallel.device)
-    # One fills its block while decoding, and one is prefilled in chunks beside the others' steps.
+    # One fills its block while decoding, and one is prefilled in chunks while the others decode.
     lengths = 3, block - 2, block + 5, 2 * block + 1
     prompts = [network.ids(f"prompt {n} {parallel.dp_rank}", n).tolist() for n in lengths]
     config = InferenceConfig(num_blocks=16, max_batch_tokens=3 * block)
@@ -47,9 +48,12 @@ def decoding(job: Job, dtype: torch.dtype) -> Findings:
         name = f"the logits after a prompt of {len(result.prompt_token_ids)} tokens"
         # The engine's own tokens, since rounding may decide a near tie otherwise.
         ids = torch.tensor(result.prompt_token_ids + result.token_ids[:-1])
-        _, logits = network.written_out(network.weights(), ids[:, None])
+        _, logits = network.in_plain_operators(network.weights(), ids[:, None])
         found.append(compare(name, result.logits, logits[-_NEW_TOKENS:, 0], LIMITS[dtype]))
         chosen = result.logits[range(len(result.token_ids)), result.token_ids]
         found.append(compare(f"the chosen of {name}", chosen, result.logits.amax(1), 0.0))
     batched = any(len(step) == len(prompts) for step in steps)
-    return {"output": found, "route": unless(batched, "No step decoded all requests together.")}
+    return {
+        "output": found,
+        "route": complain_unless(batched, "No step decoded all requests together."),
+    }

@@ -1,4 +1,4 @@
-"""The results as a table for people, as JUnit XML for a CI server, and as JSON."""
+"""Present the results: as a table for people, as JUnit XML for a CI server, or as JSON."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mindspeed_mm.testing.compare import tolerance_for
-from mindspeed_mm.testing.parity import parity_tolerance
+from mindspeed_mm.testing.comparing.dtypes import tolerance_for
+from mindspeed_mm.testing.comparing.parity import parity_tolerance
 
-from .cases import CASES
+from .attention_cases import CASES
 from .comparison import LIMITS
 from .results import Result, Results
 

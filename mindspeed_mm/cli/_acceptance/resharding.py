@@ -1,4 +1,4 @@
-"""Save a run in the layout under test, and load it in another."""
+"""Check that a checkpoint of the layout under test loads in another layout."""
 
 import os
 import shutil
@@ -15,8 +15,9 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.liveness.diagnosis import name_ranks
 
+from .check import Findings, NotApplicable
 from .comparison import LIMITS, compare_shards, compare_tokens
-from .job import Findings, Job, NotApplicable
+from .job import Job
 from .networks import LanguageModel
 from .training import step
 
@@ -46,8 +47,10 @@ def resharding(job: Job, dtype: torch.dtype) -> Findings:
     found = compare_shards(model, "value", lambda parameter: parameter, weights, 0.0)
     with torch.no_grad():
         _, outputs = network.forward(model, after)
-        _, wholes = network.formula(network.weights(), after.dp_rank, after.tp_size)
-    found += [compare_tokens(after, name, x, wholes[name], limit) for name, x in outputs.items()]
+        _, full_tensors = network.formula(network.weights(), after.dp_rank, after.tp_size)
+    found += [
+        compare_tokens(after, name, x, full_tensors[name], limit) for name, x in outputs.items()
+    ]
     return {"output": found, "gradients": momenta}
 
 
@@ -66,7 +69,7 @@ def _other_tp(parallel: ParallelContext) -> int:
 def _shared_folder(job: Job) -> Iterator[Path]:
     """Yield a new folder that all ranks see. Each host may have a temporary folder of its own."""
     first = job.hosts.rank == 0
-    # Not `job.hosts`: after an error, that group must have no message under way.
+    # Not `job.hosts`: after an error, that group must have no message in flight.
     hosts = job.context().groups.stage_host
 
     def create() -> str | None:

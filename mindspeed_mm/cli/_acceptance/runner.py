@@ -1,4 +1,4 @@
-"""Run one case on all ranks, so that they all learn how it ended and can go on to the next."""
+"""Run one case so that all ranks learn how it ended. They can then go on to the next."""
 
 import sys
 import time
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from mindspeed_mm import backends
+from mindspeed_mm.launching.failure import Failure
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.testing.compare import Difference
-from mindspeed_mm.testing.failure import Failure
+from mindspeed_mm.testing.comparing.tensors import Difference
 
-from .job import Check, Job, NotApplicable
+from .check import Check, NotApplicable
+from .job import Job
 from .results import Result
 
 _MOST_COMPLAINTS = 8

@@ -1,4 +1,4 @@
-"""A forward and a backward pass, in each of the ways that a training run takes them."""
+"""Check a training step in each of the ways that a run can take it."""
 
 import torch
 from torch import nn
@@ -6,10 +6,11 @@ from torch import nn
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
-from mindspeed_mm.testing.compare import Difference, compare
+from mindspeed_mm.testing.comparing.tensors import Difference, compare
 
+from .check import Findings, NotApplicable, complain_unless
 from .comparison import LIMITS, compare_step
-from .job import Findings, Job, NotApplicable, unless
+from .job import Job
 from .networks import HEAD_GROUPS, Expected, LanguageModel, Network, Tensors
 from .traces import collectives_to_overlap, missing_overlap, tracing
 
@@ -60,7 +61,9 @@ def recomputed_blocks(job: Job, dtype: torch.dtype) -> Findings:
     for layer in model.decoder.layers:
         layer.register_forward_pre_hook(lambda layer, _: calls.append(layer))
     outputs = step(parallel, network, model)
-    route = unless(len(calls) == 2 * network.LAYERS, "Backward did not run each layer again.")
+    route = complain_unless(
+        len(calls) == 2 * network.LAYERS, "Backward did not run each layer again."
+    )
     return compare_step(parallel, model, outputs, network.expected(parallel)) | {"route": route}
 
 
@@ -76,7 +79,7 @@ def recomputed_heads(job: Job, dtype: torch.dtype) -> Findings:
     parallel.reduce_gradients(model)
     # Our ranges around the kernels are named after them, with a suffix in backward.
     kernel = backends.kernel_for(parallel.device, dtype, network.HEAD_SIZE).partition(" ")[0]
-    route = unless(kernel in backward, "Backward did not run attention again.")
+    route = complain_unless(kernel in backward, "Backward did not run attention again.")
     return compare_step(parallel, model, outputs, network.expected(parallel)) | {"route": route}
 
 
@@ -106,7 +109,9 @@ def fsdp(job: Job, dtype: torch.dtype) -> Findings:
     model = parallel.fully_shard(network.build(parallel, dtype))
     model.gradient_checkpointing_enable()
     outputs = step(parallel, network, model)
-    route = unless(all(map(is_fully_sharded, model.parameters())), "FSDP left parameters whole.")
+    route = complain_unless(
+        all(map(is_fully_sharded, model.parameters())), "FSDP left parameters unsharded."
+    )
     found = _compare_and_clip(parallel, model, outputs, network.expected(parallel))
     return found | {"route": route}
 
