@@ -23,7 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mindspeed_mm.backends import _dispatch as dispatch
+from mindspeed_mm.backends import registry
 from mindspeed_mm.parallel import get_parallel_context, initialize_model_parallel
 from tests.stand_ins import stand_in
 
@@ -59,7 +59,7 @@ def pretend_gpu(*, rank=0, capability=(9, 0), **settings):
         stack.callback(parallel.destroy)
         parallel.groups, parallel.device = _as_nccl(parallel.groups), torch.device("meta")
         stack.enter_context(stand_in("cuda", capability=capability))
-        stack.enter_context(patch.dict(dispatch.BACKENDS, meta=dispatch.cuda))
+        stack.enter_context(patch.dict(registry.BACKENDS, meta=registry.cuda))
         stack.enter_context(patch.object(torch, "rms_norm", _fused_rms_norm))
         stack.enter_context(parallel.device)
         yield parallel

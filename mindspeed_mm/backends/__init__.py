@@ -2,7 +2,8 @@
 
 from ._attend import attention, block_backward, block_forward
 from ._autocast import autocast_inputs
-from ._dispatch import FallbackError, FallbackWarning, forbid_fallback, kernel_for
+from ._dispatch import kernel_for
+from ._fallback import FallbackError, FallbackWarning, forbid_fallback
 from ._paged import paged_attention, preferred_block_size
 from ._tiling import merge_blocks
 from .cpu.matmul import FewRows, linear
@@ -13,19 +14,18 @@ from .devices import (
     describe_device,
     detect_device_type,
     device_count,
-    device_rng_state,
     least_overlapped_elements,
-    seed_device,
     select_device,
-    set_device_rng_state,
     supports_float64,
     synchronize,
 )
 from .elementwise import layer_norm, rms_norm, rotate, swiglu
+from .generators import device_rng_state, seed_device, set_device_rng_state
 from .kernel import KERNEL_LAYOUTS
 from .mask import AttentionMask
-from .pages import PagedCache, PagedPlan
-from .tracing import profiler_range
+from .paged_cache import PagedCache
+from .paged_plan import PagedPlan
+from .profiling import profiler_range
 
 __all__ = [
     "KERNEL_LAYOUTS",

@@ -11,11 +11,11 @@ from ._autocast import autocast_inputs
 from ._dispatch import choose_kernel, fused_kernel
 from ._tiling import Strip, only_tile, plan_strips, tiled_backward, tiled_forward
 from .derivatives import final_gradients, may_fuse
-from .devices import forked_generator
+from .generators import forked_generator
 from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result, Scores
 from .mask import AttentionMask, check_fits, restored, saved_for_backward
 from .padding import plan_padded
-from .tracing import profiler_range
+from .profiling import profiler_range
 
 _NO_MASK = AttentionMask()
 _STREAM_STEP = 0x9E3779B97F4A7C15  # odd, so streams differ in the 32 bits that a CPU seed keeps

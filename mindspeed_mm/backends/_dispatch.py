@@ -1,70 +1,17 @@
 """Choose a kernel, and speak up when the choice is the quadratic one."""
 
-import os
-import warnings
-from types import ModuleType
-
 import torch
 
-from . import cpu, cuda, npu
+from ._fallback import report_fallback
 from ._quadratic import QUADRATIC
 from .derivatives import is_transformed, plain_operators_enabled
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Scores
 from .mask import AttentionMask
 from .padding import plan_padded
-from .tracing import run_when_traced
-
-# Each module has `choose_kernel`, `attend_to_pages` and `PAGE_SIZE`.
-BACKENDS: dict[str, ModuleType] = {"npu": npu, "cuda": cuda, "cpu": cpu, "meta": cpu}
+from .registry import BACKENDS
 
 _TYPICAL_LENGTH = 1024
-_FORBID_VARIABLE = "MINDSPEED_MM_FORBID_FALLBACK"
-_forbidden: bool | None = None
-_reported: set[str] = set()
-
-
-class FallbackWarning(UserWarning):
-    """Attention runs on the quadratic path, or copies the KV cache in every step."""
-
-
-class FallbackError(RuntimeError):
-    """Attention would run on the quadratic path, and that is forbidden."""
-
-
-def forbid_fallback(enabled: bool | None = True) -> None:
-    """Make a fall to the quadratic path an error in this process.
-
-    False allows it, with a warning. None leaves the choice to MINDSPEED_MM_FORBID_FALLBACK.
-    """
-    global _forbidden
-    _forbidden = enabled
-
-
-def _is_forbidden() -> bool:
-    if _forbidden is not None:
-        return _forbidden
-    value = os.environ.get(_FORBID_VARIABLE, "")
-    return value.strip().lower() not in ("", "0", "false", "no", "off")
-
-
-@run_when_traced
-def _report_fallback(reason: str) -> None:
-    problem = f"Attention has to hold all Sq x Sk scores in memory, because {reason}."
-    if _is_forbidden():
-        raise FallbackError(
-            f"{problem} Avoid that case, or allow it: call forbid_fallback(False) or unset "
-            f"{_FORBID_VARIABLE}."
-        )
-    warn_once(problem, stacklevel=5)
-
-
-def warn_once(problem: str, stacklevel: int) -> None:
-    """Issue a `FallbackWarning`, unless this process has had it."""
-    if problem not in _reported:
-        _reported.add(problem)
-        message = f"{problem} The result is the same."
-        warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
 
 
 def fused_kernel(case: Case, trains_mask: bool = False) -> Kernel | str:
@@ -90,7 +37,7 @@ def choose_kernel(case: Case, trains_mask: bool = False) -> Kernel:
         return QUADRATIC
     choice = fused_kernel(case, trains_mask)
     if isinstance(choice, str):
-        _report_fallback(choice)
+        report_fallback(choice)
         return QUADRATIC
     return choice
 

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from . import cpu, cuda
 from ._attend import attention
-from ._dispatch import BACKENDS, choose_kernel, warn_once
+from ._dispatch import choose_kernel
+from ._fallback import warn_once
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Options, additive
 from .mask import AttentionMask
-from .pages import PagedCache, PagedPlan
-from .tracing import profiler_range
+from .paged_cache import PagedCache
+from .paged_plan import PagedPlan
+from .profiling import profiler_range
+from .registry import BACKENDS
 from .transfer import to_device
 
 # Sequences that add at most this many tokens are batched, under a mask that is built once a step.

@@ -27,7 +27,7 @@ from .mask import (
     may_have_blind_rows,
     visible_boxes,
 )
-from .tracing import profiler_range
+from .profiling import profiler_range
 
 
 @dataclass(frozen=True)  # torch 2.9 cannot compile the properties of a NamedTuple

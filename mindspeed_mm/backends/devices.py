@@ -8,12 +8,9 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
-from torch import Tensor
 
 Device = str | torch.device
 
@@ -163,51 +160,6 @@ def describe_device(device: Device) -> str:
         return f"{platform.machine()} CPU, {vectors}, {torch.get_num_threads()} thread(s)"
     properties = torch.get_device_module(kind).get_device_properties(_resolved(device))
     return f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
-
-
-def _generator(device: Device) -> torch.Generator:
-    kind = type_of(device)
-    if kind == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(kind)
-    current = module.current_device()  # also initialises the generators
-    index = torch.device(device).index
-    return module.default_generators[current if index is None else index]
-
-
-def _accelerator_generator(device: Device | None) -> torch.Generator | None:
-    device = device or detect_device_type()
-    return None if type_of(device) == "cpu" else _generator(device)
-
-
-def device_rng_state(device: Device | None = None) -> Tensor | None:
-    """Return the state of the accelerator's default generator, or None on the CPU."""
-    generator = _accelerator_generator(device)
-    return None if generator is None else generator.get_state()
-
-
-def set_device_rng_state(state: Tensor | None, device: Device | None = None) -> None:
-    """Restore what `device_rng_state` returned. Does nothing for None, or on the CPU."""
-    if state is not None and (generator := _accelerator_generator(device)) is not None:
-        generator.set_state(state.cpu())
-
-
-def seed_device(seed: int, device: Device | None = None) -> None:
-    """Seed the accelerator's default generator, and leave the CPU's alone."""
-    if (generator := _accelerator_generator(device)) is not None:
-        generator.manual_seed(seed)
-
-
-@contextmanager
-def forked_generator(device: Device, seed: int) -> Iterator[None]:
-    """Seed the default generator of any device for a while, then put its state back."""
-    generator = _generator(device)
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)
 
 
 def least_overlapped_elements(device: torch.device) -> int:

@@ -2,23 +2,15 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .torch_internals import is_fake, is_profiling
+from .torch_internals import is_fake
 from .transfer import to_device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def profiler_range(name: str) -> AbstractContextManager[Any]:
-    """Name a range in the profiler's trace. Next to free when no profiler runs."""
-    if torch.compiler.is_compiling() or not is_profiling():
-        return nullcontext()
-    return torch.profiler.record_function(name)
 
 
 def run_when_traced(function: _Function) -> _Function:

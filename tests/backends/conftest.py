@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from mindspeed_mm.backends import _dispatch as dispatch
+from mindspeed_mm.backends import _fallback as fallback
 
 
 @pytest.fixture(autouse=True)
 def fused_only(monkeypatch):
     """Fail any test that reaches the quadratic path without saying so."""
     torch.manual_seed(0)
-    monkeypatch.setattr(dispatch, "_forbidden", True)
-    monkeypatch.setattr(dispatch, "_reported", set())
+    monkeypatch.setattr(fallback, "_forbidden", True)
+    monkeypatch.setattr(fallback, "_reported", set())
 
 
 @pytest.fixture

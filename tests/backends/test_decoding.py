@@ -8,7 +8,6 @@ from torch.testing import assert_close
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends.cpu import _paged as cpu_pages
-from mindspeed_mm.backends.cpu import matmul as products
 from mindspeed_mm.models import from_transformers
 from tests.backends.targets import both, on
 from tests.backends.test_paged import CPU, generate
@@ -25,13 +24,13 @@ x86 = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an
         (torch.bfloat16, 1, "quantized::linear_dynamic_fp16"),
         (torch.float16, 40, "quantized::linear_dynamic_fp16"),
         (torch.bfloat16, 200, "aten::linear"),
-        (torch.float32, 1, "aten::bmm" if products._IS_AMD else "aten::linear"),
-        (torch.float32, 2, "aten::bmm" if products._IS_AMD else "aten::linear"),
+        (torch.float32, 1, "aten::bmm"),
+        (torch.float32, 2, "aten::bmm"),
         (torch.float32, 5, "aten::bmm"),
         (torch.float32, 40, "aten::bmm"),
     ],
 )
-def test_each_form_of_the_product_has_float32s_accuracy(features, stored, rows, operator):
+def test_each_form_of_the_matmul_has_float32s_accuracy(features, stored, rows, operator):
     torch.manual_seed(0)
     weight = (0.1 * torch.randn(features, 300)).to(stored).float()
     x, bias = torch.randn(rows, 1, 600)[..., ::2], torch.randn(features)
@@ -49,11 +48,11 @@ def test_a_row_outside_the_range_of_float16_is_not_packed(scale):
     weight, x = torch.randn(300, 256).bfloat16().float(), torch.randn(1, 256)
     weight[-1] *= scale
 
-    def product(pack):
+    def matmul(pack):
         with torch.inference_mode(), backends.FewRows([weight], pack=pack).in_use():
             return backends.linear(x, weight, None)
 
-    assert torch.equal(product(pack=True), product(pack=False))
+    assert torch.equal(matmul(pack=True), matmul(pack=False))
 
 
 def test_the_norm_of_one_token():

@@ -14,8 +14,8 @@ from mindspeed_mm.backends import (
     attention,
     forbid_fallback,
     kernel_for,
+    registry,
 )
-from mindspeed_mm.backends import _dispatch as dispatch
 from tests.backends.cases import assert_matches
 from tests.backends.targets import KERNELS, Target, on, short_strips
 from tests.reference import attention_written_out
@@ -122,6 +122,6 @@ def test_a_stand_in_refuses_wrong_calls_and_leaves_no_trace():
             torch.ops.npu.npu_fusion_attention(x, x, x, 4, "BSND", scale_value=1.0)
     with stand_in("cuda"), pytest.raises(RuntimeError, match="half dtype"):
         torch.ops.aten._flash_attention_forward(x, x, x, None, None, 3, 3, 0.0, False, False)
-    assert dispatch.BACKENDS["cpu"] is dispatch.cpu
+    assert registry.BACKENDS["cpu"] is registry.cpu
     with pytest.raises(NotImplementedError):
         torch.ops.aten._flash_attention_forward(x, x, x, None, None, 3, 3, 0.0, False, False)

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad, functional, grad
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends import AttentionMask, FallbackWarning, plain_operators
-from mindspeed_mm.backends import _dispatch as dispatch
+from mindspeed_mm.backends import _fallback as fallback
 from mindspeed_mm.models.common.communications import (
     gather_forward_split_backward,
     split_forward_gather_backward,
@@ -235,7 +235,7 @@ def test_the_gradient_of_a_norms_tangent(build):
 
 
 def test_a_transform_warns_of_its_memory_unless_plain_operators_were_asked_for(monkeypatch):
-    monkeypatch.setattr(dispatch, "_reported", set())
+    monkeypatch.setattr(fallback, "_reported", set())
     q, k, v = torch.randn(3, 5, 1, 2, 4, dtype=torch.float64)
     mask = AttentionMask(segments=((0, 2, 5), (0, 2, 5)))
 

@@ -45,7 +45,7 @@ def test_each_generator_counts_in_a_comparison(advance):
 
 def test_the_device_generator_is_seeded_saved_and_restored(monkeypatch):
     generator = torch.Generator()
-    monkeypatch.setattr(backends.devices, "_accelerator_generator", lambda device: generator)
+    monkeypatch.setattr(backends.generators, "_accelerator_generator", lambda device: generator)
     state = state_of(5)
     assert generator.initial_seed() == 5
     first = torch.rand(3, generator=generator)

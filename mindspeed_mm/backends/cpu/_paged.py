@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_mm.backends.pages import PagedCache, PagedPlan
+from mindspeed_mm.backends.paged_cache import PagedCache
+from mindspeed_mm.backends.paged_plan import PagedPlan
 
 _Attend = Callable[[Tensor, PagedCache, float], Tensor]
 # Below this many cached tokens, the gather is cheaper than the sparse path's further operators.

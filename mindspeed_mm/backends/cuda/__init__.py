@@ -13,7 +13,8 @@ import torch.nn.attention
 from torch import Tensor
 
 from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Kernel
-from mindspeed_mm.backends.pages import PagedCache, PagedPlan
+from mindspeed_mm.backends.paged_cache import PagedCache
+from mindspeed_mm.backends.paged_plan import PagedPlan
 from mindspeed_mm.backends.tracing import run_when_traced
 
 from ._alignment import ALIGNMENT

@@ -16,7 +16,8 @@ from mindspeed_mm.backends.kernel import (
     packed_bounds,
 )
 from mindspeed_mm.backends.mask import AttentionMask
-from mindspeed_mm.backends.pages import PagedCache, PagedPlan
+from mindspeed_mm.backends.paged_cache import PagedCache
+from mindspeed_mm.backends.paged_plan import PagedPlan
 from mindspeed_mm.backends.tracing import constant
 
 from ._alignment import aligned, unpadded

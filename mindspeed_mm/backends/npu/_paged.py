@@ -9,7 +9,8 @@ from torch import Tensor
 from mindspeed_mm.backends.kernel import (
     HALF_DTYPES,
 )
-from mindspeed_mm.backends.pages import PagedCache, PagedPlan
+from mindspeed_mm.backends.paged_cache import PagedCache
+from mindspeed_mm.backends.paged_plan import PagedPlan
 
 from ._fusion import MAX_HEADS, band_arguments
 

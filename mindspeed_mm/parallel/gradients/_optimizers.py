@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
-from mindspeed_mm.backends.devices import forked_generator
+from mindspeed_mm.backends.generators import forked_generator
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.parameters.weights import Weight
 
