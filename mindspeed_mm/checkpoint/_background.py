@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.mesh.group import Group, GroupFactory
+from mindspeed_mm.parallel.mesh.group import Group
+from mindspeed_mm.parallel.mesh.group_factory import GroupFactory
 
 _latest: BackgroundSave | None = None
 _groups: WeakKeyDictionary[ParallelContext, Group] = WeakKeyDictionary()

@@ -13,10 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from mindspeed_mm.backends.torch_internals import active_fake_mode
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.context import context_of as context_of
-from mindspeed_mm.parallel.context import require_module
-from mindspeed_mm.parallel.gradients.wrappers import SingleProcessDDP
+from mindspeed_mm.parallel.gradients.ddp import SingleProcessDDP
 from mindspeed_mm.parallel.mesh.group import Group
-from mindspeed_mm.parallel.parameters.shard import named_shards
+from mindspeed_mm.parallel.parameters.shard import named_shards, require_module
 from mindspeed_mm.parallel.parameters.state_dicts import note_loaded
 from mindspeed_mm.parallel.parameters.weights import weights_of
 

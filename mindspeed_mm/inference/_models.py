@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.models import PretrainedModel, from_transformers
 from mindspeed_mm.models.llama import TextGenerator
-from mindspeed_mm.parallel.gradients.wrappers import SingleProcessDDP
+from mindspeed_mm.parallel.gradients.ddp import SingleProcessDDP
 
 
 def as_generator(model: Any, dtype: Any) -> TextGenerator:

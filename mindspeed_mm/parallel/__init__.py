@@ -1,11 +1,11 @@
 """Layouts: which rank holds which weights or tokens."""
 
 from ._arguments import add_parallel_arguments, initialize_from_arguments
-from ._gathered import full_parameter
+from ._full_parameter import full_parameter
 from ._initialize import initialize_model_parallel
 from ._sampler import GlobalBatchSampler
+from ._shard_parameter import shard_parameter
 from .context import ParallelContext, gathered_parameters, get_parallel_context
-from .layer import shard_parameter
 from .parameters.sharding import local_parameter
 from .partition import Partition
 from .recomputation import recompute

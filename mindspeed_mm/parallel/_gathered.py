@@ -9,15 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from .exchanges.collectives import scale_gradient
+from ._full_parameter import gather_pieces
 from .gradients.reduction import require_same_model
-from .gradients.wrappers import SingleProcessDDP
 from .mesh.topology import Groups
 from .parameters import fsdp_lookup
 from .parameters.edits import checksum, sharing_edits
-from .parameters.shard import Shard, shards_of
+from .parameters.shard import shards_of
 from .parameters.state_dicts import note_loaded, refuse_renamed
 from .parameters.weights import (
     Weight,
@@ -28,23 +26,6 @@ from .parameters.weights import (
     replacing_parameters,
     weights_of,
 )
-
-
-def full_parameter(module: nn.Module, name: str) -> Tensor:
-    """Return a parameter as one device holds it, with a gradient. A collective, in backward too.
-
-    Use it for a penalty or a head of your own, inside `forward` or outside. The result has the
-    dtype in which the parameter is stored. Do not write to it: `gathered_parameters` is for that.
-
-    Args:
-        name: as in `module.named_parameters()`, such as "blocks.0.attn.proj_out.weight".
-    """
-    owner, own_name = _owner_of(module, name)
-    parameter = owner._parameters[own_name]
-    assert parameter is not None
-    shard = shards_of(owner).get(own_name) or _shard_by_tie(module, parameter)
-    local = _gather_pieces(fsdp_lookup.differentiable(owner, parameter))
-    return local if shard is None or shard.group.size == 1 else shard.gather(shard.used(local))
 
 
 @contextmanager
@@ -79,54 +60,12 @@ def gathering_parameters(module: nn.Module, groups: Groups, device: torch.device
             stand_ins.close()
 
 
-def _owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
-    if isinstance(module, DistributedDataParallel | SingleProcessDDP) and not name.startswith(
-        "module."
-    ):
-        module = module.module
-    *path, own_name = name.split(".")
-    owner: Any = module
-    for step in path:
-        owner = getattr(owner, step, None)
-    if isinstance(owner, nn.Module):
-        refuse_renamed(owner)
-        if owner._parameters.get(own_name) is not None:
-            return owner, own_name
-    examples = [known for known, _ in module.named_parameters()][:3]
-    raise ValueError(
-        f"{type(module).__name__} has no parameter {name!r}. Pass a name from its "
-        f"named_parameters(), such as {examples}."
-    )
-
-
-def _shard_by_tie(model: nn.Module, parameter: Tensor) -> Shard | None:
-    for module in model.modules():
-        for name, shard in shards_of(module).items():
-            if module._parameters.get(name) is parameter:
-                return shard
-    return None
-
-
-def _gather_pieces(tensor: Any) -> Tensor:
-    """Undo FSDP's cut. As in FSDP, a piece's gradient is the mean over the ranks."""
-    if not is_fully_sharded(tensor):
-        return tensor
-    if torch.is_inference_mode_enabled():  # which DTensor does not support
-        with torch.inference_mode(False), torch.no_grad():
-            return _gather_pieces(tensor)
-    from torch.distributed.tensor import Partial  # takes a second to import
-
-    mesh = tensor.device_mesh
-    whole = tensor.to(mesh.device_type).full_tensor(grad_placements=[Partial()] * mesh.ndim)
-    return scale_gradient(whole, 1 / mesh.size())
-
-
 @torch.no_grad()
 def _whole_copy(weight: Weight, device: torch.device) -> Tensor:
     parameter = weight.parameter
     if parameter.is_meta:
         return torch.empty(weight.whole_shape, dtype=parameter.dtype, device="meta")
-    local = _gather_pieces(parameter).detach().to(device)  # a new model is still on the host
+    local = gather_pieces(parameter).detach().to(device)  # a new model is still on the host
     whole = local.clone() if weight.shard is None else weight.shard.gather(local)
     return whole.to(parameter.device)
 

@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 from mindspeed_mm import backends
 
-from .context import ParallelContext, destroy_all, make_current
+from .context import ParallelContext
 from .mesh.rendezvous import start_process_group
 from .mesh.slurm import adopt_slurm_task
+from .open_contexts import destroy_all, make_current
 from .settings import DEFAULT_TIMEOUT, Schedule, Settings, as_timeout
 
 

@@ -20,21 +20,28 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mindspeed_mm import backends
 
-from ._gathered import full_parameter, gathering_parameters
+from . import open_contexts
+from ._full_parameter import full_parameter
+from ._gathered import gathering_parameters
 from .consistency.history import History
 from .exchanges.collectives import all_reduce
-from .exchanges.tokens import TokenAxes, TokenLayout
-from .gradients import clipping, norms, reduction, wrappers
+from .exchanges.tokens import TokenAxes, TokenLayout, describe_tokens
+from .gradients import clipping, reduction
+from .gradients.ddp import ddp
+from .gradients.fsdp import fully_shard
 from .gradients.guard import Guard
 from .gradients.overlapped import sending_early
+from .gradients.token_mean import token_mean
 from .mesh.agreement import gather_results, require_same, true_on_all
 from .mesh.communicators import form_communicator
-from .mesh.group import AXES, Group, GroupFactory
+from .mesh.group import AXES, Group
+from .mesh.group_factory import GroupFactory
 from .mesh.liveness import Monitor
 from .mesh.slurm import adopt_slurm_task
 from .mesh.topology import ALONE, Groups, connect, grid_of
 from .parameters.fsdp_internals import forget_meshes
 from .parameters.materialize import materialize
+from .parameters.shard import require_module
 from .parameters.weights import replacing_parameters
 from .partition import Partition
 from .settings import DEFAULT_TIMEOUT, Settings, as_timeout
@@ -96,7 +103,7 @@ class ParallelContext:
         self.mesh = DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=AXES)
         if self.groups.stage.size > 1:
             self._guard = Guard(self.groups, self.settings.require_reduced_gradients)
-        _open.append(self)
+        open_contexts.add(self)
         for group in (self.groups.tp, self.groups.ulysses, self.groups.ring):
             form_communicator(group, self.groups.stage_host, self.device)
 
@@ -108,11 +115,7 @@ class ParallelContext:
             self._close()
 
     def _close(self) -> None:
-        global _current
-        if _current is self:
-            _current = None
-        if self in _open:
-            _open.remove(self)
+        open_contexts.remove(self)
         if self._guard is not None:
             self._guard.close()
         if self._factory is not None:
@@ -131,12 +134,13 @@ class ParallelContext:
     @contextmanager
     def as_current(self) -> Iterator[ParallelContext]:
         """Make this the context that new layers bind, for the length of a `with` block."""
-        global _current
-        previous, _current = _current, self
+        previous = open_contexts.current()
+        open_contexts.make_current(self)
         try:
             yield self
         finally:
-            _current = None if previous is None or previous._destroyed else previous
+            is_gone = previous is None or previous._destroyed
+            open_contexts.make_current(None if is_gone else previous)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelContext:
         return self
@@ -324,12 +328,12 @@ class ParallelContext:
         A rank may hold no token that counts. If no rank does, the result is 0.
         """
         self.check_usable()
-        return norms.token_mean(losses, weights, self.groups.stage)
+        return token_mean(losses, weights, self.groups.stage)
 
     def ddp(self, model: nn.Module, **options: Any) -> nn.Module:
         """Wrap `model` in torch's DDP over DP x CP. `options` are DDP's own."""
         self.watch(model)
-        return wrappers.ddp(model, self._background_groups, self.device, options)
+        return ddp(model, self._background_groups, self.device, options)
 
     def fully_shard(self, model: M, blocks: Iterable[nn.Module] | None = None, **options: Any) -> M:
         """Spread `model`'s parameters over DP x CP with FSDP2, in place. `options` are FSDP2's.
@@ -340,7 +344,7 @@ class ParallelContext:
         """
         self.watch(model)
         with replacing_parameters(model, "fully_shard"):
-            wrappers.fully_shard(model, blocks, self._background_groups, self.device, options)
+            fully_shard(model, blocks, self._background_groups, self.device, options)
         return model
 
     def materialize(self, model: M) -> M:
@@ -377,28 +381,21 @@ class _NoContext(ParallelContext):
     """What a layer binds when no context is current."""
 
     def check_usable(self) -> None:
-        if _current is not None and _current.groups.stage.size > 1:
+        if (current := open_contexts.current()) is not None and current.groups.stage.size > 1:
             raise RuntimeError(
                 f"This layer was built before initialize_model_parallel, so it knows nothing of "
-                f"{_current}. Build it afterwards, or pass "
+                f"{current}. Build it afterwards, or pass "
                 "parallel=ParallelContext.single_device() to keep it on one device."
             )
 
 
-_current: ParallelContext | None = None
-_open: list[ParallelContext] = []
 NO_CONTEXT = _NoContext(Settings(), torch.device("cpu"))
-
-
-def describe_tokens(x: Tensor, dim: int) -> dict[str, str]:
-    """Return what all pieces of one sequence have in common."""
-    shape = ["*" if d == dim % x.dim() else str(size) for d, size in enumerate(x.shape)]
-    return {"shape (batch size and width)": f"[{', '.join(shape)}]", "dtype": str(x.dtype)}
 
 
 def get_parallel_context() -> ParallelContext:
     """Return the current context; without one, a single device that has no process group."""
-    return NO_CONTEXT if _current is None else _current
+    current = open_contexts.current()
+    return NO_CONTEXT if current is None else current
 
 
 def context_of(model: nn.Module) -> ParallelContext:
@@ -409,14 +406,6 @@ def context_of(model: nn.Module) -> ParallelContext:
     context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
     context.check_usable()
     return context
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
-            "only modules know which of their tensors are shards."
-        )
 
 
 @contextmanager
@@ -434,22 +423,3 @@ def gathered_parameters(module: nn.Module) -> Iterator[None]:
     context = context_of(module)
     with gathering_parameters(module, context.groups, context.device):
         yield
-
-
-def make_current(context: ParallelContext) -> None:
-    global _current
-    _current = context
-
-
-def finish_all() -> None:
-    """End what must end while the groups are alive, such as a save in the background."""
-    for context in _open[::-1]:
-        context.on_destroy.close()
-
-
-def destroy_all() -> None:
-    """Destroy every context of this process, the newest first."""
-    global _current
-    _current = None
-    for context in _open[::-1]:
-        context.destroy()

@@ -5,15 +5,12 @@ Internal.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from .context import ParallelContext, get_parallel_context
 from .exchanges.tokens import TokenAxes, TokenLayout
-from .parameters.shard import Part, Shard, shards_of
-from .parameters.sharding import declare_shard, local_parameter
 from .partition import Partition
 
 
@@ -58,58 +55,3 @@ class ParallelLayer(nn.Module):
         layout = self.token_axes.layout_of(partition, self.parallel.tp_size)
         layout.check(x.shape[self.sequence_dim], "input")
         return layout
-
-
-def shard_parameter(
-    module: nn.Module,
-    name: str,
-    dim: int = 0,
-    parts: Partition | Sequence[Part] | None = None,
-    *,
-    parallel: ParallelContext | None = None,
-) -> None:
-    """Replace a whole parameter of `module` by this tensor-parallel rank's share of it.
-
-    Loading, saving, clipping and gradient reduction then treat it as our own sharded weights.
-    Inside `module.forward`, use it as any attribute. Elsewhere, take `local_parameter` for a
-    computation on this rank's heads or features, and `full_parameter` for a penalty.
-
-    Args:
-        dim: the axis to cut.
-        parts: who holds what, such as an attention layer's `head_partition`; for a fused weight,
-            a list with one entry per part. Balanced if None.
-    """
-    parallel = get_parallel_context() if parallel is None else parallel
-    group = parallel.groups.tp
-    whole = module._parameters.get(name)
-    if whole is None or name in shards_of(module):
-        free = [key for key in module._parameters if key not in shards_of(module)]
-        raise ValueError(
-            f"{type(module).__name__} has no unsharded parameter {name!r} of its own, only {free}. "
-            "Pass the module that owns it, once."
-        )
-    length = whole.shape[dim]
-    parts = Partition.balanced(length, group.size) if parts is None else parts
-    shard = Shard.of(dim % whole.dim(), [parts] if isinstance(parts, Partition) else parts, group)
-    if shard.length != length:
-        raise ValueError(
-            f"{parts} covers {shard.length} indices, but dim {dim} of {name!r} has {length}. "
-            "Pass the whole parameter and a partition of that axis."
-        )
-    setattr(module, name, nn.Parameter(shard.cut(whole.detach()), whole.requires_grad))
-    declare_shard(module, name, shard)
-    parallel.watch(module)
-    if group.size > 1 and _lend_shards not in module._forward_pre_hooks.values():
-        module.register_forward_pre_hook(_lend_shards)
-        module.register_forward_hook(_take_back_shards, always_call=True)
-
-
-def _lend_shards(module: nn.Module, _: Any) -> None:
-    # An entry of __dict__ hides the parameter of the same name for the length of the call.
-    for name in shards_of(module):
-        module.__dict__[name] = local_parameter(module, name)
-
-
-def _take_back_shards(module: nn.Module, *_: Any) -> None:
-    for name in shards_of(module):
-        module.__dict__.pop(name, None)

@@ -18,8 +18,7 @@ from torch import Tensor
 
 from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.context import describe_tokens
-from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
+from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout, describe_tokens
 from mindspeed_mm.parallel.reports import RANDOM_STATE, gather_with_history
 
 from .seeds import generator_fingerprint, note_seed

@@ -21,7 +21,8 @@ import torch.distributed as dist
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.parallel.mesh.group import Group, GroupFactory
+from mindspeed_mm.parallel.mesh.group import Group
+from mindspeed_mm.parallel.mesh.group_factory import GroupFactory
 
 from ._errors import RequestError, Status, log
 

@@ -25,9 +25,9 @@ import torch.distributed as dist
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends.torch_internals import forget_default_device, open_groups, reset_compiler
-from mindspeed_mm.parallel.context import destroy_all, finish_all
 from mindspeed_mm.parallel.mesh import liveness
 from mindspeed_mm.parallel.mesh.process_groups import disconnect
+from mindspeed_mm.parallel.open_contexts import destroy_all, finish_all
 from mindspeed_mm.parallel.parameters.fsdp_internals import forget_meshes
 from mindspeed_mm.random import set_random_seed
 

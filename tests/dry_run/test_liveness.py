@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from mindspeed_mm.parallel.mesh.process_groups import started_collectives
+from mindspeed_mm.parallel.mesh.progress import started_collectives
 from tests.dry_run import run_dry
 
 

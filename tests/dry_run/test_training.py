@@ -10,7 +10,7 @@ from torch import nn
 
 from mindspeed_mm.models import from_config
 from mindspeed_mm.parallel import initialize_model_parallel, shard_parameter
-from mindspeed_mm.parallel.gradients.reduction import spread_overflow
+from mindspeed_mm.parallel.gradients.overflow import spread_overflow
 from mindspeed_mm.parallel.parameters.weights import weights_of
 from mindspeed_mm.planning import Layout
 from mindspeed_mm.planning.layout import count_communicators

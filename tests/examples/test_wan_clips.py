@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
 
 from examples import train_wan
-from mindspeed_mm.parallel.context import destroy_all
+from mindspeed_mm.parallel.open_contexts import destroy_all
 from mindspeed_mm.testing import run_ranks
 from tests.examples.test_train_wan import SCRIPT, run_together, steps_in
 

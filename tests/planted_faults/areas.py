@@ -52,12 +52,14 @@ _TABLE = {
     },
     "gradients": {
         "parallel/gradients/reduction.py": "training/gradients own_loop/reduction",
+        "parallel/gradients/overflow.py": "training/gradients own_loop/reduction",
         "parallel/exchanges/buckets.py": "training/gradients own_loop/reduction",
         "parallel/gradients/overlapped.py parallel/gradients/_arrivals.py": (
             "training/gradients training/order"
         ),
         "parallel/gradients/clipping.py": "training/norms own_loop/reduction",
         "parallel/gradients/norms.py": "training/norms own_loop/reduction",
+        "parallel/gradients/token_mean.py": "training/norms own_loop/reduction",
         "parallel/parameters/weights.py": "own_loop/reduction training/guard training/gradients",
         "parallel/parameters/parameter_state.py": (
             "own_loop/reduction training/guard training/gradients"
@@ -67,7 +69,8 @@ _TABLE = {
         ),
         "parallel/gradients/guard.py": "training/guard own_loop/reduction",
         "parallel/parameters/shard*.py": "layers/linear training/gradients",
-        "parallel/gradients/wrappers.py": "training/wrappers own_loop/reduction",
+        "parallel/gradients/ddp.py": "training/wrappers own_loop/reduction",
+        "parallel/gradients/fsdp.py": "training/wrappers own_loop/reduction",
         "parallel/parameters/fsdp_internals.py": "training/wrappers own_loop/reduction",
     },
 }

@@ -9,7 +9,7 @@ from transformers import ViTConfig, ViTForImageClassification
 from tritonclient.utils import InferenceServerException
 
 from mindspeed_mm.cli import main
-from mindspeed_mm.parallel.context import destroy_all
+from mindspeed_mm.parallel.open_contexts import destroy_all
 from mindspeed_mm.serving import load_test
 from tests.models.oracle import Oracle
 from tests.processes import wait_until

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.calls import InputChecks
-from mindspeed_mm.parallel.context import describe_tokens
+from mindspeed_mm.parallel.exchanges.tokens import describe_tokens
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random.seeds import generator_fingerprint

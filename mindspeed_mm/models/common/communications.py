@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_mm.parallel import Partition, get_parallel_context
-from mindspeed_mm.parallel.context import describe_tokens
 from mindspeed_mm.parallel.exchanges.collectives import all_gather, reduce_scatter, scale_gradient
 from mindspeed_mm.parallel.exchanges.exchange import Exchange, Pieces
 from mindspeed_mm.parallel.exchanges.linear_maps import linear_map
+from mindspeed_mm.parallel.exchanges.tokens import describe_tokens
 from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.parallel.mesh.group import Group
 

@@ -109,3 +109,9 @@ class TokenLayout:
 
     def gather(self, x: Tensor, dim: int) -> Tensor:
         return all_gather(self.gather_chunk(x, dim), dim, self.axes.cp, self.over_cp)
+
+
+def describe_tokens(x: Tensor, dim: int) -> dict[str, str]:
+    """Return what all pieces of one sequence have in common."""
+    shape = ["*" if d == dim % x.dim() else str(size) for d, size in enumerate(x.shape)]
+    return {"shape (batch size and width)": f"[{', '.join(shape)}]", "dtype": str(x.dtype)}

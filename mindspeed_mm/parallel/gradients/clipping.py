@@ -13,7 +13,8 @@ from mindspeed_mm.parallel.parameters.parameter_state import Left
 from mindspeed_mm.parallel.parameters.weights import Weight, local_piece
 
 from .norms import gradient_norm
-from .reduction import host_maximum, reduce_gradients, scale_
+from .overflow import scale_
+from .reduction import host_maximum, reduce_gradients
 
 
 @torch.no_grad()

@@ -33,8 +33,9 @@ from mindspeed_mm.parallel.parameters.parameter_state import Left, state_of
 from mindspeed_mm.parallel.parameters.shard import named_shards
 from mindspeed_mm.parallel.parameters.weights import Weight, is_fully_sharded, weights_of
 
-from . import _optimizers as optimizers
 from ._ddp_follower import follow_ddp
+from ._optimizer_labels import label_state, require_own_state
+from ._optimizer_probe import warn_of_full_matrices
 
 _guards: list[Guard] = []  # those that see each `Optimizer.load_state_dict`
 
@@ -66,8 +67,8 @@ class Guard:
 
     def before_loading(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         if any(weight.shard for weight in self._weights_in(optimizer).values()):
-            optimizers.require_own_state(optimizer, state, self._groups.tp)
-            optimizer.register_state_dict_post_hook(partial(optimizers.marked, self._groups.tp))
+            require_own_state(optimizer, state, self._groups.tp)
+            optimizer.register_state_dict_post_hook(partial(label_state, self._groups.tp))
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         # DDP adopts its module after it has chosen its group and before it broadcasts.
@@ -108,9 +109,9 @@ class Guard:
     def _before_first_step(self, optimizer: Optimizer) -> None:
         weights = self._weights_in(optimizer).values()
         if any(weight.shard for weight in weights):
-            optimizer.register_state_dict_post_hook(partial(optimizers.marked, self._groups.tp))
+            optimizer.register_state_dict_post_hook(partial(label_state, self._groups.tp))
         pieces = [w for w in weights if w.shard or self._is_spread(w.parameter)]
-        optimizers.warn_of_whole_matrices(optimizer, pieces)
+        warn_of_full_matrices(optimizer, pieces)
 
     def _checked(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
         def run() -> Any:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.exchanges.buckets import split_large
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce, all_reduce_max
-from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.weights import (
     Weight,
@@ -99,28 +98,3 @@ def _is_replicated_by_fsdp(grad: Tensor) -> bool:
         return False
     places = zip(grad.placements, grad.device_mesh.get_coordinate(), strict=True)  # type: ignore[attr-defined]
     return any(index and not placement.is_shard() for placement, index in places)
-
-
-def token_mean(losses: Tensor, weights: Tensor | None, group: Group) -> Tensor:
-    """Return the weighted mean of all ranks' losses, or 0 if no token has a weight.
-
-    Tokens that several ranks hold enter both sums equally often, so they need no special case.
-    """
-    if weights is None:
-        weights = torch.ones_like(losses)
-    if not isinstance(weights, Tensor):
-        raise TypeError(
-            f"weights={weights!r:.80} must be a tensor shaped like the losses, or None."
-        )
-    pairs = zip(weights.shape, losses.shape, strict=False)
-    if weights.dim() != losses.dim() or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(
-            f"The weights have the shape {list(weights.shape)} and the losses "
-            f"{list(losses.shape)}. Cut both in the same way, and give the weights an axis of "
-            "size 1 where they are shared."
-        )
-    dtype = statistics_dtype([losses])
-    weights = weights.to(dtype).expand(losses.shape)
-    terms = losses.to(dtype).masked_fill(weights == 0, 0) * weights  # padding may hold NaN
-    total, count = all_reduce(torch.stack([terms.sum(), weights.sum()]), group)
-    return total / count.masked_fill(count == 0, 1)

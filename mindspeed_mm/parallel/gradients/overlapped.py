@@ -26,7 +26,8 @@ from mindspeed_mm.parallel.parameters.weights import (
 )
 
 from ._arrivals import Arrival, arrivals_of, in_step
-from .reduction import host_maximum, require_same_model, spread_overflow
+from .overflow import spread_overflow
+from .reduction import host_maximum, require_same_model
 
 
 @contextmanager

@@ -12,8 +12,7 @@ import contextlib
 import gc
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -22,67 +21,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from mindspeed_mm.backends.torch_internals import default_store
-
 _UNUSED_TAG = 2**31 - 7
-
-
-@dataclass(frozen=True)
-class Channel:
-    """One back end of one process group. It does not keep the group alive."""
-
-    name: str  # the same on all members
-    device: torch.device
-    library: str
-    timeout: float | None
-    ranks: list[int] = field(compare=False)
-
-    @property
-    def blocks_host(self) -> bool:
-        """Gloo raises in the waiting thread. NCCL and HCCL let the host run ahead of the device."""
-        return self.library == "gloo"
-
-
-_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Channel]] = weakref.WeakKeyDictionary()
-
-
-def started_collectives(groups: Iterable[dist.ProcessGroup]) -> dict[Channel, int]:
-    """Return how many collectives this rank has started on each group. It waits for nothing.
-
-    NCCL and HCCL count alike on all members. Gloo also counts sends and receives, which may differ.
-    """
-    counts = {}
-    for group in groups:
-        # Another thread may be making or destroying the group, and some back ends do not count.
-        with contextlib.suppress(KeyError, RuntimeError, AttributeError):
-            if group not in _channels:
-                _channels[group] = _channels_of(group)
-            for channel in _channels[group]:
-                backend: Any = group._get_backend(channel.device)
-                counts[channel] = backend._get_sequence_number_for_group()
-    return counts
-
-
-def _channels_of(group: dist.ProcessGroup) -> list[Channel]:
-    ranks = dist.get_process_group_ranks(group)
-    channels = {}
-    for device in group._device_types if len(ranks) > 1 else ():
-        backend: Any = group._get_backend(device)
-        library = backend.name().lower()
-        if library in ("gloo", "nccl", "hccl"):
-            timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-            name = f"{library} {group.group_name} {min(ranks)}"
-            seconds = timeout and timeout.total_seconds()
-            channels[name] = Channel(name, device, library, seconds, ranks)
-    return list(channels.values())
-
-
-def rendezvous_store() -> tuple[dist.Store, dist.Store]:
-    """Return the default group's store, and the store underneath all its prefixes."""
-    store = root = default_store()
-    while isinstance(root, dist.PrefixStore):
-        root = root.underlying_store
-    return store, root
 
 
 def disconnect(group: dist.ProcessGroup) -> None:

@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from mindspeed_mm.parallel.settings import Settings
 
 from .agreement import gather_results, require_same
-from .group import AXES, Group, GroupFactory
+from .group import AXES, Group
+from .group_factory import GroupFactory
 from .liveness import Monitor
 
 ALONE = Group()

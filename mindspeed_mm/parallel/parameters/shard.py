@@ -173,3 +173,11 @@ def named_shards(model: nn.Module) -> dict[str, Shard]:
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name, shard in shards_of(module).items()
     }
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
+            "only modules know which of their tensors are shards."
+        )

@@ -6,7 +6,6 @@ and leaves them in the rendezvous store, where they are read only once something
 Internal.
 """
 
-from ._board import HOSTED_APART as HOSTED_APART
 from ._errors import MissingRankError as MissingRankError
 from ._errors import explained as explained
 from ._errors import raise_if_rank_is_missing as raise_if_rank_is_missing
@@ -15,3 +14,4 @@ from ._monitor import leave_all as leave_all
 from ._monitor import listeners as listeners
 from ._monitor import what_is_awaited as what_is_awaited
 from ._places import lost_peer as lost_peer
+from ._store import HOSTED_APART as HOSTED_APART

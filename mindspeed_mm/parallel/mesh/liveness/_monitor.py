@@ -14,10 +14,10 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from mindspeed_mm.backends.torch_internals import open_groups
-from mindspeed_mm.parallel.mesh.process_groups import Channel, started_collectives
+from mindspeed_mm.parallel.mesh.progress import Channel, started_collectives
 
-from ._board import Board
 from ._places import Place, lost_peer, place_of_error, place_of_thread
+from ._store import Board
 from .diagnosis import SILENT, Report, Verdict, diagnose
 
 _LONGEST_TICK = 0.5

@@ -12,7 +12,7 @@ from dataclasses import asdict
 
 import torch.distributed as dist
 
-from mindspeed_mm.parallel.mesh.process_groups import rendezvous_store
+from mindspeed_mm.backends.torch_internals import default_store
 
 from .diagnosis import Report, Verdict
 
@@ -27,7 +27,7 @@ class Board:
     @classmethod
     def connect(cls, name: str) -> Board | None:
         """Return None for a store in a file, which would grow with every report."""
-        store, root = rendezvous_store()
+        store, root = _rendezvous_store()
         if not isinstance(root, dist.TCPStore):
             return None
         apart = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -80,3 +80,11 @@ class Board:
 
     def all_signed_off(self) -> bool:
         return self._store.add("signed off", 0) >= self.size
+
+
+def _rendezvous_store() -> tuple[dist.Store, dist.Store]:
+    """Return the default group's store, and the store underneath all its prefixes."""
+    store = root = default_store()
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    return store, root

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,14 +12,12 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from mindspeed_mm.backends.generators import forked_generator
-from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.parameters.weights import Weight
 
 _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad)
-_MARK = "tensor_parallel_shard"
 
 
-def warn_of_whole_matrices(optimizer: Optimizer, shards: Sequence[Weight]) -> None:
+def warn_of_full_matrices(optimizer: Optimizer, shards: Sequence[Weight]) -> None:
     """Warn if the update of an element depends on others, which may be on other ranks."""
     by_parameter = {weight.parameter: weight for weight in shards}
     for group in () if type(optimizer) in _ELEMENTWISE else optimizer.param_groups:
@@ -75,21 +72,3 @@ def _trained(like: Optimizer, group: dict[str, Any], device: torch.device, facto
             else:
                 twin.step()
     return matrix.detach()
-
-
-def marked(tp: Group, _: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """A hook that says whose shards a state dict holds, without a key that a reader might meet."""
-    result: Any = OrderedDict(state)
-    result._metadata = {_MARK: [tp.rank, tp.size]}
-    return result
-
-
-def require_own_state(optimizer: Optimizer, state: Mapping[str, Any], tp: Group) -> None:
-    rank, size = getattr(state, "_metadata", {}).get(_MARK, (tp.rank, tp.size))
-    if state.get("state") and (rank, size) != (tp.rank, tp.size):
-        raise RuntimeError(
-            f"This state of {type(optimizer).__name__} is that of the shards of tensor-parallel "
-            f"rank {rank} of {size}, but this is rank {tp.rank} of {tp.size}. Save and load with "
-            "mindspeed_mm.checkpoint, or let each rank keep a file of its own. "
-            "parallel.gathered_parameters makes only the model's state dict whole."
-        )

@@ -1,4 +1,4 @@
-"""Torch's DDP and FSDP2, applied over the ranks that hold the same shards. Internal."""
+"""Apply torch's FSDP2 over the ranks that hold the same shards. Internal."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,48 +17,9 @@ from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.fsdp_internals import adapt_unit
 from mindspeed_mm.parallel.parameters.state_dicts import guard_state_dict, note_loaded
-from mindspeed_mm.parallel.parameters.weights import Weight, is_fully_sharded, weights_of
+from mindspeed_mm.parallel.parameters.weights import Weight, weights_of
 
-from ._arrivals import keep_in_step
-
-_ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or fully_shard alone."
-
-
-class SingleProcessDDP(nn.Module):
-    """What a training script uses of DDP, for a process without a process group."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-def ddp(
-    model: nn.Module, groups: Groups, device: torch.device, options: dict[str, Any]
-) -> nn.Module:
-    group = groups.dp_cp
-    _refuse(options, "process_group", "device_mesh")
-    if any(map(is_fully_sharded, model.parameters())):
-        raise ValueError(_ONE_WRAPPER)
-    if group.process_group is None:
-        return SingleProcessDDP(model)
-    if not (options.get("broadcast_buffers") or options.get("forward_sync_buffers")):
-        # A buffer may cover this rank's tokens only, so another rank's must not replace it.
-        buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
-        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *buffers]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    options = {"find_unused_parameters": not options.get("static_graph")} | options
-    form_communicator(group, groups.stage_host, device)
-    wrapper = DistributedDataParallel(model, process_group=group.process_group, **options)
-    if group.size > 1 and groups.replica_host.size > 1:
-        hook = partial(keep_in_step, groups.replica_host)
-        wrapper.register_forward_hook(torch.compiler.disable(hook))
-    return wrapper
+from .ddp import ONE_WRAPPER, refuse_options
 
 
 def fully_shard(
@@ -70,7 +29,7 @@ def fully_shard(
     device: torch.device,
     options: dict[str, Any],
 ) -> None:
-    _refuse(options, "mesh")
+    refuse_options(options, "mesh")
     group = groups.dp_cp
     if group.process_group is None:
         if changes := sorted(options.keys() & {"mp_policy", "offload_policy"}):
@@ -79,7 +38,7 @@ def fully_shard(
     from torch.distributed import fsdp  # takes a second to import
 
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
-        raise ValueError(_ONE_WRAPPER)
+        raise ValueError(ONE_WRAPPER)
     _warn_of_rounded_inputs(options.get("mp_policy"))
     weights = weights_of(model)
     ignored = _unfit_for_fsdp(weights) | set(options.pop("ignored_params", None) or ())
@@ -95,12 +54,6 @@ def fully_shard(
         if group.backend != "nccl":  # the others do not all have an averaging reduction
             wrapped.set_force_sum_reduction_for_comms(True)
         adapt_unit(wrapped)
-
-
-def _refuse(options: dict[str, Any], *names: str) -> None:
-    for name in names:
-        if name in options:
-            raise ValueError(f"Leave out {name}=: the context chooses the ranks, DP x CP.")
 
 
 def _warn_of_rounded_inputs(policy: Any) -> None:

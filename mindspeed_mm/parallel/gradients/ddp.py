@@ -1,0 +1,62 @@
+"""Torch's DDP and FSDP2, applied over the ranks that hold the same shards. Internal."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mindspeed_mm.parallel.mesh.communicators import form_communicator
+from mindspeed_mm.parallel.mesh.topology import Groups
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
+
+from ._arrivals import keep_in_step
+
+ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or fully_shard alone."
+
+
+class SingleProcessDDP(nn.Module):
+    """What a training script uses of DDP, for a process without a process group."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def ddp(
+    model: nn.Module, groups: Groups, device: torch.device, options: dict[str, Any]
+) -> nn.Module:
+    group = groups.dp_cp
+    refuse_options(options, "process_group", "device_mesh")
+    if any(map(is_fully_sharded, model.parameters())):
+        raise ValueError(ONE_WRAPPER)
+    if group.process_group is None:
+        return SingleProcessDDP(model)
+    if not (options.get("broadcast_buffers") or options.get("forward_sync_buffers")):
+        # A buffer may cover this rank's tokens only, so another rank's must not replace it.
+        buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *buffers]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    options = {"find_unused_parameters": not options.get("static_graph")} | options
+    form_communicator(group, groups.stage_host, device)
+    wrapper = DistributedDataParallel(model, process_group=group.process_group, **options)
+    if group.size > 1 and groups.replica_host.size > 1:
+        hook = partial(keep_in_step, groups.replica_host)
+        wrapper.register_forward_hook(torch.compiler.disable(hook))
+    return wrapper
+
+
+def refuse_options(options: dict[str, Any], *names: str) -> None:
+    for name in names:
+        if name in options:
+            raise ValueError(f"Leave out {name}=: the context chooses the ranks, DP x CP.")
