@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ._snapshot import Snapshot
-from .files import DTYPE_CODES, Spec, bytes_of, safetensors_header
 from .folder import write_data_file
 from .held import Box, Held
+from .safetensors_format import DTYPE_CODES, Spec, bytes_of, safetensors_header
 
 _READ_BYTES = 16 * 2**20  # about what a load holds in host memory at a time
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.random import RandomState, set_random_state
 
@@ -23,7 +24,9 @@ from ._optimizer import Optimizers, as_list, decode_optimizer, merge_optimizer
 from ._snapshot import Snapshot
 from ._values import Node, ValueReader, entries
 from .files import READ_ATTEMPTS, PathLike, replaced_too_often
-from .model_state import ModelState, context_of, layout_of, listed, require_one_stage
+from .messages import listed
+from .model_state import ModelState
+from .ranks import layout_of, require_one_stage
 from .weights import require_fit
 
 

@@ -8,33 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# By ext4 and XFS, Windows, macOS, and network storage. The others' names start with a dot.
-_SYSTEM_NAMES = frozenset(
-    {
-        "lost+found",
-        "system volume information",
-        "$recycle.bin",
-        "thumbs.db",
-        "desktop.ini",
-        "__macosx",
-        "~snapshot",
-        "#snapshot",
-        "#recycle",
-        "@eadir",
-        "@recycle",
-        "@recently-snapshot",
-    }
-)
 # The disk is full, or another job has tidied up. Neither says that renames do not work.
 _INCONCLUSIVE = (errno.ENOSPC, errno.EDQUOT, errno.ENOENT)
 _COPY_INSTEAD = (
     "Save to a disk or a network file system, and copy the result there. It loads from the copy."
 )
-
-
-def is_clutter(name: str) -> bool:
-    """Say whether a folder's entry is hidden or the system's, and so nobody's data."""
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
 
 
 def partial_name(file: Path) -> Path:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
 
 from ._values import Like, Node, ValueReader, ValueWriter, entries, undivided_tensors
-from .model_state import ModelState, listed
+from .messages import listed
+from .model_state import ModelState
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

@@ -12,18 +12,21 @@ from torch import nn
 
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.context import NO_CONTEXT
+from mindspeed_mm.parallel.context import NO_CONTEXT, context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.random import get_current_random_state
 
 from . import _background
 from ._background import BackgroundSave
 from ._boxes import Offer
+from ._draft import Draft
 from ._optimizer import Optimizers, as_list, encode_optimizer
 from ._values import ValueWriter, undivided_tensors
 from .files import PathLike
-from .folder import Draft, data_file
-from .model_state import ModelState, context_of, layout_of, listed, require_one_stage
+from .folder import data_file
+from .messages import listed
+from .model_state import ModelState
+from .ranks import layout_of, require_one_stage
 
 
 def save(

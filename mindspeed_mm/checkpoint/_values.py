@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
 from mindspeed_mm.random import RandomState, RandomStates
 
 from ._boxes import BoxReader, Offer
-from .files import bytes_of
 from .held import Held
 from .model_state import ModelState
+from .safetensors_format import bytes_of
 
 Node = Any
 

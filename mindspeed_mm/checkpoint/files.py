@@ -5,16 +5,14 @@ Internal.
 
 from __future__ import annotations
 
-import json
-import math
 import os
 import pickle
 import weakref
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,8 +21,7 @@ from torch import Tensor
 from mindspeed_mm.parallel.mesh.agreement import gather_results, true_on_all
 from mindspeed_mm.parallel.mesh.group import Group
 
-from ._mounts import partial_name, remove, require_file_rename
-from .model_state import listed
+from .messages import listed
 from .weight_files import files_in_index, find_weights
 
 PathLike = str | os.PathLike[str]
@@ -32,31 +29,8 @@ T = TypeVar("T")
 
 READ_ATTEMPTS = 20  # how often a load starts again because another job has saved
 
-DTYPE_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 _BYTES_PER_MAPPING = 2**24
 _PICKLED = (".pt", ".pth", ".bin", ".ckpt")
-
-
-class Spec(NamedTuple):
-    dtype: torch.dtype
-    shape: Sequence[int]
 
 
 def open_weights(path: PathLike) -> Mapping[str, Tensor]:
@@ -194,66 +168,3 @@ def _unpickle_tensors(file: Path) -> dict[str, Tensor]:
     if not isinstance(content, Mapping):
         raise ValueError(f"{file} holds a {type(content).__name__}. Save a state dict instead.")
     return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
-
-
-def safetensors_header(specs: Mapping[str, Spec]) -> bytes:
-    """Return the start of a file in which the bytes of these tensors follow, in this order.
-
-    The library's own writer wants all tensors in memory at once. Put wide dtypes first, so that
-    every tensor is aligned.
-    """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, (dtype, shape) in specs.items():
-        stop = start + math.prod(shape) * dtype.itemsize
-        header[name] = {
-            "dtype": DTYPE_CODES[dtype],
-            "shape": [*shape],
-            "data_offsets": [start, stop],
-        }
-        start = stop
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)
-    return len(text).to_bytes(8, "little") + text
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """Return a tensor's bytes. Those of a contiguous CPU tensor are not copied."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
-
-
-def write_durably(file: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    try:
-        with file.open("wb") as stream:
-            for piece in pieces:
-                stream.write(piece)
-            stream.flush()
-            os.fsync(stream.fileno())
-    except OSError as error:  # a full disk names no file
-        raise OSError(error.errno, error.strerror or str(error), str(file)) from None
-
-
-@contextmanager
-def replacing(file: Path) -> Iterator[Path]:
-    """Yield a file to write. It takes the place of `file` in one step, if nothing fails.
-
-    A file system that could not take that step is refused before anything is written.
-    """
-    require_file_rename(file)
-    partial = partial_name(file)
-    try:
-        yield partial
-        partial.replace(file)
-        sync_folder(file.parent)
-    finally:
-        remove(partial)
-
-
-def sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # some network file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded, local_piece, local_spans
 from mindspeed_mm.parallel.parameters.shard import Shard
-from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, local_piece, local_spans
 from mindspeed_mm.parallel.partition import Span
 
 

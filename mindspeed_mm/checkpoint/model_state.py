@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mindspeed_mm.backends.torch_internals import active_fake_mode
-from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.context import context_of as context_of
 from mindspeed_mm.parallel.gradients.ddp import SingleProcessDDP
-from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.parameters.shard import named_shards, require_module
 from mindspeed_mm.parallel.parameters.state_dicts import note_loaded
 from mindspeed_mm.parallel.parameters.weights import weights_of
 
 from .held import Held
+from .messages import listed
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and by recomputation
 
@@ -94,24 +90,6 @@ class ModelState:
         self.restore_settings()
 
 
-def layout_of(context: ParallelContext) -> dict[str, int]:
-    return {"tp": context.tp_size, "cp": context.cp_size, "dp": context.dp_size}
-
-
-def require_one_stage(context: ParallelContext) -> None:
-    if context.pp_size > 1:
-        raise ValueError(
-            f"pipeline_model_parallel_size={context.pp_size}, but checkpoints cover one stage. "
-            "Use a size of 1, or save each stage's full_state_dict yourself."
-        )
-
-
-def listed(items: Iterable[str], limit: int = 8) -> str:
-    items = list(items)
-    more = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + more
-
-
 def plain_name(model: nn.Module, key: str) -> str:
     owner: Any = model
     parts = []
@@ -121,9 +99,3 @@ def plain_name(model: nn.Module, key: str) -> str:
             parts.append(part)
         owner = getattr(owner, "_modules", {}).get(part)
     return ".".join(parts)
-
-
-def host_group(parallel: ParallelContext) -> Group:
-    """Return the ranks that load and save together. Simulated ones have nothing to say."""
-    group = parallel.groups.stage_host
-    return Group() if group.backend == "fake" or active_fake_mode() else group

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ._mounts import is_clutter
+from ._clutter import is_clutter
 from .json_files import read_json
-from .model_state import listed
+from .messages import listed
 
 _STEMS = {"transformers": "model", "diffusers": "diffusion_pytorch_model"}
 _ANY_NAME = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin")

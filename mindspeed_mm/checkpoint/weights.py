@@ -15,11 +15,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.partition import Partition, Span
 
-from .files import PathLike, Spec, open_together, open_weights
+from .files import PathLike, open_together, open_weights
 from .held import Box, Held
-from .model_state import ModelState, context_of, listed
+from .messages import listed
+from .model_state import ModelState
+from .safetensors_format import Spec
 
 
 @dataclass(frozen=True)

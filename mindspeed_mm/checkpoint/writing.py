@@ -11,19 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from .files import (
-    DTYPE_CODES,
-    PathLike,
-    Spec,
-    bytes_of,
-    replacing,
-    safetensors_header,
-    write_durably,
-)
+from .atomic_writes import replacing, write_durably
+from .files import PathLike
 from .held import Held
-from .model_state import ModelState, context_of, require_one_stage
+from .model_state import ModelState
+from .ranks import require_one_stage
+from .safetensors_format import DTYPE_CODES, Spec, bytes_of, safetensors_header
 from .weights import Part, Rename, file_shapes, parts_of
 
 

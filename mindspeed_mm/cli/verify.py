@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from mindspeed_mm import __version__, backends
-from mindspeed_mm.checkpoint.files import replacing
+from mindspeed_mm.checkpoint.atomic_writes import replacing
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 

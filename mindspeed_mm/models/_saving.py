@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from mindspeed_mm.checkpoint.atomic_writes import replacing, write_durably
 from mindspeed_mm.checkpoint.file_keys import file_keys
-from mindspeed_mm.checkpoint.files import Spec, replacing, write_durably
-from mindspeed_mm.checkpoint.model_state import ModelState, listed
+from mindspeed_mm.checkpoint.messages import listed
+from mindspeed_mm.checkpoint.model_state import ModelState
+from mindspeed_mm.checkpoint.safetensors_format import Spec
 from mindspeed_mm.checkpoint.weight_files import WeightNames
 from mindspeed_mm.checkpoint.writing import write_weights
 from mindspeed_mm.parallel import ParallelContext

@@ -11,11 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from .exchanges.collectives import scale_gradient
 from .gradients.ddp import SingleProcessDDP
 from .parameters import fsdp_lookup
+from .parameters.pieces import is_fully_sharded
 from .parameters.shard import Shard, shards_of
 from .parameters.state_dicts import refuse_renamed
-from .parameters.weights import (
-    is_fully_sharded,
-)
 
 
 def full_parameter(module: nn.Module, name: str) -> Tensor:

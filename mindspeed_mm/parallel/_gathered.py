@@ -15,17 +15,10 @@ from .gradients.reduction import require_same_model
 from .mesh.topology import Groups
 from .parameters import fsdp_lookup
 from .parameters.edits import checksum, sharing_edits
+from .parameters.pieces import cut_like, is_fully_sharded, local_piece
 from .parameters.shard import shards_of
 from .parameters.state_dicts import note_loaded, refuse_renamed
-from .parameters.weights import (
-    Weight,
-    check_layout,
-    cut_like,
-    is_fully_sharded,
-    local_piece,
-    replacing_parameters,
-    weights_of,
-)
+from .parameters.weights import Weight, check_layout, replacing_parameters, weights_of
 
 
 @contextmanager

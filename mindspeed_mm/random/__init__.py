@@ -1,16 +1,14 @@
 """Seeds, random states, and random values that do not depend on the layout."""
 
 from ._noise import rand_per_sample, randint_per_sample, randn_like
+from ._seeding import set_random_seed
 from ._states import (
     RandomState,
-    RandomStates,
-    branch_random_state,
     get_current_random_state,
     get_synced_random_state,
-    per_replica,
     set_random_state,
 )
-from .seeds import set_random_seed
+from ._streams import RandomStates, branch_random_state, per_replica
 
 __all__ = [
     "RandomState",

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_mm import backends
-from mindspeed_mm.parallel import ParallelContext, get_parallel_context
+from mindspeed_mm.parallel import get_parallel_context
 from mindspeed_mm.parallel.mesh.group import Group
-
-from .seeds import draw_seed, note_seed, set_random_seed
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,46 +42,6 @@ def _by_value(item: Any) -> Any:
     return item.tolist() if isinstance(item, Tensor | np.ndarray) else item
 
 
-class RandomStates(MutableMapping[str, RandomState]):
-    """Named states. A state can be replaced, but the names are fixed."""
-
-    def __init__(self, states: Mapping[str, RandomState]) -> None:
-        for key, state in states.items():
-            _check_entry(key, state)
-        self._states = dict(states)
-
-    def __getitem__(self, key: str) -> RandomState:
-        return self._states[key]
-
-    def __setitem__(self, key: str, state: RandomState) -> None:
-        _check_entry(key, state)
-        if key not in self._states:
-            raise ValueError(
-                f"{key!r} cannot be added to {list(self)}. Name it when you build RandomStates."
-            )
-        self._states[key] = state
-
-    def __delitem__(self, key: str) -> None:
-        raise ValueError(f"{key!r} cannot be deleted: the names {list(self)} are fixed.")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._states)
-
-    def __len__(self) -> int:
-        return len(self._states)
-
-    def __repr__(self) -> str:
-        return f"RandomStates({list(self)})"
-
-
-def _check_entry(key: object, state: object) -> None:
-    if not isinstance(key, str) or not isinstance(state, RandomState):
-        raise ValueError(
-            f"RandomStates maps a str to a RandomState, got {key!r} and a {type(state).__name__}. "
-            "Take a state with get_current_random_state()."
-        )
-
-
 def _device() -> torch.device | None:
     """Return the device of the running job, or None to have it detected."""
     context = get_parallel_context()
@@ -107,49 +63,9 @@ def set_random_state(random_state: RandomState) -> None:
     backends.set_device_rng_state(random_state.torch_device, _device())
 
 
-@contextmanager
-def _restoring() -> Iterator[None]:
-    outer = get_current_random_state()
-    try:
-        yield
-    finally:
-        set_random_state(outer)
-
-
-@contextmanager
-def branch_random_state(
-    random_states: RandomStates, key: str, enabled: bool = True
-) -> Iterator[None]:
-    """Draw from `random_states[key]` inside the block, and store how far it got on the way out."""
-    if not enabled:
-        yield
-        return
-    with _restoring():
-        set_random_state(random_states[key])
-        try:
-            yield
-        finally:
-            random_states[key] = get_current_random_state()
-
-
 def get_synced_random_state(random_state: RandomState, pg: dist.ProcessGroup | None) -> RandomState:
     """Return the state that the first rank of `pg` passes, without applying it. A collective."""
     group, message = Group.of(pg), [random_state]
     if group.size > 1:
         dist.broadcast_object_list(message, group.ranks[0], group.process_group)
     return message[0]
-
-
-@contextmanager
-def per_replica(*, parallel: ParallelContext | None = None) -> Iterator[None]:
-    """Make plain draws differ between data-parallel replicas, and agree within each.
-
-    Whatever happens inside, the generators outside advance by one draw, so ranks stay in step.
-    """
-    parallel = get_parallel_context() if parallel is None else parallel
-    drawn = draw_seed()
-    note_seed(parallel, torch.tensor(drawn, device="cpu"))
-    seed = np.random.SeedSequence([drawn, parallel.dp_rank]).generate_state(1)[0]
-    with _restoring():
-        set_random_seed(int(seed))
-        yield

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import copy
-import operator
-import random
 import threading
 import zlib
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from mindspeed_mm import backends
 from mindspeed_mm.backends.host import host_values
 from mindspeed_mm.backends.torch_internals import in_backward
 from mindspeed_mm.parallel import ParallelContext
@@ -20,17 +16,6 @@ from mindspeed_mm.parallel.replicated import can_talk
 from mindspeed_mm.parallel.reports import RANDOM_STATE, gather_with_history
 
 _DRAW = "call (all ranks must call rand_per_sample and randint_per_sample)"
-
-
-def set_random_seed(seed: int) -> None:
-    """Seed Python, numpy, torch and this rank's device. Give every rank the same seed."""
-    seed = operator.index(seed)  # Python's generator takes no numpy integer
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"seed={seed} must be from 0 to 2**32 - 1, as numpy takes no other.")
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-    backends.seed_device(seed)
 
 
 def draw_seed() -> int:

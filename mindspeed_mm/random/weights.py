@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from mindspeed_mm.backends.torch_internals import is_fake
 from mindspeed_mm.parallel.mesh.topology import ALONE
+from mindspeed_mm.parallel.parameters.pieces import local_piece, local_spans
 from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
-from mindspeed_mm.parallel.parameters.weights import local_piece, local_spans
 from mindspeed_mm.parallel.partition import Partition, Span
 
 from .deferred import fill_or_defer

@@ -162,8 +162,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_nothing_else(run, original, 
     ("victim", "step", "name", "survivor"),
     [
         (1, "os.fsync", "run", "old"),  # with its file written, but not reported
-        (0, "mindspeed_mm.checkpoint.folder.replacing", "run", "old"),  # just before the manifest
-        (0, "mindspeed_mm.checkpoint.folder.Draft.close", "run", "new"),  # just after it
+        (0, "mindspeed_mm.checkpoint._draft.replacing", "run", "old"),  # just before the manifest
+        (0, "mindspeed_mm.checkpoint._draft.Draft.close", "run", "new"),  # just after it
         (0, "pathlib.Path.rename", "first", None),
     ],
 )

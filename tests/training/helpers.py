@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
-from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import weights_of
 from mindspeed_mm.random import set_random_seed
 
 WIDTH, BATCH = 12, 6

@@ -9,7 +9,7 @@ from torch import nn
 
 from mindspeed_mm.checkpoint.files import PathLike
 from mindspeed_mm.checkpoint.folder import is_checkpoint
-from mindspeed_mm.checkpoint.model_state import listed
+from mindspeed_mm.checkpoint.messages import listed
 from mindspeed_mm.checkpoint.weights import Mismatch, load_weights
 
 __all__ = ["load_checkpoint"]

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
+from mindspeed_mm.parallel.parameters.pieces import local_piece, local_spans
 from mindspeed_mm.parallel.parameters.state_dicts import FIRST_VALUES, loaded_values
-from mindspeed_mm.parallel.parameters.weights import Weight, local_piece, local_spans
+from mindspeed_mm.parallel.parameters.weights import Weight
 
 _SPREAD_VALUES = 16
 _FEWEST_VALUES = 6  # fewer could be in proportion by chance

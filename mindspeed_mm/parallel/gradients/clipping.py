@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.parameter_state import Left
-from mindspeed_mm.parallel.parameters.weights import Weight, local_piece
+from mindspeed_mm.parallel.parameters.pieces import local_piece
+from mindspeed_mm.parallel.parameters.weights import Weight
 
 from .norms import gradient_norm
 from .overflow import scale_

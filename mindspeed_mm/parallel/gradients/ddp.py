@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.topology import Groups
-from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
 
 from ._arrivals import keep_in_step
 

@@ -30,8 +30,9 @@ from torch.optim.optimizer import (
 from mindspeed_mm.backends.torch_internals import not_compiled
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.parameter_state import Left, state_of
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
 from mindspeed_mm.parallel.parameters.shard import named_shards
-from mindspeed_mm.parallel.parameters.weights import Weight, is_fully_sharded, weights_of
+from mindspeed_mm.parallel.parameters.weights import Weight, weights_of
 
 from ._ddp_follower import follow_ddp
 from ._optimizer_labels import label_state, require_own_state

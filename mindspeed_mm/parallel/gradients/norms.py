@@ -12,12 +12,8 @@ from torch import Tensor
 from mindspeed_mm.parallel.exchanges.buckets import split_large
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce, all_reduce_max
 from mindspeed_mm.parallel.mesh.topology import Groups
-from mindspeed_mm.parallel.parameters.weights import (
-    Weight,
-    is_fully_sharded,
-    local_piece,
-    local_spans,
-)
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded, local_piece, local_spans
+from mindspeed_mm.parallel.parameters.weights import Weight
 
 # On an NPU, `_foreach_norm` casts its whole list before it starts. This many take 128 MiB then.
 _ELEMENTS_AT_ONCE = 2**25

@@ -11,10 +11,8 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce
 from mindspeed_mm.parallel.mesh.group import Group
-from mindspeed_mm.parallel.parameters.weights import (
-    Weight,
-    local_piece,
-)
+from mindspeed_mm.parallel.parameters.pieces import local_piece
+from mindspeed_mm.parallel.parameters.weights import Weight
 
 from .norms import PieceNorms, piece_norms, statistics_dtype
 

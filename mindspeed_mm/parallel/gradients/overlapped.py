@@ -18,12 +18,8 @@ from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.parameter_state import Left
-from mindspeed_mm.parallel.parameters.weights import (
-    Weight,
-    check_layout,
-    is_fully_sharded,
-    weights_of,
-)
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import Weight, check_layout, weights_of
 
 from ._arrivals import Arrival, arrivals_of, in_step
 from .overflow import spread_overflow

@@ -21,13 +21,8 @@ from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.fsdp_internals import finish_reduction
 from mindspeed_mm.parallel.parameters.parameter_state import Left
-from mindspeed_mm.parallel.parameters.weights import (
-    Weight,
-    check_layout,
-    is_fully_sharded,
-    local_piece,
-    weights_of,
-)
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded, local_piece
+from mindspeed_mm.parallel.parameters.weights import Weight, check_layout, weights_of
 
 from ._batch_norm import warn_of_batch_norm
 from ._drift import warn_of_drift

@@ -22,7 +22,7 @@ from mindspeed_mm.parallel.mesh.agreement import all_reduce_, gather_results
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import ALONE, Groups
 
-from .weights import is_fully_sharded
+from .pieces import is_fully_sharded
 
 
 @contextmanager

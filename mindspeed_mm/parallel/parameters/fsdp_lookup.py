@@ -19,7 +19,7 @@ from torch.distributed._composable_state import _module_state_mapping
 
 from .fsdp_internals import groups_of_state
 from .parameter_state import state_of
-from .weights import is_fully_sharded
+from .pieces import is_fully_sharded
 
 
 def differentiable(owner: nn.Module, parameter: Tensor) -> Tensor:

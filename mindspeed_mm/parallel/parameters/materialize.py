@@ -17,7 +17,8 @@ from torch import nn
 
 from mindspeed_mm.backends.torch_internals import TorchDispatchMode
 
-from .weights import cut_like, is_fully_sharded, local_piece, weights_of
+from .pieces import cut_like, is_fully_sharded, local_piece
+from .weights import weights_of
 
 
 @torch.no_grad()

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from mindspeed_mm.checkpoint.file_keys import file_keys, spellings
 from mindspeed_mm.checkpoint.held import Box
-from mindspeed_mm.checkpoint.model_state import ModelState, host_group, listed
+from mindspeed_mm.checkpoint.messages import listed
+from mindspeed_mm.checkpoint.model_state import ModelState
+from mindspeed_mm.checkpoint.ranks import host_group
 from mindspeed_mm.checkpoint.weights import Part, parts_of, require_fit
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.checkpoint.atomic_writes import replacing, write_durably
 from mindspeed_mm.checkpoint.file_keys import module_keys
-from mindspeed_mm.checkpoint.files import replacing, write_durably
-from mindspeed_mm.checkpoint.model_state import ModelState, listed, require_one_stage
+from mindspeed_mm.checkpoint.messages import listed
+from mindspeed_mm.checkpoint.model_state import ModelState
+from mindspeed_mm.checkpoint.ranks import require_one_stage
 from mindspeed_mm.checkpoint.weights import rows_of_parts
 from mindspeed_mm.models.common.matmul import LowRank
 from mindspeed_mm.parallel.context import context_of

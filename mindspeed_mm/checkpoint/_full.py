@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from .model_state import ModelState, context_of
+from .model_state import ModelState
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
