@@ -30,7 +30,7 @@ from mindspeed_mm.cli import one_line_errors
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout, positive_int
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.parallel.parameters.pieces import local_piece
+from mindspeed_mm.parallel.parameters.weights import local_piece
 
 TARGET = 1.2
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.gradients.reduction import host_maximum, require_same_model
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
 from mindspeed_mm.parallel.parameters.shard import Shard
-from mindspeed_mm.parallel.parameters.weights import weights_of
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
 from .compare import Difference, assert_no_complaints, compare, tolerance_for
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext, Schedule
-from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded
 from mindspeed_mm.testing.compare import Difference, compare
 
 from .comparison import LIMITS, compare_step

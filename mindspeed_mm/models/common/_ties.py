@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.backends.tracing import has_values
-from mindspeed_mm.parallel.parameters.pieces import local_piece
+from mindspeed_mm.parallel.parameters.weights import local_piece
 
 M = TypeVar("M", bound="TiedWeight")
 

@@ -18,7 +18,8 @@ from mindspeed_mm.parallel.mesh.topology import ALONE, Groups
 
 from .fsdp_internals import is_unit
 from .parameter_state import Left, ParameterState, state_of
-from .pieces import is_fully_sharded
+from .pieces import is_fully_sharded as is_fully_sharded
+from .pieces import local_piece as local_piece
 from .shard import Shard, shards_of
 
 

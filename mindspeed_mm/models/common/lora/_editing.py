@@ -12,8 +12,7 @@ from torch import nn
 from mindspeed_mm.checkpoint.file_keys import spellings
 from mindspeed_mm.checkpoint.model_state import ModelState, plain_name
 from mindspeed_mm.parallel.context import context_of
-from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
-from mindspeed_mm.parallel.parameters.weights import weights_of
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
 from ._layers import (
     Choice,

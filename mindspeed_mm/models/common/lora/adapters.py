@@ -15,9 +15,9 @@ from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.linear import ParallelLinear
 from mindspeed_mm.models.common.matmul import LowRank
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter
-from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded, local_piece
 from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
 from mindspeed_mm.parallel.parameters.sharding import declare_shard
+from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, local_piece
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.random.weights import init_normal_
 
