@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .reads import note_read
-from .torch_internals import in_backward, in_functorch_transform
+from .torch_internals import in_backward, in_functorch_transform, version_of
 
 _Layout = tuple[Any, ...]
 
@@ -89,7 +89,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    return None if tensor.is_inference() else version_of(tensor)
 
 
 def _layout(tensor: Tensor) -> _Layout:

@@ -16,6 +16,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from .torch_internals import base_of, version_of
+
 _recorders: ContextVar[tuple[Reads, ...]] = ContextVar("recorders", default=())
 
 
@@ -29,8 +31,7 @@ def note_read(*tensors: object) -> None:
 class Reads:
     """Tensors with their versions. It keeps none alive, and touches no device.
 
-    A version counts the writes in place to a tensor and its views. torch has only private names for
-    it, and for a view's base.
+    A version counts the writes in place to a tensor and its views.
     """
 
     def __init__(self) -> None:
@@ -39,8 +40,8 @@ class Reads:
     def add(self, *tensors: object) -> None:
         for tensor in tensors:
             if isinstance(tensor, Tensor) and not tensor.is_inference():  # which has no version
-                base = tensor if tensor._base is None else tensor._base
-                self._versions.append((weakref.ref(base), base._version))
+                base = base_of(tensor)
+                self._versions.append((weakref.ref(base), version_of(base)))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -64,5 +65,5 @@ class Reads:
 
     def _changed(self) -> Iterator[Tensor]:
         for reference, version in self._versions:
-            if (tensor := reference()) is not None and tensor._version != version:
+            if (tensor := reference()) is not None and version_of(tensor) != version:
                 yield tensor

@@ -1,7 +1,10 @@
 """Every private name of torch that we use, each with its reason.
 
-Two kinds stand elsewhere. Operators whose names begin with an underscore are called by the code
-that needs them, such as the attention kernels. FSDP's own state is read in `fsdp_internals`.
+Three kinds stand elsewhere. Operators whose names begin with an underscore are called by the code
+that needs them, such as the attention kernels. So are the plain containers of a module
+(`_parameters`, `_buffers`, `_modules`), and a state dict's `_metadata`. FSDP's own state is read in
+`fsdp_internals`.
+
 `make test-oldest` checks all of them on the oldest supported torch.
 
 Internal.
@@ -10,11 +13,13 @@ Internal.
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 # Fake tensors, on which the planner traces a model, have no public interface.
 from torch._guards import active_fake_mode as active_fake_mode
@@ -28,6 +33,7 @@ from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import (
     all_to_all_single_autograd as all_to_all_single_autograd,
 )
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules import module as torch_module
 
 # All batch norms have this base class, and no public one.
@@ -123,3 +129,109 @@ def reset_compiler() -> None:
     if "torch._dynamo" in sys.modules and any(torch._dynamo.utils.counters.values()):
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return the count of the writes in place to a tensor and its views."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that a view was taken from. Any other tensor is its own base."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Return the stored values. The public `values()` refuses a tensor that is not coalesced."""
+    return tensor._values()
+
+
+def has_gradient_hook(tensor: Tensor, hook: object) -> bool:
+    """Say whether a hook is registered. A copy of a tensor has our records, but not its hooks."""
+    return hook in (tensor._backward_hooks or {}).values()
+
+
+def has_forward_pre_hook(module: nn.Module, hook: object) -> bool:
+    """Say whether a hook is registered. torch has no public list of a module's hooks."""
+    return hook in module._forward_pre_hooks.values()
+
+
+def has_state_dict_hook(module: nn.Module, hook: object) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Say whether a buffer is in the state dict, without running the hooks of `state_dict()`."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def mark_constant(function: Any) -> None:
+    """Do `torch.compiler.assume_constant_result`, whose import of the compiler takes a second."""
+    function._dynamo_marked_constant = True
+
+
+def unwrapped_operator(operator: Any) -> Any:
+    """Skip the Python wrapper, which searches the arguments for fake objects on every call."""
+    return getattr(operator, "_op", operator)
+
+
+def sequence_number(node: Any) -> int:
+    """Return the priority of an autograd node. Backward runs the highest number first."""
+    return node._sequence_nr()
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def function_of(node: Any) -> type | None:
+    """Return the `autograd.Function` that has made a node, or None for a built-in operator."""
+    return getattr(node, "_forward_cls", None)
+
+
+def call_after_backward(callback: Callable[[], object]) -> None:
+    """Queue a call for the end of the running backward pass. No public hook runs that late."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def ddp_parameters(wrapper: Any) -> list[nn.Parameter]:
+    """Return the parameters that a DDP wrapper does not ignore."""
+    return wrapper._module_parameters
+
+
+def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
+    """Keep DDP from broadcasting or averaging these tensors. It has no argument for that."""
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+
+def devices_of(group: dist.ProcessGroup) -> list[torch.device]:
+    """Return the types of device for which a process group has a back end."""
+    return group._device_types
+
+
+def library_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Return the object of gloo, NCCL or HCCL behind a process group."""
+    return group._get_backend(device)
+
+
+def collectives_started(library: Any) -> int:
+    """Return the count that a `library_of` keeps anyway, so that we need not count calls."""
+    return library._get_sequence_number_for_group()
+
+
+def timeout_of(library: Any) -> timedelta | None:
+    return getattr(getattr(library, "options", None), "_timeout", None)
+
+
+def classes_that_hold_groups() -> list[type]:
+    """Return torch's classes whose objects keep a destroyed process group alive."""
+    classes: list[type] = [DeviceMesh, nn.parallel.DistributedDataParallel]
+    if fsdp := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_common"):
+        classes.append(fsdp.DataParallelMeshInfo)
+    return classes
+
+
+def tables_of_groups(holder: object) -> tuple[dict[Any, Any], ...]:
+    """Return the dicts in which such an object may hold groups. A mesh has one of its own."""
+    return vars(holder), vars(holder).get("_pg_registry", {})

@@ -7,19 +7,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .torch_internals import is_fake
+from .torch_internals import is_fake, mark_constant
 from .transfer import to_device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def run_when_traced(function: _Function) -> _Function:
-    """Have torch.compile call the function while it traces, and keep the result.
-
-    This is `torch.compiler.assume_constant_result` without its import of the whole compiler,
-    which would cost every process a second or more.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    """Have torch.compile call the function while it traces, and keep the result."""
+    mark_constant(function)
     return function
 
 

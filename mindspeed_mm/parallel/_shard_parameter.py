@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from mindspeed_mm.backends.torch_internals import has_forward_pre_hook
+
 from .context import ParallelContext, get_parallel_context
 from .parameters.shard import Part, Shard, shards_of
 from .parameters.sharding import declare_shard, local_parameter
@@ -52,7 +54,7 @@ def shard_parameter(
     setattr(module, name, nn.Parameter(shard.cut(whole.detach()), whole.requires_grad))
     declare_shard(module, name, shard)
     parallel.watch(module)
-    if group.size > 1 and _lend_shards not in module._forward_pre_hooks.values():
+    if group.size > 1 and not has_forward_pre_hook(module, _lend_shards):
         module.register_forward_pre_hook(_lend_shards)
         module.register_forward_hook(_take_back_shards, always_call=True)
 

@@ -71,6 +71,7 @@ _TABLE = {
         "parallel/parameters/shard*.py": "layers/linear training/gradients",
         "parallel/gradients/ddp.py": "training/wrappers own_loop/reduction",
         "parallel/gradients/fsdp.py": "training/wrappers own_loop/reduction",
+        "parallel/parameters/fsdp_parity.py": "training/wrappers own_loop/reduction",
         "parallel/parameters/fsdp_internals.py": "training/wrappers own_loop/reduction",
     },
 }

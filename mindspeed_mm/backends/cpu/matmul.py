@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_mm.backends.torch_internals import without_overrides
+from mindspeed_mm.backends.torch_internals import unwrapped_operator, without_overrides
 
 _SMALLEST_WEIGHT = 2**16
 _MOST_ROWS = 128
@@ -100,7 +100,5 @@ def _packed(weight: Tensor) -> _Pack | None:
     for rows in weight.detach().split(256):
         if not ((rows - rows.half()).norm(dim=1) <= 2**-24 * rows.norm(dim=1)).all():
             return None
-    multiply = torch.ops.quantized.linear_dynamic_fp16
-    # Its Python wrapper searches the arguments for fake objects on every call.
-    multiply = getattr(multiply, "_op", multiply)
+    multiply = unwrapped_operator(torch.ops.quantized.linear_dynamic_fp16)
     return _Pack(multiply, torch.ops.quantized.linear_prepack_fp16(weight.detach(), None))

@@ -5,8 +5,7 @@ A bucket of gradients is a collective that starts when its last gradient arrives
 must arrive between the same two collectives of the layers, on every rank of a replica. One that
 only some ranks compute does not.
 
-Autograd runs the newest node first, and a parameter's own node as soon as it can. It shows that
-order only through private calls, which are all in this file.
+Autograd runs the newest node first, and a parameter's own node as soon as it can.
 """
 
 from __future__ import annotations
@@ -18,7 +17,12 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from mindspeed_mm import backends
-from mindspeed_mm.backends.torch_internals import find_tensors
+from mindspeed_mm.backends.torch_internals import (
+    find_tensors,
+    function_of,
+    sequence_number,
+    set_sequence_number,
+)
 from mindspeed_mm.parallel.mesh.group import Group
 
 from .reduction import host_maximum
@@ -41,7 +45,7 @@ def arrivals_of(outputs: Any) -> dict[Tensor, Arrival]:
             children[node] = [child for child, _ in node.next_functions]
             unvisited += children[node]
     arrivals, collectives = {}, 0
-    for index, node in enumerate(sorted(children, key=lambda n: n._sequence_nr(), reverse=True)):
+    for index, node in enumerate(sorted(children, key=sequence_number, reverse=True)):
         collectives += _may_communicate(node)
         for child in children[node]:
             if hasattr(child, "variable"):
@@ -51,7 +55,7 @@ def arrivals_of(outputs: Any) -> dict[Tensor, Arrival]:
 
 def _may_communicate(node: Node) -> bool:
     """Any `autograd.Function` may, a user's or a compiled one too, unless it only computes."""
-    function = getattr(node, "_forward_cls", None)
+    function = function_of(node)
     if function is None or getattr(function, "only_computes", False):
         return False
     return not function.__module__.startswith(backends.__name__)
@@ -72,4 +76,4 @@ def keep_in_step(replica_hosts: Group, wrapper: Any, _: Any, outputs: Any) -> No
     arrivals = [found.get(parameter) for parameter in wrapper.parameters()]
     turn = _FIRST if all(in_step(arrivals, replica_hosts)) else _LAST
     for arrival in filter(None, arrivals):
-        arrival.node._set_sequence_nr(turn)  # type: ignore[attr-defined]
+        set_sequence_number(arrival.node, turn)

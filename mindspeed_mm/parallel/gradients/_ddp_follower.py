@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from mindspeed_mm.backends.torch_internals import call_after_backward, ddp_parameters
 from mindspeed_mm.parallel.parameters.parameter_state import Left, state_of
 
 
@@ -15,7 +16,7 @@ def follow_ddp(wrapper: DistributedDataParallel) -> None:
     """Call this while the wrapper is built: it never averages a parameter that is frozen then."""
     follower = _Follower()
     wrapper.register_forward_pre_hook(follower.before_forward)
-    for parameter in wrapper._module_parameters:
+    for parameter in ddp_parameters(wrapper):
         if parameter.requires_grad:
             if parameter.grad is None:
                 state_of(parameter).mark(parameter, Left.TP)
@@ -40,8 +41,7 @@ class _Follower:
             self._expected = False
             self._fill_dropped_gradients()
             # DDP writes the means in a callback that it has yet to queue, so ours queues again.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(self._after_backward))
+            call_after_backward(lambda: call_after_backward(self._after_backward))
 
     def _fill_dropped_gradients(self) -> None:
         """DDP insists on each gradient that it saw under `no_sync`, even after `zero_grad`."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mindspeed_mm.backends.torch_internals import hide_from_ddp
 from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
@@ -45,8 +46,7 @@ def ddp(
     if not (options.get("broadcast_buffers") or options.get("forward_sync_buffers")):
         # A buffer may cover this rank's tokens only, so another rank's must not replace it.
         buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
-        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *buffers]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+        hide_from_ddp(model, buffers)
     options = {"find_unused_parameters": not options.get("static_graph")} | options
     form_communicator(group, groups.stage_host, device)
     wrapper = DistributedDataParallel(model, process_group=group.process_group, **options)

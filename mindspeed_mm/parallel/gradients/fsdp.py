@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.topology import Groups
-from mindspeed_mm.parallel.parameters.fsdp_internals import adapt_unit
+from mindspeed_mm.parallel.parameters.fsdp_parity import adapt_unit
 from mindspeed_mm.parallel.parameters.state_dicts import guard_state_dict, note_loaded
 from mindspeed_mm.parallel.parameters.weights import Weight, weights_of
 

@@ -19,7 +19,7 @@ from mindspeed_mm.parallel.exchanges.buckets import average_
 from mindspeed_mm.parallel.mesh.agreement import all_reduce_, gather_results, require_same
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
-from mindspeed_mm.parallel.parameters.fsdp_internals import finish_reduction
+from mindspeed_mm.parallel.parameters.fsdp_parity import finish_reduction
 from mindspeed_mm.parallel.parameters.parameter_state import Left
 from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded, local_piece
 from mindspeed_mm.parallel.parameters.weights import Weight, check_layout, weights_of

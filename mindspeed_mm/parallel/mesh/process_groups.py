@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -18,8 +17,13 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.parallel import DistributedDataParallel
+
+from mindspeed_mm.backends.torch_internals import (
+    classes_that_hold_groups,
+    devices_of,
+    library_of,
+    tables_of_groups,
+)
 
 _UNUSED_TAG = 2**31 - 7
 
@@ -38,7 +42,7 @@ def disconnect(group: dist.ProcessGroup) -> None:
 
 
 def _has_gloo(group: dist.ProcessGroup) -> bool:
-    backends: list[Any] = [group._get_backend(d) for d in group._device_types if d.type == "cpu"]
+    backends = [library_of(group, d) for d in devices_of(group) if d.type == "cpu"]
     return any(backend.name() == "gloo" for backend in backends)
 
 
@@ -60,9 +64,7 @@ def free(groups: list[dist.ProcessGroup]) -> None:
 
 def _replace_in_holders(stand_ins: dict[int, dist.ProcessGroup]) -> None:
     # The user may have made any of these on our groups, so only the collector knows them all.
-    kinds: list[type] = [DeviceMesh, DistributedDataParallel]
-    if fsdp := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_common"):
-        kinds.append(fsdp.DataParallelMeshInfo)
+    kinds = classes_that_hold_groups()
     classes = tuple(each for kind in kinds for each in _with_subclasses(kind))
     for holder in gc.get_referrers(*classes):
         if type(holder) not in classes:
@@ -71,7 +73,7 @@ def _replace_in_holders(stand_ins: dict[int, dist.ProcessGroup]) -> None:
         if "reducer" in fields and id(fields.get("process_group")) in stand_ins:
             # The reducer also keeps its last collective, and with that the group's connections.
             fields["reducer"] = fields["logger"] = _ClosedReducer()
-        for table in (fields, fields.get("_pg_registry", {})):
+        for table in tables_of_groups(holder):
             table.update({key: stand_ins[id(x)] for key, x in table.items() if id(x) in stand_ins})
 
 

@@ -6,10 +6,16 @@ import contextlib
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from mindspeed_mm.backends.torch_internals import (
+    collectives_started,
+    devices_of,
+    library_of,
+    timeout_of,
+)
 
 
 @dataclass(frozen=True)
@@ -43,20 +49,19 @@ def started_collectives(groups: Iterable[dist.ProcessGroup]) -> dict[Channel, in
             if group not in _channels:
                 _channels[group] = _channels_of(group)
             for channel in _channels[group]:
-                backend: Any = group._get_backend(channel.device)
-                counts[channel] = backend._get_sequence_number_for_group()
+                counts[channel] = collectives_started(library_of(group, channel.device))
     return counts
 
 
 def _channels_of(group: dist.ProcessGroup) -> list[Channel]:
     ranks = dist.get_process_group_ranks(group)
     channels = {}
-    for device in group._device_types if len(ranks) > 1 else ():
-        backend: Any = group._get_backend(device)
+    for device in devices_of(group) if len(ranks) > 1 else ():
+        backend = library_of(group, device)
         library = backend.name().lower()
         if library in ("gloo", "nccl", "hccl"):
-            timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+            timeout = timeout_of(backend)
             name = f"{library} {group.group_name} {min(ranks)}"
-            seconds = timeout and timeout.total_seconds()
+            seconds = None if timeout is None else timeout.total_seconds()
             channels[name] = Channel(name, device, library, seconds, ranks)
     return list(channels.values())

@@ -9,36 +9,32 @@ way to do that.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from mindspeed_mm.backends.torch_internals import find_tensors, in_backward
+from mindspeed_mm.backends.torch_internals import find_tensors, in_backward, version_of
 
+from . import fsdp_internals as fsdp
+from .fsdp_internals import ParamGroup, Record, Step
 from .parameter_state import state_of
 from .pieces import cut_like, local_piece
-
-
-def wrap(group: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper` called in place of a method of one of FSDP's groups, and given that method."""
-    setattr(group, name, partial(wrapper, getattr(group, name)))
 
 
 class GatheredCopies:
     """Hides the copies of one of FSDP's groups of parameters between its passes."""
 
-    def __init__(self, unit: nn.Module, group: Any) -> None:
+    def __init__(self, unit: nn.Module, group: ParamGroup) -> None:
         self._group = group
         self._hidden = self._awaits_backward = self._gathered_by_user = False
-        self._lent: list[tuple[Any, int, bool]] = []  # with their version and `requires_grad`
+        self._lent: list[tuple[Record, int, bool]] = []  # with their version and `requires_grad`
         self._called_later: nn.Module | None = None
-        wrap(group, "post_forward", self._post_forward)
-        wrap(group, "unshard", self._unshard)
-        wrap(group, "_to_sharded", self._to_sharded)
+        fsdp.intercept(group, Step.AFTER_FORWARD, self._post_forward)
+        fsdp.intercept(group, Step.START_GATHER, self._unshard)
+        fsdp.intercept(group, Step.FREE_COPIES, self._free_copies)
         # A head may be called on the model's output, as a chunked loss does.
-        for module in {module for module, _, _ in self._places()} - {unit}:
+        for module in {module for module, _, _ in self._owners()} - {unit}:
             module.register_forward_pre_hook(self._before_later_call, prepend=True)
             module.register_forward_hook(self._after_later_call, always_call=True)
 
@@ -48,39 +44,37 @@ class GatheredCopies:
             return output
         self._awaits_backward = False
         self._note_output(output)
-        if group.is_unsharded and not self._gathered_by_user:
+        if fsdp.is_gathered(group) and not self._gathered_by_user:
             self._hide()
-        elif not (group.is_unsharded or self._awaits_backward):
-            group._to_sharded()  # it may be gathered within a node
+        elif not (fsdp.is_gathered(group) or self._awaits_backward):
+            fsdp.free_copies(group)  # it may be gathered within a node
         return output
 
     def _note_output(self, output: Any) -> None:
         if any(x.requires_grad for x in find_tensors(output)):
             self._awaits_backward = True
-            for each in self._group.fsdp_params:
-                state_of(each.sharded_param).watch(each._unsharded_param)
-                state_of(each._unsharded_param).replaced_by = "fully_shard"
+            for record in fsdp.records_of(self._group):
+                state_of(fsdp.piece_of(record)).watch(fsdp.copy_of(record))
+                state_of(fsdp.copy_of(record)).replaced_by = "fully_shard"
 
     def _unshard(self, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        phase = self._group._training_state.name
-        if phase == "PRE_BACKWARD":
+        if fsdp.is_starting_backward(self._group):
             self._show()
         elif self._hidden:
-            self._group._to_sharded()  # the parameters may have changed, even without a trace
-        self._gathered_by_user |= phase == "IDLE"
+            fsdp.free_copies(self._group)  # the parameters may have changed, even without a trace
+        self._gathered_by_user |= fsdp.is_idle(self._group)
         unshard(*args, **kwargs)
 
-    def _to_sharded(self, to_sharded: Callable[[], None]) -> None:
+    def _free_copies(self, free_copies: Callable[[], None]) -> None:
         self._show()
         self._gathered_by_user = False
-        to_sharded()
+        free_copies()
 
     def _before_later_call(self, module: nn.Module, _: Any) -> None:
         if not self._hidden:
             return
         if not self._awaits_backward:
-            self._group.unshard()
-            self._group.wait_for_unshard()
+            fsdp.gather(self._group)
         self._show()
         self._called_later, self._gathered_by_user = module, False
 
@@ -92,31 +86,29 @@ class GatheredCopies:
 
     def _hide(self) -> None:
         self._hidden = True
-        for module, name, each in self._places():
-            module._parameters[name] = each.sharded_param
+        for module, name, record in self._owners():
+            module._parameters[name] = fsdp.piece_of(record)
             if self._awaits_backward:  # a loss may still read the attribute, unlike `parameters()`
-                vars(module)[name] = copy = each._unsharded_param
-                self._lent.append((each, copy._version, copy.requires_grad))
+                vars(module)[name] = copy = fsdp.copy_of(record)
+                self._lent.append((record, version_of(copy), copy.requires_grad))
 
     @torch.no_grad()
     def _show(self) -> None:
         if not self._hidden:
             return
         self._hidden = False
-        for module, name, each in self._places():
-            module._parameters[name] = each._unsharded_param
+        for module, name, record in self._owners():
+            module._parameters[name] = fsdp.copy_of(record)
             vars(module).pop(name, None)
         while self._lent:  # what was done to an attribute was meant for the parameter
-            each, version, requires_grad = self._lent.pop()
-            copy, parameter = each._unsharded_param, each.sharded_param
+            record, version, requires_grad = self._lent.pop()
+            copy, parameter = fsdp.copy_of(record), fsdp.piece_of(record)
             if copy.requires_grad != requires_grad:
                 parameter.requires_grad_(copy.requires_grad)
-            if copy._version != version:
+            if version_of(copy) != version:
                 local_piece(parameter).copy_(cut_like(copy, parameter))
 
-    def _places(self) -> Iterator[tuple[nn.Module, str, Any]]:
-        for each in self._group.fsdp_params:
-            info = each._module_info
-            yield info.module, info.param_name, each
-            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
-                yield module, name, each
+    def _owners(self) -> Iterator[tuple[nn.Module, str, Record]]:
+        for record in fsdp.records_of(self._group):
+            for module, name in fsdp.owners_of(record):
+                yield module, name, record

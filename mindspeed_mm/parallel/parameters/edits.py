@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mindspeed_mm.backends.torch_internals import is_persistent
 from mindspeed_mm.parallel.exchanges.buckets import BUCKET_BYTES, split_large
 from mindspeed_mm.parallel.mesh.agreement import all_reduce_, gather_results
 from mindspeed_mm.parallel.mesh.group import Group
@@ -112,7 +113,7 @@ def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
         name: buffer
         for prefix, module in model.named_modules()
         for name, buffer in module.named_buffers(prefix, recurse=False)
-        if name.rpartition(".")[2] not in module._non_persistent_buffers_set
+        if is_persistent(module, name.rpartition(".")[2])
         and buffer.layout == torch.strided
         and not is_fully_sharded(buffer)
     }

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mindspeed_mm.backends.torch_internals import TorchDispatchMode
+from mindspeed_mm.backends.torch_internals import TorchDispatchMode, is_in_place
 
 from .pieces import cut_like, is_fully_sharded, local_piece
 from .weights import weights_of
@@ -56,7 +56,7 @@ class _WholeDraws(TorchDispatchMode):
     """Keep a parent that redraws a child's weight from giving each of FSDP's pieces one draw."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        draws = torch.Tag.nondeterministic_seeded in op.tags and op._schema.is_mutable
+        draws = torch.Tag.nondeterministic_seeded in op.tags and is_in_place(op)
         if not (draws and is_fully_sharded(args[0])):
             return op(*args, **(kwargs or {}))
         target, piece = args[0], local_piece(args[0])

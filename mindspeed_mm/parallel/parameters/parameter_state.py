@@ -16,6 +16,8 @@ from typing import Any
 
 from torch import Tensor
 
+from mindspeed_mm.backends.torch_internals import has_gradient_hook, sparse_values, version_of
+
 from .pieces import local_piece
 
 
@@ -62,7 +64,7 @@ class ParameterState:
 
     def watch(self, tensor: Tensor) -> None:
         """Notice new gradients of the parameter, or of FSDP's gathered copy, frozen or not."""
-        if self not in (tensor._backward_hooks or {}).values():
+        if not has_gradient_hook(tensor, self):
             trains = tensor.requires_grad
             tensor.requires_grad_().register_hook(self)
             tensor.register_post_accumulate_grad_hook(self._after_accumulation)
@@ -106,8 +108,8 @@ def state_of(parameter: Tensor) -> ParameterState:
 
 
 def _storage(grad: Tensor) -> Any:
-    return (grad._values() if grad.is_sparse else local_piece(grad)).untyped_storage()
+    return (sparse_values(grad) if grad.is_sparse else local_piece(grad)).untyped_storage()
 
 
 def _version(grad: Tensor) -> int:
-    return grad._version + local_piece(grad)._version
+    return version_of(grad) + version_of(local_piece(grad))

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.partition import Span
 
+from .fsdp_internals import local_tensor
+
 
 def is_fully_sharded(tensor: Tensor) -> bool:
     """Say whether this is a DTensor, without paying for the import of that class."""
@@ -19,7 +21,7 @@ def is_fully_sharded(tensor: Tensor) -> bool:
 
 def local_piece(tensor: Any) -> Tensor:
     """Return the elements that this rank stores. Writing to them changes `tensor`."""
-    return tensor._local_tensor if is_fully_sharded(tensor) else tensor
+    return local_tensor(tensor) if is_fully_sharded(tensor) else tensor
 
 
 def local_spans(tensor: Any) -> list[Span]:

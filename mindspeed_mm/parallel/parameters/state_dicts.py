@@ -12,8 +12,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mindspeed_mm.backends.torch_internals import is_fake
+from mindspeed_mm.backends.torch_internals import has_state_dict_hook, is_fake
 
+from .pieces import local_piece
 from .shard import shards_of
 
 FIRST_VALUES = 16
@@ -23,7 +24,7 @@ _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 
 def guard_state_dict(module: nn.Module) -> None:
     """Label the shards and FSDP pieces that `module` saves, and check those that it loads."""
-    if _label_shards not in module._state_dict_hooks.values():
+    if not has_state_dict_hook(module, _label_shards):
         module.register_state_dict_post_hook(_label_shards)
         module.register_load_state_dict_pre_hook(_take_own_shards)
 
@@ -44,7 +45,7 @@ def refuse_renamed(module: nn.Module) -> None:
 
 def note_loaded(module: nn.Module, name: str, values: Tensor) -> None:
     """Remember how a shard starts that was not drawn on its own, for `drift` to recognise."""
-    piece = getattr(values, "_local_tensor", values)
+    piece = local_piece(values)
     if not piece.is_meta and not is_fake(piece):
         first = piece.detach().flatten()[:FIRST_VALUES].tolist()
         module.__dict__.setdefault("_loaded_values", {})[name] = first
