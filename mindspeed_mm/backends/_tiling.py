@@ -78,10 +78,10 @@ Strip = list[Tile]
 
 def plan_strips(kernel: Kernel, mask: AttentionMask, sq: int, sk: int, batch: int) -> list[Strip]:
     """Cover the visible scores, of which there are some rows and columns, with tiles."""
-    whole = Tile(Box(0, sq, 0, sk), mask)
+    full = Tile(Box(0, sq, 0, sk), mask)
     if kernel.takes(mask, sq, sk, batch):
-        return [[whole]]
-    return plan_tile(kernel, whole.part(whole.box), batch)
+        return [[full]]
+    return plan_tile(kernel, full.part(full.box), batch)
 
 
 def plan_tile(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
@@ -222,8 +222,8 @@ def tiled_forward(
         for tile, result in zip(strip[1:], results[1:], strict=True):
             blind = may_have_blind_rows(tile.mask, *tile.size)
             merged = merge_blocks(*merged, result.out, result.lse, b_may_be_blind=blind)
-        for whole, part in zip((out, lse), merged, strict=True):
-            strip[0].rows(whole).copy_(part)
+        for full, part in zip((out, lse), merged, strict=True):
+            strip[0].rows(full).copy_(part)
         states += [result.state for result in results]
     return Result(out, lse, states)
 

@@ -71,10 +71,10 @@ def final_gradients(gradients: Derivatives, sources: Sequence[Tensor | None]) ->
     """
     if not torch.is_grad_enabled():
         return gradients
-    return tuple(None if x is None else _Final.apply(x, *sources) for x in gradients)
+    return tuple(None if x is None else _RefusesDerivative.apply(x, *sources) for x in gradients)
 
 
-class _Final(torch.autograd.Function):
+class _RefusesDerivative(torch.autograd.Function):
     generate_vmap_rule = True  # for batched gradients
 
     @staticmethod

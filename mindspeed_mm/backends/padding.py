@@ -27,7 +27,7 @@ from .mask import AttentionMask, Box, Padding, padding_of, without_tensor
 Choice = Callable[[Case], Kernel | str]  # the fused kernel for a case, or why there is none
 
 # Each run costs some twenty small kernels. Long sequences, where that is cheap, come in few runs.
-_MOST_RUNS = 4
+_MOST_SLICES = 4
 
 _FEATURE_STEP = 16  # the NPU multiplies in blocks of this many features
 _HIDDEN_SCORE = -(2.0**20)  # far below any real score, yet float32 rounds it by less than 0.1
@@ -60,12 +60,12 @@ def plan_padded(case: Case, scale: float, choose: Choice) -> tuple[Kernel, list[
         return None
     symbolic = without_tensor(mask)
     unmasked = case._replace(has_mask_tensor=False, scores=Scores(symbolic, sq, sk, batch))
-    runs = [(span, len(list(alike))) for span, alike in groupby(padding.spans or ())]
-    if len(runs) == 1 and runs[0][0] == (0, sk):
+    slices = [(span, len(list(alike))) for span, alike in groupby(padding.spans or ())]
+    if len(slices) == 1 and slices[0][0] == (0, sk):
         kernel = cast(Kernel, choose(unmasked))
         return kernel, plan_strips(kernel, symbolic, sq, sk, batch)
-    if 0 < len(runs) <= _MOST_RUNS and mask.segments is None:
-        return general, _plan_runs(general, Scores(symbolic, sq, sk, batch), runs)
+    if 0 < len(slices) <= _MOST_SLICES and mask.segments is None:
+        return general, _plan_slices(general, Scores(symbolic, sq, sk, batch), slices)
     unmasked = unmasked._replace(head_dim=_widened(case.head_dim))
     if _unmasked_kernel(unmasked, choose) is None or not _SCALES[0] <= scale <= _SCALES[1]:
         return None
@@ -86,14 +86,14 @@ def _unmasked_kernel(case: Case, choose: Choice) -> Kernel | None:
     return unmasked
 
 
-def _plan_runs(
-    kernel: Kernel, scores: Scores, runs: list[tuple[tuple[int, int], int]]
+def _plan_slices(
+    kernel: Kernel, scores: Scores, slices: list[tuple[tuple[int, int], int]]
 ) -> list[Strip]:
     """Plan each run of samples on its own span of keys."""
     mask, sq, sk, batch = scores
     strips, first = [], 0
-    for span, count in runs:
-        samples = None if len(runs) == 1 else range(first, first + count)
+    for span, count in slices:
+        samples = None if len(slices) == 1 else range(first, first + count)
         tile = Tile(Box(0, sq, 0, sk), mask, samples).part(Box(0, sq, *span))
         strips += plan_tile(kernel, tile, batch if samples is None else count)
         first += count

@@ -19,16 +19,16 @@ from .safetensors_format import DTYPE_CODES, Spec, bytes_of, safetensors_header
 _READ_BYTES = 16 * 2**20  # about what a load holds in host memory at a time
 
 
-class Offer(NamedTuple):
+class LocalBoxes(NamedTuple):
     """The boxes of one whole tensor that this rank could write."""
 
     shape: torch.Size
     boxes: list[Box]
 
-    def snapshot(self) -> Offer:
+    def snapshot(self) -> LocalBoxes:
         """Return a copy in host memory, which training can no longer change."""
         options: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
-        return Offer(
+        return LocalBoxes(
             self.shape, [Box(at, values.to("cpu", **options)) for at, values in self.boxes]
         )
 

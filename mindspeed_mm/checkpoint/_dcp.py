@@ -19,19 +19,21 @@ from torch.futures import Future
 
 from mindspeed_mm.parallel.mesh.group import Group
 
-from ._boxes import Offer, write_boxes
+from ._boxes import LocalBoxes, write_boxes
 from .held import Box
 
 Commit = Callable[[dict[str, Any]], None]
 
 
-def write_all(offers: Mapping[str, Offer], file: Path, group: Group, commit: Commit) -> None:
+def write_all(
+    boxes_by_key: Mapping[str, LocalBoxes], file: Path, group: Group, commit: Commit
+) -> None:
     """Have each rank write its `file`. Then the first one commits, given the records of all."""
     if group.size == 1:  # a filter that lasts, since `catch_warnings` is not safe in a thread
         warnings.filterwarnings("ignore", ".*assuming the intent is to save in a single process")
     try:
         dcp.save(
-            dict(offers),
+            dict(boxes_by_key),
             planner=_Planner(flatten_state_dict=False, flatten_sharded_tensors=False),
             storage_writer=_Writer(file, commit),
             process_group=group.process_group,
@@ -48,9 +50,9 @@ def write_all(offers: Mapping[str, Offer], file: Path, group: Group, commit: Com
 
 class _Planner(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
-        offers = self.state_dict.items()
+        boxes_by_key = self.state_dict.items()
         self.plan = dcp.SavePlan(
-            [_item(key, offer.shape, box) for key, offer in offers for box in offer.boxes]
+            [_item(key, local.shape, box) for key, local in boxes_by_key for box in local.boxes]
         )
         return self.plan
 

@@ -17,8 +17,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     As in `state_dict()`, a tensor that no rank had to send may share the model's memory.
     """
     state = ModelState(model)
-    whole = {held: held.gather() for held in state.aliases()}
-    return {name: whole[held] for name, held in state.tensors.items() if name not in state.settings}
+    full = {held: held.gather() for held in state.aliases()}
+    return {name: full[held] for name, held in state.tensors.items() if name not in state.settings}
 
 
 def full_gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -34,11 +34,9 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
         present = present.union(
             *gather_results(context_of(model).groups.replica_host, lambda: [*present])
         )
-    whole = {}
+    full = {}
     for name, held in tensors.items():
         if name in present:
             grad = grads[name]
-            whole[name] = held.like(
-                torch.zeros_like(held.tensor) if grad is None else grad
-            ).gather()
-    return whole
+            full[name] = held.like(torch.zeros_like(held.tensor) if grad is None else grad).gather()
+    return full

@@ -169,7 +169,7 @@ class _Load:
         pointers, origin = self._manifest["documents"]["optimizers"], str(self._path)
         distinct = {pointer["key"]: pointer for pointer in pointers}
         documents = {key: self._decoder.document(pointer) for key, pointer in distinct.items()}
-        own = documents[pointers[self._predecessor()]["key"]]
+        own = documents[pointers[self._source_rank()]["key"]]
         if len(own) != len(optimizers):
             raise ValueError(
                 f"{origin} was saved with {len(own)} optimizer(s), but {len(optimizers)} were "
@@ -213,7 +213,7 @@ class _Load:
     def _same_layout(self) -> bool:
         return self._manifest["layout"] == layout_of(self._context)
 
-    def _predecessor(self) -> int:
+    def _source_rank(self) -> int:
         """Return the saving rank whose own values this rank takes over."""
         if self._same_layout():
             return self._group.rank
@@ -224,7 +224,7 @@ class _Load:
         pointers = self._manifest["documents"][name]
         if not self._same_layout():
             self._note_lost_values(name, pointers)
-        return self._decoder.document(pointers[self._predecessor()])
+        return self._decoder.document(pointers[self._source_rank()])
 
     def _note_lost_values(self, name: str, pointers: list[Node]) -> None:
         then = self._manifest["layout"]

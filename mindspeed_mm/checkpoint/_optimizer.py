@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
 
-from ._values import Like, Node, ValueReader, ValueWriter, entries, undivided_tensors
+from ._values import Node, ShardedLike, ValueReader, ValueWriter, entries, unsharded_tensors
 from .messages import listed
 from .model_state import ModelState
 
@@ -45,13 +45,15 @@ def encode_optimizer(
         # An empty shard may get no gradient, so its step count means nothing.
         if index in states and held.tensor.numel():
             by_name[name] = {
-                field: Like(name, held.like(value)) if _per_element(value, held.tensor) else value
+                field: ShardedLike(name, held.like(value))
+                if _per_element(value, held.tensor)
+                else value
                 for field, value in states[index].items()
             }
     options = [{k: v for k, v in group.items() if k not in _OF_THIS_RUN} for group in groups]
     document = {
         "class": type(optimizer).__name__,
-        "cut": _cut(optimizer, context),
+        "cut": _sharding(optimizer, context),
         "names": names,
         "options": options,
         "state": by_name,
@@ -69,7 +71,7 @@ def merge_optimizer(
     for other in map(entries, all_ranks):
         differing = [] if other["options"] == saved["options"] else ["the parameter groups"]
         for name, state in entries(other["state"]).items():
-            if same_layout and any(undivided_tensors(state, name)):
+            if same_layout and any(unsharded_tensors(state, name)):
                 continue
             if states.setdefault(name, state) != state:
                 differing.append(name)
@@ -96,11 +98,11 @@ def decode_optimizer(
             "Build the same optimizer, or load without one."
         )
     _require_same_groups(saved["names"], names, origin)
-    places = [place for place, _ in undivided_tensors(saved["state"], "state")]
-    if places and saved["cut"] != (cut := _cut(optimizer, context)):
+    places = [place for place, _ in unsharded_tensors(saved["state"], "state")]
+    if places and saved["cut"] != (sharding := _sharding(optimizer, context)):
         raise ValueError(
             f"{saved['class']}'s {listed(places, 3)} in {origin} cannot be resharded, as it is "
-            f"not one value per weight. It was saved with {saved['cut']}, not {cut}. "
+            f"not one value per weight. It was saved with {saved['cut']}, not {sharding}. "
             f"{_KEEP_THE_LAYOUT}"
         )
     groups = optimizer.state_dict()["param_groups"]
@@ -126,9 +128,9 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 def _names(optimizer: Optimizer, model: ModelState) -> list[list[str]]:
     """Return the names of the parameters of each group."""
     name_of = {id(held.tensor): names[0] for held, names in model.aliases().items()}
-    if strangers := [str(list(p.shape)) for p in _parameters(optimizer) if id(p) not in name_of]:
+    if foreign := [str(list(p.shape)) for p in _parameters(optimizer) if id(p) not in name_of]:
         raise ValueError(
-            f"The optimizer has parameters that are not the model's, of shapes {listed(strangers)}."
+            f"The optimizer has parameters that are not the model's, of shapes {listed(foreign)}."
             " Pass a module that holds them all, such as an nn.ModuleDict, and build the optimizer "
             "after fully_shard."
         )
@@ -143,7 +145,7 @@ def _indices(groups: Sequence[dict[str, Any]], names: list[list[str]]) -> dict[s
     }
 
 
-def _cut(optimizer: Optimizer, context: ParallelContext) -> str:
+def _sharding(optimizer: Optimizer, context: ParallelContext) -> str:
     sharded = any(is_fully_sharded(parameter) for parameter in _parameters(optimizer))
     return f"tp={context.tp_size}" + (" under FSDP2" if sharded else "")
 

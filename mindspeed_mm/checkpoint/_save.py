@@ -18,10 +18,10 @@ from mindspeed_mm.random import get_current_random_state
 
 from . import _background
 from ._background import BackgroundSave
-from ._boxes import Offer
+from ._boxes import LocalBoxes
 from ._draft import Draft
 from ._optimizer import Optimizers, as_list, encode_optimizer
-from ._values import ValueWriter, undivided_tensors
+from ._values import ValueWriter, unsharded_tensors
 from .files import PathLike
 from .folder import data_file
 from .messages import listed
@@ -73,15 +73,15 @@ class _Save:
         self._context = context
         self._background = background
         self._group = context.groups.stage_host
-        self._offers: dict[str, Offer] = {}
+        self._boxes_by_key: dict[str, LocalBoxes] = {}
         self._draft: Draft | None = None  # on the first rank
 
     def collect(self, model: nn.Module, optimizer: Optimizers, extra: Any) -> None:
         reports = gather_results(self._group, lambda: self._encode(model, optimizer, extra))
-        facts, undivided, self._documents = zip(*reports, strict=True)
+        facts, unsharded, self._documents = zip(*reports, strict=True)
         remedy = "Call save on every rank, with the same model and the same arguments."
         require_same(self._group, facts, remedy)
-        _require_no_shards(undivided, self._context.tp_size)
+        _require_no_shards(unsharded, self._context.tp_size)
 
     def _encode(self, model: nn.Module, optimizer: Optimizers, extra: Any) -> tuple[Any, ...]:
         _background.finish_latest()
@@ -96,19 +96,23 @@ class _Save:
             "random": encoder.encode(get_current_random_state(), "random"),
         }
         pointers = {name: encoder.store(document) for name, document in documents.items()}
-        self._offers = encoder.offers
+        self._boxes_by_key = encoder.boxes_by_key
         if self._background:
-            self._offers = {key: offer.snapshot() for key, offer in encoder.offers.items()}
+            self._boxes_by_key = {
+                key: local.snapshot() for key, local in encoder.boxes_by_key.items()
+            }
         facts = {
             "checkpoint's path": str(self._path),
             "value of `background`": bool(self._background),
             "number of optimizers": len(optimizers),
-            "checksum of the parameters' names, shapes and dtypes": _outline(encoder.model),
+            "checksum of the parameters' names, shapes and dtypes": _structure_checksum(
+                encoder.model
+            ),
         }
-        undivided = undivided_tensors(documents["extra"], "extra")
+        unsharded = unsharded_tensors(documents["extra"], "extra")
         return (
             facts,
-            {at: node["key"] for at, node in undivided if "float" in node["dtype"]},
+            {at: node["key"] for at, node in unsharded if "float" in node["dtype"]},
             pointers,
         )
 
@@ -130,7 +134,7 @@ class _Save:
 
     def write(self) -> None:
         try:
-            self._write_all(self._offers, self._file, self._group, self._commit)
+            self._write_all(self._boxes_by_key, self._file, self._group, self._commit)
         finally:
             self._release()
 
@@ -149,7 +153,7 @@ class _Save:
         self._release()  # before the other ranks return, and perhaps copy the folder
 
     def _release(self) -> None:
-        self._offers.clear()
+        self._boxes_by_key.clear()
         if self._draft is not None:
             self._draft.close()
             self._draft = None
@@ -164,7 +168,7 @@ def _require_layout(context: ParallelContext) -> None:
         )
 
 
-def _outline(model: ModelState) -> int:
+def _structure_checksum(model: ModelState) -> int:
     tensors = model.tensors.items()
     parameters = [
         (n, h.shape, h.tensor.dtype) for n, h in tensors if isinstance(h.tensor, nn.Parameter)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
 from mindspeed_mm.random import RandomState, RandomStates
 
-from ._boxes import BoxReader, Offer
+from ._boxes import BoxReader, LocalBoxes
 from .held import Held
 from .model_state import ModelState
 from .safetensors_format import bytes_of
@@ -46,7 +46,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 }
 
 
-class Like(NamedTuple):
+class ShardedLike(NamedTuple):
     """A tensor that is cut like the model's tensor `name`, in this layout and in any other."""
 
     name: str
@@ -58,10 +58,10 @@ class ValueWriter:
 
     def __init__(self, model: ModelState) -> None:
         self.model = model
-        self.offers: dict[str, Offer] = {}
+        self.boxes_by_key: dict[str, LocalBoxes] = {}
 
     def store(self, document: Node) -> Node:
-        """Offer a document for writing, and return the short node that points to it."""
+        """LocalBoxes a document for writing, and return the short node that points to it."""
         text = bytearray(json.dumps(document).encode())
         return self._by_content(torch.frombuffer(text, dtype=torch.uint8))
 
@@ -72,7 +72,7 @@ class ValueWriter:
             return value
         if isinstance(value, Tensor):
             return self._by_content(_checked(value, place))
-        if isinstance(value, Like):
+        if isinstance(value, ShardedLike):
             return self._like(value, place)
         if isinstance(value, nn.Module):
             return self.module(ModelState(value), place)
@@ -101,8 +101,8 @@ class ValueWriter:
         state.require_values()
         nodes = {name: self.encode(v, f"{place}[{name!r}]") for name, v in state.others.items()}
         for held, names in state.aliases().items():
-            if held.is_cut or isinstance(held.tensor, nn.Parameter):
-                node = self._like(Like(names[0], held), f"{place}[{names[0]!r}]")
+            if held.is_sharded or isinstance(held.tensor, nn.Parameter):
+                node = self._like(ShardedLike(names[0], held), f"{place}[{names[0]!r}]")
             else:  # running statistics, for one, may differ between ranks
                 node = self._by_content(held.tensor) | {"like": names[0]}
             nodes.update(dict.fromkeys(names, node))
@@ -123,7 +123,7 @@ class ValueWriter:
         for name in (key, key.removeprefix("module.").replace("_orig_mod.", "")):
             held = self.model.tensors.get(name)
             if held is not None and held.tensor.shape == value.shape:
-                return Like(name, held.like(value))
+                return ShardedLike(name, held.like(value))
         return value
 
     def _sequence(self, values: Any, place: str) -> Node:
@@ -136,17 +136,17 @@ class ValueWriter:
             items if isinstance(values, list) else {"type": type(values).__name__, "items": items}
         )
 
-    def _like(self, like: Like, place: str) -> Node:
+    def _like(self, like: ShardedLike, place: str) -> Node:
         _require_dense(like.held.tensor, place)
-        return self._offer(like.held, place) | {"like": like.name}
+        return self._add_boxes(like.held, place) | {"like": like.name}
 
     def _by_content(self, tensor: Tensor) -> Node:
         digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(bytes_of(tensor))
-        return self._offer(Held(tensor), digest.hexdigest()[:32])
+        return self._add_boxes(Held(tensor), digest.hexdigest()[:32])
 
-    def _offer(self, held: Held, key: str) -> Node:
-        self.offers[key] = Offer(held.shape, held.boxes(owned=True))
+    def _add_boxes(self, held: Held, key: str) -> Node:
+        self.boxes_by_key[key] = LocalBoxes(held.shape, held.boxes(owned=True))
         return {"type": "tensor", "key": key, "dtype": str(held.tensor.dtype), "shape": held.shape}
 
 
@@ -217,7 +217,7 @@ def entries(node: Node) -> dict[Any, Node]:
     return {key: value for key, value in node["items"] if isinstance(key, str)}
 
 
-def undivided_tensors(node: Node, place: str) -> Iterator[tuple[str, Node]]:
+def unsharded_tensors(node: Node, place: str) -> Iterator[tuple[str, Node]]:
     """Yield the tensors, scalars apart, that are not known to be cut like one of a module."""
     if isinstance(node, list):
         node = {"type": "list", "items": node}
@@ -227,4 +227,4 @@ def undivided_tensors(node: Node, place: str) -> Iterator[tuple[str, Node]]:
         yield place, node
     items = node.get("items", ())
     for key, item in items if node["type"] in _MAPPINGS else enumerate(items):
-        yield from undivided_tensors(item, f"{place}[{key!r}]")
+        yield from unsharded_tensors(item, f"{place}[{key!r}]")

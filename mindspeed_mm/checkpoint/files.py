@@ -66,8 +66,8 @@ class _Safetensors(Mapping[str, Tensor]):
     """The tensors of several files, which are read only where they are used."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        opened = [_OpenFile(file) for file in files]
-        self._file_of = {name: file for file in opened for name in file.names}
+        open_files = [_OpenFile(file) for file in files]
+        self._file_of = {name: file for file in open_files for name in file.names}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._file_of[name].tensor(name)

@@ -49,10 +49,10 @@ class Held:
     @property
     def shape(self) -> torch.Size:
         """The shape of the whole tensor."""
-        return self.shard.whole_shape(self.tensor.shape) if self.shard else self.tensor.shape
+        return self.shard.full_shape(self.tensor.shape) if self.shard else self.tensor.shape
 
     @property
-    def is_cut(self) -> bool:
+    def is_sharded(self) -> bool:
         """Whether several ranks divide the tensor. All ranks give the same answer."""
         return is_fully_sharded(self.tensor) or (
             self.shard is not None and self.shard.group.size > 1
@@ -75,7 +75,7 @@ class Held:
         dim = self.shard.dim
         here = Span(local.corner[dim], local.corner[dim] + local.values.shape[dim])
         for run in self.shard.owned_runs if owned else self.shard.runs:
-            start = run.whole.start + here.within(run.local).start
+            start = run.full.start + here.within(run.local).start
             corner = (*local.corner[:dim], start, *local.corner[dim + 1 :])
             yield Box(corner, run.local.within(here).of(local.values, dim))
 

@@ -83,8 +83,8 @@ def write_weights(
     def write() -> None:
         try:
             if group.rank == 0:
-                for path, run in groupby(parts, key=lambda part: files[part.stored.key]):
-                    keys = [part.stored.key for part in run]
+                for path, in_file in groupby(parts, key=lambda part: files[part.stored.key]):
+                    keys = [part.stored.key for part in in_file]
                     header = safetensors_header({key: specs[key] for key in keys})
                     path.parent.mkdir(parents=True, exist_ok=True)
                     with replacing(path) as partial:
@@ -126,8 +126,8 @@ def _gathered(
     specs: Mapping[str, Spec],
     changes: Mapping[Held, Callable[[Tensor], Tensor]],
 ) -> Iterator[Tensor]:
-    for held, run in groupby(parts, key=lambda part: part.held):
-        whole = changes[held](held.gather()) if held in changes else held.gather()
-        for part in run:
-            rows = part.rows.of(whole, 0) if whole.dim() else whole
+    for held, of_tensor in groupby(parts, key=lambda part: part.held):
+        full = changes[held](held.gather()) if held in changes else held.gather()
+        for part in of_tensor:
+            rows = part.rows.of(full, 0) if full.dim() else full
             yield rows.to(specs[part.stored.key].dtype)

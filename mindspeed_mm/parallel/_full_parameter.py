@@ -71,5 +71,5 @@ def gather_pieces(tensor: Any) -> Tensor:
     from torch.distributed.tensor import Partial  # takes a second to import
 
     mesh = tensor.device_mesh
-    whole = tensor.to(mesh.device_type).full_tensor(grad_placements=[Partial()] * mesh.ndim)
-    return scale_gradient(whole, 1 / mesh.size())
+    full = tensor.to(mesh.device_type).full_tensor(grad_placements=[Partial()] * mesh.ndim)
+    return scale_gradient(full, 1 / mesh.size())

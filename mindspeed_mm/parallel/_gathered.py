@@ -41,11 +41,11 @@ def gathering_parameters(module: nn.Module, groups: Groups, device: torch.device
             isinstance(w.parameter, _HidesGradient) or w.parameter.grad is not None for w in weights
         )
         for weight in sharded:
-            stand_in = _stand_in(weight, _whole_copy(weight, device), has_gradients)
+            stand_in = _stand_in(weight, _full_copy(weight, device), has_gradients)
             stand_ins.enter_context(_standing_in(weight, stand_in))
         for caller in _modules_around(module, sharded):
             stack.enter_context(caller.register_forward_pre_hook(_refuse_forward, prepend=True))
-        with sharing_edits(module, groups, device) as edited, _left_alone(sharded):
+        with sharing_edits(module, groups, device) as edited, _refusing_shard_edits(sharded):
             yield
         for weight in sharded:
             _keep_slice(weight, weight.name in edited)
@@ -54,13 +54,13 @@ def gathering_parameters(module: nn.Module, groups: Groups, device: torch.device
 
 
 @torch.no_grad()
-def _whole_copy(weight: Weight, device: torch.device) -> Tensor:
+def _full_copy(weight: Weight, device: torch.device) -> Tensor:
     parameter = weight.parameter
     if parameter.is_meta:
-        return torch.empty(weight.whole_shape, dtype=parameter.dtype, device="meta")
+        return torch.empty(weight.full_shape, dtype=parameter.dtype, device="meta")
     local = gather_pieces(parameter).detach().to(device)  # a new model is still on the host
-    whole = local.clone() if weight.shard is None else weight.shard.gather(local)
-    return whole.to(parameter.device)
+    full = local.clone() if weight.shard is None else weight.shard.gather(local)
+    return full.to(parameter.device)
 
 
 class _HidesGradient(nn.Parameter):
@@ -75,9 +75,9 @@ class _HidesGradient(nn.Parameter):
     grad = property(_refuse, _refuse)
 
 
-def _stand_in(weight: Weight, whole: Tensor, has_gradients: bool) -> nn.Parameter:
+def _stand_in(weight: Weight, full: Tensor, has_gradients: bool) -> nn.Parameter:
     kind = _HidesGradient if has_gradients else nn.Parameter
-    stand_in = kind(whole, whole.is_floating_point() or whole.is_complex())
+    stand_in = kind(full, full.is_floating_point() or full.is_complex())
     if stand_in.requires_grad:  # so that it has the hook if the block unfreezes it
         stand_in.register_post_accumulate_grad_hook(partial(_refuse_gradient, weight.name))
     stand_in.requires_grad_(weight.parameter.requires_grad)
@@ -102,7 +102,7 @@ def _standing_in(weight: Weight, stand_in: nn.Parameter) -> Iterator[None]:
 
 
 @contextmanager
-def _left_alone(weights: list[Weight]) -> Iterator[None]:
+def _refusing_shard_edits(weights: list[Weight]) -> Iterator[None]:
     """Raise if the block writes to the shards themselves, which leaving it would overwrite."""
     before = [checksum(local_piece(weight.parameter)) for weight in weights]
     yield
@@ -118,11 +118,11 @@ def _left_alone(weights: list[Weight]) -> Iterator[None]:
 @torch.no_grad()
 def _keep_slice(weight: Weight, edited: bool) -> None:
     owner, name = weight.owners[0]
-    whole, parameter = owner._parameters[name], weight.parameter
-    assert whole is not None
-    parameter.requires_grad_(whole.requires_grad)
+    full, parameter = owner._parameters[name], weight.parameter
+    assert full is not None
+    parameter.requires_grad_(full.requires_grad)
     if edited:
-        local = whole if weight.shard is None else weight.shard.cut(whole)
+        local = full if weight.shard is None else weight.shard.cut(full)
         local_piece(parameter).copy_(cut_like(local, parameter))
         note_loaded(owner, name, parameter)
 

@@ -36,22 +36,22 @@ def shard_parameter(
     """
     parallel = get_parallel_context() if parallel is None else parallel
     group = parallel.groups.tp
-    whole = module._parameters.get(name)
-    if whole is None or name in shards_of(module):
+    full = module._parameters.get(name)
+    if full is None or name in shards_of(module):
         free = [key for key in module._parameters if key not in shards_of(module)]
         raise ValueError(
             f"{type(module).__name__} has no unsharded parameter {name!r} of its own, only {free}. "
             "Pass the module that owns it, once."
         )
-    length = whole.shape[dim]
+    length = full.shape[dim]
     parts = Partition.balanced(length, group.size) if parts is None else parts
-    shard = Shard.of(dim % whole.dim(), [parts] if isinstance(parts, Partition) else parts, group)
+    shard = Shard.of(dim % full.dim(), [parts] if isinstance(parts, Partition) else parts, group)
     if shard.length != length:
         raise ValueError(
             f"{parts} covers {shard.length} indices, but dim {dim} of {name!r} has {length}. "
             "Pass the whole parameter and a partition of that axis."
         )
-    setattr(module, name, nn.Parameter(shard.cut(whole.detach()), whole.requires_grad))
+    setattr(module, name, nn.Parameter(shard.cut(full.detach()), full.requires_grad))
     declare_shard(module, name, shard)
     parallel.watch(module)
     if group.size > 1 and not has_forward_pre_hook(module, _lend_shards):

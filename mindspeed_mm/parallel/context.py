@@ -224,10 +224,10 @@ class ParallelContext:
         if over not in ("all", "cp", "tp"):
             raise ValueError(f"over={over!r} must be 'all', 'cp' or 'tp'.")
         self.check_usable()
-        cut_by_tp = self.sequence_parallel if sequence_parallel is None else sequence_parallel
+        sharded_by_tp = self.sequence_parallel if sequence_parallel is None else sequence_parallel
         return TokenAxes(
             cp=self.groups.cp if over != "tp" else ALONE,
-            tp=self.groups.tp if over != "cp" and cut_by_tp else ALONE,
+            tp=self.groups.tp if over != "cp" and sharded_by_tp else ALONE,
         )
 
     def gather_layout(self, x: Tensor, dim: int, axes: TokenAxes) -> TokenLayout:

@@ -23,33 +23,33 @@ Kept = list[Tensor]  # a kernel's output and log-sum-exp; empty until it has run
 KeptResults = dict[Hashable, Kept]  # those of one attention call, by heads and rows
 
 
-class _Keeper:
+class _AttentionCache:
     """Gives the n-th attention call of a function the same results on every pass through it."""
 
     def __init__(self) -> None:
         self._results: dict[int, KeptResults] = defaultdict(lambda: defaultdict(list))
 
     def __enter__(self) -> None:
-        self._calls, self._outer = 0, _keeper.set(self)
+        self._calls, self._outer = 0, _cache.set(self)
         self._saver = current_saver()
 
     def __exit__(self, *_: object) -> None:
-        _keeper.reset(self._outer)
+        _cache.reset(self._outer)
 
     def kept_results(self) -> KeptResults | None:
         if current_saver() is not self._saver:
-            return None  # an inner checkpoint, whose second pass will run without this keeper
+            return None  # an inner checkpoint, whose second pass will run without this cache
         self._calls += 1
         return self._results[self._calls]
 
 
-_keeper: ContextVar[_Keeper | None] = ContextVar("keeper", default=None)
+_cache: ContextVar[_AttentionCache | None] = ContextVar("cache", default=None)
 
 
 def kept_results() -> KeptResults | None:
     """Return where the attention call that starts now keeps its results, if it is to keep them."""
-    keeper = None if torch.compiler.is_compiling() else _keeper.get()
-    return None if keeper is None else keeper.kept_results()
+    cache = None if torch.compiler.is_compiling() else _cache.get()
+    return None if cache is None else cache.kept_results()
 
 
 def recompute(
@@ -76,7 +76,10 @@ class _Repeatable:
     """A function whose later calls compute what the first one did, or raise."""
 
     def __init__(self, function: Callable[..., Any], keep_attention: bool) -> None:
-        self._function, self._keeper = function, _Keeper() if keep_attention else nullcontext()
+        self._function, self._cache = (
+            function,
+            _AttentionCache() if keep_attention else nullcontext(),
+        )
         self._plain, self._reads = derivatives.plain_operators_enabled(), Reads()
         self._others: tuple[list[Any], dict[str, Any]] | None = None
 
@@ -86,13 +89,13 @@ class _Repeatable:
                 # The checkpoint saves, checks and hands back the positional tensors itself.
                 others = [None if isinstance(arg, Tensor) else arg for arg in args]
                 self._others = _snapshot((others, kwargs))
-                with self._keeper:
+                with self._cache:
                     return self._function(*args, **kwargs)
         self._reads.check_unchanged()
         others, kwargs = _snapshot(self._others)
         pairs = zip(args, others, strict=True)
         arguments = [arg if isinstance(arg, Tensor) else other for arg, other in pairs]
-        with self._keeper, derivatives.plain_operators(self._plain):
+        with self._cache, derivatives.plain_operators(self._plain):
             return self._function(*arguments, **kwargs)
 
 

@@ -40,14 +40,19 @@ def overlaps(parallel: ParallelContext, like: Tensor, elements: int) -> bool:
 
 
 def steps_for(
-    parallel: ParallelContext, group: Group, cut: Partition, like: Tensor, dim: int, width: int
+    parallel: ParallelContext,
+    group: Group,
+    partition: Partition,
+    like: Tensor,
+    dim: int,
+    width: int,
 ) -> Steps:
     """Return the steps in which tokens that are `width` wide, and otherwise `like`, travel."""
     if group.size == 1:
-        return Steps(group, cut, dim)
+        return Steps(group, partition, dim)
     batch = math.prod([size for d, size in enumerate(like.shape[:-1]) if d != dim % like.dim()])
-    overlap = overlaps(parallel, like, cut.total // group.size * batch * width)
-    return Steps(group, cut, dim, _STEPS_TO_OVERLAP if overlap else 1)
+    overlap = overlaps(parallel, like, partition.total // group.size * batch * width)
+    return Steps(group, partition, dim, _STEPS_TO_OVERLAP if overlap else 1)
 
 
 def start_gathering(

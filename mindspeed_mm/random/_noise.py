@@ -13,7 +13,7 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 from .hashing import Cut, high_half, random_bits, to_normal
 from .seeds import spot_check_generator
 
-_WHOLE = TokenAxes(ALONE, ALONE)
+_REPLICATED = TokenAxes(ALONE, ALONE)
 
 
 def randn_like(
@@ -39,7 +39,7 @@ def randn_like(
         raise ValueError(f"Normal noise cannot have the dtype {x.dtype}. Pass a floating tensor.")
     parallel = get_parallel_context() if parallel is None else parallel
     axes = parallel.token_axes(over)
-    cut = Cut(parallel, _WHOLE if whole else axes, sequence_dim, batch_dim)
+    cut = Cut(parallel, _REPLICATED if whole else axes, sequence_dim, batch_dim)
     return to_normal(random_bits(x, cut, partition), x.dtype)
 
 
@@ -71,4 +71,4 @@ def _sample_bits(batch_size: int, parallel: ParallelContext | None) -> Tensor:
     parallel.check_usable()
     spot_check_generator(parallel)
     samples = torch.empty(batch_size, device=parallel.device)
-    return random_bits(samples, Cut(parallel, _WHOLE, 0), Partition((batch_size,)))
+    return random_bits(samples, Cut(parallel, _REPLICATED, 0), Partition((batch_size,)))

@@ -44,7 +44,7 @@ class Cut(NamedTuple):
 
 def random_bits(x: Tensor, cut: Cut, partition: Partition | None) -> Tensor:
     """Return this rank's part of a global tensor of uniform int32, in the shape of `x`."""
-    tokens = _locate(x, cut, partition)
+    tokens = _find_tokens(x, cut, partition)
     sequence_dim, batch_dim = _dims(x, cut)
     parallel = cut.parallel
     home = _home_of_words(x, {sequence_dim, batch_dim})
@@ -124,7 +124,7 @@ def _feature_range(x: Tensor, dim: int, cut: Cut) -> tuple[int, int]:
     return span.start, cut.features.total
 
 
-def _locate(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayout:
+def _find_tokens(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayout:
     """Find this rank's tokens. Without a partition, the ranks also compare their seeds."""
     parallel, axes, dim = cut.parallel, cut.axes, cut.sequence_dim
     alone = axes.size == 1 and (

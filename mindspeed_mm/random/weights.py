@@ -30,7 +30,7 @@ def init_normal_(module: nn.Module, name: str, std: float) -> None:
     if weight.is_meta or is_fake(weight):
         return  # as in torch, nothing is drawn: a later reset gives the weights of an eager build
     shard = shard or Shard.of(0, [Partition(weight.shape[:1])], ALONE)
-    matrix = _NormalMatrix(shard, shard.whole_shape(weight.shape), weight.dtype, draw_seed(), std)
+    matrix = _NormalMatrix(shard, shard.full_shape(weight.shape), weight.dtype, draw_seed(), std)
     fill_or_defer(weight, matrix.fill)
 
 
@@ -49,8 +49,8 @@ class _NormalMatrix(NamedTuple):
         dim, stored = self.shard.dim, local_spans(weight)  # under FSDP, a part of the shard
         for run in self.shard.runs:
             block = run.local.within(stored[dim]).of(local_piece(weight), dim)
-            in_whole = stored[dim].within(run.local).shifted(run.whole.start)
-            rows, columns = (in_whole if d == dim else span for d, span in enumerate(stored))
+            in_full = stored[dim].within(run.local).shifted(run.full.start)
+            rows, columns = (in_full if d == dim else span for d, span in enumerate(stored))
             for down, across in _pieces(rows, columns):
                 target = across.within(columns).of(down.within(rows).of(block, 0), 1)
                 target.copy_(self._draw(down, across).to(weight.dtype))
@@ -77,9 +77,9 @@ def _pieces(rows: Span, columns: Span) -> list[tuple[Span, Span]]:
     if not rows.size or not columns.size:
         return []
     wide = min(len(_tiles(columns, columns.stop)), _TILES_IN_A_PIECE)
-    return list(product(_runs(rows, _TILES_IN_A_PIECE // wide), _runs(columns, wide)))
+    return list(product(_slices(rows, _TILES_IN_A_PIECE // wide), _slices(columns, wide)))
 
 
-def _runs(span: Span, tiles: int) -> list[Span]:
+def _slices(span: Span, tiles: int) -> list[Span]:
     starts = range(span.start - span.start % _TILE, span.stop, tiles * _TILE)
     return [Span(max(start, span.start), min(start + tiles * _TILE, span.stop)) for start in starts]

@@ -48,7 +48,7 @@ class Case:
     norm: str | None = None  # "layernorm", "rmsnorm" or "across"
     rope: bool = False
     layout: str = "sbh"
-    cut: str = "surveyed"  # "given" passes the partition; "own" is a lopsided cut, not passed
+    cut: str = "gathered"  # "given" passes the partition; "own" is a lopsided cut, not passed
     call: str = "forward"  # "stages", "checkpoint" or "recompute"
     options: dict = field(default_factory=dict)
 

@@ -37,7 +37,7 @@ def cases(draw):
         norm=one_of(None, "layernorm", "rmsnorm", "across"),
         rope=one_of(False, True),
         layout=one_of("sbh", "bsh"),
-        cut=one_of("surveyed", "given", "own"),
+        cut=one_of("gathered", "given", "own"),
         call=one_of("forward", "forward", "stages", "checkpoint", "recompute"),
     )
 

@@ -8,7 +8,7 @@ from tests.processes import environment
 # A collection in the middle of the walk lets the other thread leave the frames that are being read.
 WATCHED = """
 import gc, sys, threading, time
-from mindspeed_mm.parallel.liveness.places import place_of_thread
+from mindspeed_mm.parallel.mesh.liveness._places import place_of_thread
 
 def down(depth):
     return down(depth - 1) if depth else time.sleep(0)

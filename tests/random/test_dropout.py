@@ -84,7 +84,7 @@ def test_different_seeds_are_refused_on_every_rank():
 def test_nothing_is_drawn_or_sent_when_nothing_is_dropped():
     def check(parallel):
         x, state = torch.ones(3, 2, 4), torch.get_rng_state()
-        with mock.patch.object(parallel, "survey", side_effect=AssertionError):
+        with mock.patch.object(parallel, "gather_reports", side_effect=AssertionError):
             assert Dropout(0.0)(x) is x
             assert Dropout(0.5).eval()(x) is x
             assert torch.equal(torch.get_rng_state(), state)

@@ -43,10 +43,10 @@ def _prepare(q: Tensor, cache: PagedCache, plan: PagedPlan, before: int | None) 
     if len(seen) > 1:
         return _sparse(slots, q.shape[1], cache)
     first, last = int(slots[0][0]), int(slots[0][-1])
-    return _one_run(first, seen[0], cache) if last - first + 1 == seen[0] else None
+    return _one_slice(first, seen[0], cache) if last - first + 1 == seen[0] else None
 
 
-def _one_run(first: int, count: int, cache: PagedCache) -> _Attend:
+def _one_slice(first: int, count: int, cache: PagedCache) -> _Attend:
     """A lone sequence in consecutive slots. Query heads become rows of their key head."""
     _, _, kv_heads, width = cache.keys.shape
     slot = kv_heads * width

@@ -199,8 +199,8 @@ def _tensor_arguments(
     # The operator's result for a row without keys is undefined, so such a row sees every key
     # and is zeroed afterwards.
     samples = tensor.shape[0] if tensor.shape[1] == 1 else batch
-    opened = (hidden & ~blind).expand(samples, -1, sq, sk)
-    arguments = {"atten_mask": opened.contiguous(), "sparse_mode": _FULL_MASK}
+    without_blind_rows = (hidden & ~blind).expand(samples, -1, sq, sk)
+    arguments = {"atten_mask": without_blind_rows.contiguous(), "sparse_mode": _FULL_MASK}
     if tensor.dtype != torch.bool:
         # `pse` is added before the scale, and none of its axes but the batch broadcasts.
         limit = torch.finfo(torch.float32).max / 2

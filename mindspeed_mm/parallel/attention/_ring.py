@@ -26,9 +26,9 @@ from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.partition import Partition, Span
 from mindspeed_mm.parallel.recomputation import Kept
 
-Hands = Sequence[Sequence[Span]]  # for each rank, the spans of the sequence that it works on
+Assignment = Sequence[Sequence[Span]]  # for each rank, the spans of the sequence that it works on
 
-_WORTH_DEALING = 0.92  # dealing costs exchanges, so it must spare the busiest rank this much
+_WORTH_BALANCING = 0.92  # dealing costs exchanges, so it must spare the busiest rank this much
 
 
 class Ring:
@@ -37,8 +37,8 @@ class Ring:
     def __init__(
         self,
         group: Group,
-        queries: Hands,
-        keys: Hands,
+        queries: Assignment,
+        keys: Assignment,
         mask: AttentionMask,
         scale: float | None,
         layout: str,
@@ -63,7 +63,7 @@ class Ring:
                 merged[rows] = result
         outs, lses = [], []
         for _, rows in _with_local(self.queries[self.group.rank]):
-            out, lse = merged.get(rows) or _unseeing(rows.of(q, 0))
+            out, lse = merged.get(rows) or _blind_result(rows.of(q, 0))
             outs.append(out.to(q.dtype))
             lses.append(lse)
         return concatenated(outs, 0), concatenated(lses, 0)
@@ -177,37 +177,37 @@ def ring_attention(
     that each rank has an early span and a late one.
     """
     held, dealt = _as_held(queries), _zigzag(queries)
-    if _busiest(dealt, mask, keys.total) >= _WORTH_DEALING * _busiest(held, mask, keys.total):
+    if _busiest(zigzag, mask, keys.total) >= _WORTH_BALANCING * _busiest(held, mask, keys.total):
         q, k, v = qkv
         return Ring(group, held, _as_held(keys), mask, scale, layout).attend(q, k, v, kept)
-    ring = Ring(group, dealt, _zigzag(keys), mask, scale, layout)
-    for_query, for_key = _dealing(group, queries), _dealing(group, keys)
+    ring = Ring(group, zigzag, _zigzag(keys), mask, scale, layout)
+    for_query, for_key = _to_zigzag(group, queries), _to_zigzag(group, keys)
     arriving = [
         [half.start(x) for half in halves]
         for x, halves in zip(qkv, (for_query, for_key, for_key), strict=True)
     ]
     q, k, v = (torch.cat([wait() for wait in halves]) for halves in arriving)
-    halves = ring.attend(q, k, v, kept).split([span.size for span in dealt[group.rank]])
+    halves = ring.attend(q, k, v, kept).split([span.size for span in zigzag[group.rank]])
     early, late = (e.adjoint().start(half) for e, half in zip(for_query, halves, strict=True))
     return early() + late()
 
 
-def _as_held(partition: Partition) -> Hands:
+def _as_held(partition: Partition) -> Assignment:
     return [[span] for span in partition.spans]
 
 
-def _zigzag(partition: Partition) -> Hands:
+def _zigzag(partition: Partition) -> Assignment:
     spans = Partition.balanced(partition.total, 2 * len(partition)).spans
     return [[spans[rank], spans[-1 - rank]] for rank in range(len(partition))]
 
 
-def _dealing(group: Group, partition: Partition) -> list[Exchange]:
+def _to_zigzag(group: Group, partition: Partition) -> list[Exchange]:
     return [
         moving(0, group, partition.spans, half) for half in zip(*_zigzag(partition), strict=True)
     ]
 
 
-def _busiest(queries: Hands, mask: AttentionMask, sk: int) -> int:
+def _busiest(queries: Assignment, mask: AttentionMask, sk: int) -> int:
     """Count the scores of the rank that has the most."""
     sq = _sizes(queries).total
 
@@ -215,22 +215,22 @@ def _busiest(queries: Hands, mask: AttentionMask, sk: int) -> int:
         block = mask.block(range(*rows), range(sk), sq, sk)
         return 0 if block is None else block.visible(rows.size, sk)
 
-    return max(sum(scores(rows) for rows in hand) for hand in queries)
+    return max(sum(scores(rows) for rows in spans) for spans in queries)
 
 
-def _sizes(hands: Hands) -> Partition:
-    return Partition(tuple(sum(span.size for span in hand) for hand in hands))
+def _sizes(assignment: Assignment) -> Partition:
+    return Partition(tuple(sum(span.size for span in spans) for spans in assignment))
 
 
-def _with_local(hand: Sequence[Span]) -> Iterator[tuple[Span, Span]]:
-    return zip(hand, Partition(tuple(span.size for span in hand)).spans, strict=True)
+def _with_local(spans: Sequence[Span]) -> Iterator[tuple[Span, Span]]:
+    return zip(spans, Partition(tuple(span.size for span in spans)).spans, strict=True)
 
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(at_least_float32(x.dtype))
 
 
-def _unseeing(q: Tensor) -> tuple[Tensor, Tensor]:
+def _blind_result(q: Tensor) -> tuple[Tensor, Tensor]:
     """Return the result and the log-sum-exp of queries that see no key."""
     wide = at_least_float32(q.dtype)
     return torch.zeros_like(q), q.new_full(q.shape[:3], -torch.inf, dtype=wide)

@@ -64,8 +64,8 @@ class SoftmaxCore(Core):
         heads = heads.static()
         self.parallel, self.heads, self.mask, self.options = parallel, heads, mask, options
         self.queries, self.keys = queries, keys
-        self.keys_are_whole = len(keys) == 1
-        self.ulysses = ALONE if self.keys_are_whole else parallel.groups.ulysses
+        self.keys_are_replicated = len(keys) == 1
+        self.ulysses = ALONE if self.keys_are_replicated else parallel.groups.ulysses
         self.groups, self.recomputes = (heads,), schedule.recomputes_head_groups(parallel)
         self._kept_results = kept_results()
 
@@ -95,14 +95,15 @@ class SoftmaxCore(Core):
         group, size = self.ulysses, self.ulysses.size
         if size == 1:
             return None
-        shares, section = heads.dealt(size), self.parallel.groups.ring.rank
+        shares, section = heads.distributed(size), self.parallel.groups.ring.rank
         query_heads = Pieces.tiles(2, Partition(tuple(share.query.size for share in shares)))
         spans = tuple(share.key_value.within(heads.key_value) for share in shares)
         key_heads = Pieces(2, heads.key_value.size, spans)
         if sum(span.size for span in spans) == key_heads.length:  # no KV head goes to two ranks
             key_heads = Pieces.tiles(2, Partition(tuple(span.size for span in spans)))
         queries, keys = (
-            Pieces.tiles(0, cut.section(section, size)) for cut in (self.queries, self.keys)
+            Pieces.tiles(0, partition.section(section, size))
+            for partition in (self.queries, self.keys)
         )
         return (
             Exchange("ulysses", group, query_heads, queries),
@@ -111,15 +112,15 @@ class SoftmaxCore(Core):
 
     def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         note_read(self.mask.tensor)
-        if self.keys_are_whole:
+        if self.keys_are_replicated:
             return self._attend_locally(heads, self._chunk, q, k, v)
-        share = heads.dealt(self.ulysses.size)[self.ulysses.rank]
+        share = heads.distributed(self.ulysses.size)[self.ulysses.rank]
         if self.parallel.groups.ring.size == 1:
             return self._attend_locally(share, Span(0, self.queries.total), q, k, v)
         return self._attend_round_the_ring(share, q, k, v)
 
     def can_attend_rows(self, rows: Sequence[Span]) -> bool:
-        alone = self.keys_are_whole and not self.options.dropout
+        alone = self.keys_are_replicated and not self.options.dropout
         return alone and (len(rows) == 1 or _same_for_all_rows(self.mask))
 
     def attend_rows(self, rows: Sequence[Span], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -142,8 +143,8 @@ class SoftmaxCore(Core):
             k, v = k[:0], v[:0]
         k, v = heads.for_kernel(k), heads.for_kernel(v)
         if self._kept_results is not None and self._has_block_form:
-            whole = [[Span(0, len(q))]], [[Span(0, len(k))]]
-            blocks = Ring(ALONE, *whole, mask, options.scale, options.layout)
+            full = [[Span(0, len(q))]], [[Span(0, len(k))]]
+            blocks = Ring(ALONE, *full, mask, options.scale, options.layout)
             q, k, v = backends.autocast_inputs(q, k, v)
             return blocks.attend(q, k, v, self._kept(heads, step))
         return backends.attention(
@@ -159,7 +160,9 @@ class SoftmaxCore(Core):
 
     def _attend_round_the_ring(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ring = self.parallel.groups.ring
-        queries, keys = (cut.merged(self.ulysses.size) for cut in (self.queries, self.keys))
+        queries, keys = (
+            partition.merged(self.ulysses.size) for partition in (self.queries, self.keys)
+        )
         if not self._has_block_form:
             k, v = (all_gather(x, 0, ring, keys) for x in (k, v))
             return self._attend_locally(heads, queries.span(ring.rank), q, k, v)

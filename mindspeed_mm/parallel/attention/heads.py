@@ -20,9 +20,9 @@ class Heads:
     ratio: int = 1
 
     @classmethod
-    def joined(cls, runs: Sequence[Heads]) -> Heads:
+    def joined(cls, slices: Sequence[Heads]) -> Heads:
         """Return consecutive runs as one."""
-        return cls(Span(runs[0].query.start, runs[-1].query.stop), runs[0].ratio)
+        return cls(Span(slices[0].query.start, slices[-1].query.stop), slices[0].ratio)
 
     def static(self) -> Heads:
         """Return these heads as constants of a compiled graph.
@@ -42,7 +42,7 @@ class Heads:
     def divided(self, partition: Partition) -> tuple[Heads, ...]:
         return tuple(Heads(span.shifted(self.query.start), self.ratio) for span in partition.spans)
 
-    def dealt(self, ranks: int) -> tuple[Heads, ...]:
+    def distributed(self, ranks: int) -> tuple[Heads, ...]:
         return self.divided(Partition.balanced(self.query.size, ranks))
 
     def grouped(self, count: int, ranks: int) -> tuple[Heads, ...]:

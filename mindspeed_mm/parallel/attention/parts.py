@@ -32,12 +32,12 @@ class Matmuls(NamedTuple):
     """The input projections, in the form in which this rank can compute them.
 
     Attributes:
-        whole: `Projections.project`, for use after the gathers' waits.
+        full: `Projections.project`, for use after the gathers' waits.
         pieces: for each role, a matmul for each group of heads or one for all. None if a module has
             to be called on its whole input, as one with a hook has.
     """
 
-    whole: Callable[..., Sequence[Tensor]]
+    full: Callable[..., Sequence[Tensor]]
     pieces: Sequence[Sequence[TokenWise]] | None
 
 

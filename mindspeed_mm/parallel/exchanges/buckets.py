@@ -64,18 +64,18 @@ class Average:
 
 def average_(tensors: Sequence[Tensor], group: Group, device: torch.device) -> None:
     """Replace each tensor by its mean over the group. One bucket travels while the next fills."""
-    travelling: list[tuple[list[Tensor], Average]] = []
+    in_flight: list[tuple[list[Tensor], Average]] = []
 
     def receive() -> None:
-        targets, average = travelling.pop(0)
+        targets, average = in_flight.pop(0)
         for target, mean in zip(targets, average.wait(), strict=True):
             target.copy_(mean)
 
     parts = [part for t in tensors for part in split_large(t, 2 * BUCKET_BYTES // t.itemsize)]
     for bucket in fill_buckets(parts):
         members = [parts[index] for index in bucket]
-        travelling.append((members, Average(members, group, device)))
-        if len(travelling) > 1:
+        in_flight.append((members, Average(members, group, device)))
+        if len(in_flight) > 1:
             receive()
-    if travelling:
+    if in_flight:
         receive()

@@ -30,9 +30,9 @@ def gathering(dim: int, group: Group, partition: Partition) -> Exchange:
 def moving(dim: int, group: Group, held: Sequence[Span], wanted: Sequence[Span]) -> Exchange:
     """Return the exchange after which rank i has `wanted[i]` of an axis, where it had `held[i]`."""
     had, gets = held[group.rank], wanted[group.rank]
-    cut = Pieces(dim, had.size, tuple(span.within(had) for span in wanted))
+    split = Pieces(dim, had.size, tuple(span.within(had) for span in wanted))
     join = Pieces(dim, gets.size, tuple(span.within(gets) for span in held))
-    return Exchange("move", group, cut, join, pairwise=True)
+    return Exchange("move", group, split, join, pairwise=True)
 
 
 @dataclass(frozen=True)

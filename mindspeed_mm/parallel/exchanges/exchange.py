@@ -54,7 +54,7 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Exchange(Collective):
-    """Send piece i of `cut` to rank i; put what rank i sends at piece i of `join`.
+    """Send piece i of `split` to rank i; put what rank i sends at piece i of `join`.
 
     Attributes:
         pairwise: whether pieces go by sends and receives. That suits an exchange in which some
@@ -63,18 +63,18 @@ class Exchange(Collective):
 
     name: str
     group: Group
-    cut: Pieces
+    split: Pieces
     join: Pieces
     pairwise: bool = False
 
     def adjoint(self) -> Exchange:
         name = _ADJOINTS.get(self.name, f"{self.name}.adjoint")
-        return Exchange(name, self.group, self.join, self.cut, self.pairwise)
+        return Exchange(name, self.group, self.join, self.split, self.pairwise)
 
     def _launch(self, x: Tensor) -> Pending:
-        if self.cut.kind == "copies" and self._suits_native_collective(self.join):
+        if self.split.kind == "copies" and self._suits_native_collective(self.join):
             received = transport.all_gather(x.contiguous().view(-1), self.group)
-        elif self.join.kind == "copies" and self._suits_native_collective(self.cut):
+        elif self.join.kind == "copies" and self._suits_native_collective(self.split):
             summed = transport.reduce_scatter(self._packed(x), self.group)
             shape = self._incoming_shapes(x)[0]
             return lambda: summed().view(shape)
@@ -83,7 +83,9 @@ class Exchange(Collective):
         elif self._needs_no_sizes():
             received = transport.even_all_to_all(self._packed(x), self.group)
         else:
-            outgoing = [math.prod(_resized(x.shape, self.cut.dim, s.size)) for s in self.cut.spans]
+            outgoing = [
+                math.prod(_resized(x.shape, self.split.dim, s.size)) for s in self.split.spans
+            ]
             incoming = [math.prod(shape) for shape in self._incoming_shapes(x)]
             received = transport.all_to_all(self._packed(x), outgoing, incoming, self.group)
         shapes = self._incoming_shapes(x)
@@ -97,37 +99,37 @@ class Exchange(Collective):
     def _needs_no_sizes(self) -> bool:
         if self.pairwise or torch.compiler.is_compiling():  # the traceable operator takes sizes
             return False
-        return self.cut.are_even and self.join.are_even
+        return self.split.are_even and self.join.are_even
 
     def _incoming_shapes(self, x: Tensor) -> list[list[int]]:
-        cut, join = self.cut, self.join
-        mine = _resized(x.shape, cut.dim, cut.spans[self.group.rank].size)
+        split, join = self.split, self.join
+        mine = _resized(x.shape, split.dim, split.spans[self.group.rank].size)
         return [_resized(mine, join.dim, span.size) for span in join.spans]
 
     def _send_pairwise(self, x: Tensor) -> Pending:
         sizes = [math.prod(shape) for shape in self._incoming_shapes(x)]
         flat, x = x.new_empty(sum(sizes)), x.contiguous()
         incoming = dict(enumerate(flat.split(sizes)))
-        outgoing = dict(enumerate(s.of(x, self.cut.dim).contiguous() for s in self.cut.spans))
+        outgoing = dict(enumerate(s.of(x, self.split.dim).contiguous() for s in self.split.spans))
         own, kept = incoming.pop(self.group.rank), outgoing.pop(self.group.rank)
         own.copy_(kept.view(-1))
         return transport.send_and_receive(outgoing, incoming, flat, self.group)
 
     def _packed(self, x: Tensor) -> Tensor:
         """Lay the pieces end to end, copying each element at most once."""
-        cut, dim = self.cut, self.cut.dim % x.dim()
-        if cut.kind == "tiles" and dim == 0:
+        split, dim = self.split, self.split.dim % x.dim()
+        if split.kind == "tiles" and dim == 0:
             return x.contiguous().view(-1)
         if torch.compiler.is_compiling():
-            return torch.cat([span.of(x, dim).reshape(-1) for span in cut.spans])
-        if cut.kind == "tiles" and cut.are_even:  # one kernel
-            by_rank = x.unflatten(dim, (len(cut.spans), cut.spans[0].size))
+            return torch.cat([span.of(x, dim).reshape(-1) for span in split.spans])
+        if split.kind == "tiles" and split.are_even:  # one kernel
+            by_rank = x.unflatten(dim, (len(split.spans), split.spans[0].size))
             return by_rank.movedim(dim, 0).contiguous().view(-1)
-        pieces = [span.of(x, dim) for span in cut.spans]
+        pieces = [span.of(x, dim) for span in split.spans]
         sizes = [piece.numel() for piece in pieces]
         flat = x.new_empty(sum(sizes))
-        for run, piece in zip(flat.split(sizes), pieces, strict=True):
-            run.view(piece.shape).copy_(piece)
+        for target, piece in zip(flat.split(sizes), pieces, strict=True):
+            target.view(piece.shape).copy_(piece)
         return flat
 
     def _joined(self, flat: Tensor, shapes: list[list[int]]) -> Tensor:
@@ -138,8 +140,8 @@ class Exchange(Collective):
             return flat.view(join.holders, *shape).sum(0, dtype=flat.dtype)
         if join.kind == "copies" or (join.kind == "tiles" and join.dim == 0):
             return flat.view(shape)
-        runs = flat.split([math.prod(shape) for shape in shapes])
-        pieces = [run.view(shape) for run, shape in zip(runs, shapes, strict=True)]
+        slices = flat.split([math.prod(shape) for shape in shapes])
+        pieces = [x.view(shape) for x, shape in zip(slices, shapes, strict=True)]
         if join.kind == "tiles":
             return torch.cat(pieces, join.dim)
         joined = flat.new_zeros(shape)

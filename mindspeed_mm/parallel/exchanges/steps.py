@@ -35,24 +35,26 @@ class Steps:
         rows: for each step, its tokens' places in the chunk.
     """
 
-    def __init__(self, group: Group, cut: Partition, dim: int, count: int = 1) -> None:
-        self.group, self.cut, self.dim = group, cut, dim
+    def __init__(self, group: Group, partition: Partition, dim: int, count: int = 1) -> None:
+        self.group, self.partition, self.dim = group, partition, dim
         self.overlaps = count > 1
-        self.rows: list[list[Span]] = [[Span(0, cut.total)]]
+        self.rows: list[list[Span]] = [[Span(0, partition.total)]]
         if not self.overlaps:
             return
-        slices = cut.subdivided(count).spans
+        slices = partition.subdivided(count).spans
         self._slices = [slices[i::count] for i in range(count)]  # by step, then by rank
-        self._keeps_own = not (transport.has_native_collectives(group) and len(set(cut.sizes)) == 1)
+        self._keeps_own = not (
+            transport.has_native_collectives(group) and len(set(partition.sizes)) == 1
+        )
         skipped = group.rank if self._keeps_own else None
         self.rows = [[s for rank, s in enumerate(step) if rank != skipped] for step in self._slices]
         if self._keeps_own:
-            self.rows.insert(0, [cut.span(group.rank)])
+            self.rows.insert(0, [partition.span(group.rank)])
 
     def start_gather(self, x: Tensor) -> list[transport.Pending]:
         """Start all steps for this rank's tokens, and return a wait for each."""
         if not self.overlaps:
-            return [gathering(self.dim, self.group, self.cut).start(x)]
+            return [gathering(self.dim, self.group, self.partition).start(x)]
         own = x.split([step[self.group.rank].size for step in self._slices], self.dim)
         waits = [gather.start(piece) for gather, piece in zip(self._gathers(), own, strict=True)]
         return [lambda: x, *waits] if self._keeps_own else waits
@@ -60,7 +62,7 @@ class Steps:
     def reduce_scatter(self, term: Callable[[int], Tensor]) -> Tensor:
         """Return this rank's tokens of a sum over the ranks. `term(i)` computes step i's rows."""
         if not self.overlaps:
-            return gathering(self.dim, self.group, self.cut).adjoint()(term(0))
+            return gathering(self.dim, self.group, self.partition).adjoint()(term(0))
         scatters = enumerate((gather.adjoint() for gather in self._gathers()), self._keeps_own)
         waits = [scatter.start(term(step)) for step, scatter in scatters]
         own = term(0) if self._keeps_own else None
@@ -122,9 +124,9 @@ class Gathering:
         self._readers.append((function, results))
 
         def finish() -> Tensor:
-            whole = self.steps.join([*results, function(self._arrived[-1])])
+            full = self.steps.join([*results, function(self._arrived[-1])])
             results.clear()
-            return whole
+            return full
 
         return finish
 

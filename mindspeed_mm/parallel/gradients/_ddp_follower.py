@@ -19,7 +19,7 @@ def follow_ddp(wrapper: DistributedDataParallel) -> None:
     for parameter in ddp_parameters(wrapper):
         if parameter.requires_grad:
             if parameter.grad is None:
-                state_of(parameter).mark(parameter, Left.TP)
+                state_of(parameter).record_progress(parameter, Left.TP)
                 state_of(parameter).is_spent = True  # whatever comes next is a new gradient
             parameter.register_post_accumulate_grad_hook(follower.after_gradient)
 
@@ -55,4 +55,4 @@ class _Follower:
             parameter = self._accumulated.pop()
             if state_of(parameter).is_placeholder and not parameter.requires_grad:
                 parameter.grad, state_of(parameter).is_placeholder = None, False
-            state_of(parameter).mark(parameter, Left.TP)
+            state_of(parameter).record_progress(parameter, Left.TP)

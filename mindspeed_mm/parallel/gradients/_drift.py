@@ -105,7 +105,7 @@ def _repeated_draws(
     for row, weight, sample in zip(mine, weights, samples, strict=True):
         if _may_be_a_draw(weight, sample.first):
             row[: 2 + len(sample.first)] = row.new_tensor(
-                [_start_in_whole(weight), len(sample.first), *sample.first]
+                [_start_in_full(weight), len(sample.first), *sample.first]
             )
     first_ranks = mine.clone()
     dist.broadcast(first_ranks, hosts.ranks[0], hosts.process_group)
@@ -125,14 +125,14 @@ def _may_be_a_draw(weight: Weight, values: list[Any]) -> bool:
     return not any(_in_proportion(values, loaded_values(*owner)) for owner in weight.owners)
 
 
-def _start_in_whole(weight: Weight) -> int:
+def _start_in_full(weight: Weight) -> int:
     """Return the flat index in the whole parameter of this rank's first element."""
     corner = [span.start for span in local_spans(weight.parameter)]
     if (shard := weight.shard) is not None:
         run = next(run for run in shard.runs if corner[shard.dim] < run.local.stop)
-        corner[shard.dim] += run.whole.start - run.local.start
+        corner[shard.dim] += run.full.start - run.local.start
     index = 0
-    for start, size in zip(corner, weight.whole_shape, strict=True):
+    for start, size in zip(corner, weight.full_shape, strict=True):
         index = index * size + start
     return index
 

@@ -46,7 +46,7 @@ def clip_grad_norm_(
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"The gradients have the norm {norm.item()}, so they cannot be clipped. "
-            f"{_name_the_culprit(weights, groups.stage_host)} "
+            f"{_name_the_overflow(weights, groups.stage_host)} "
             "Skip this step, or pass error_if_nonfinite=False."
         )
     trained = [weight for weight in weights if weight.parameter.grad is not None]
@@ -55,12 +55,12 @@ def clip_grad_norm_(
     scale_([local_piece(weight.parameter.grad) for weight in trained], factor)
     if groups.stage.size > 1:
         for weight in trained:
-            weight.state.mark(weight.parameter, Left.NOTHING)
+            weight.state.record_progress(weight.parameter, Left.NOTHING)
             weight.state.is_clipped = True
     return norm
 
 
-def _name_the_culprit(weights: Sequence[Weight], hosts: Group) -> str:
+def _name_the_overflow(weights: Sequence[Weight], hosts: Group) -> str:
     """An overflow in a shard has put a NaN into the first element of every gradient."""
     rows = host_maximum([_not_finite(weight) for weight in weights], hosts)
     was_spread = any(as_shard for as_shard, _, _ in rows)

@@ -73,7 +73,7 @@ def _unfit_for_fsdp(weights: list[Weight]) -> set[nn.Parameter]:
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights:
         if weight.parameter.requires_grad:  # whole sizes, so that all TP ranks choose alike
-            sizes[weight.parameter.dtype] += math.prod(weight.whole_shape)
+            sizes[weight.parameter.dtype] += math.prod(weight.full_shape)
     rare = {dtype for dtype, _ in sizes.most_common()[1:]}
     parameters = (weight.parameter for weight in weights)
     return {

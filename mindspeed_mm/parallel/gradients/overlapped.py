@@ -123,7 +123,7 @@ class _Queue:
                 parameter.grad.copy_(means[weight])
         spread_overflow(done, self._groups.stage, self._device)
         for weight in done:
-            weight.state.mark(weight.parameter, Left.NOTHING)
+            weight.state.record_progress(weight.parameter, Left.NOTHING)
 
     def _buckets(self, group: Group) -> Iterator[_Bucket]:
         # TP ranks may fill their buckets of shards differently. A bucket therefore waits for all

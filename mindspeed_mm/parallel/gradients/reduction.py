@@ -51,7 +51,7 @@ def reduce_gradients(
     Args:
         clipping: if that is to follow, a check of its arguments that returns them.
     """
-    weights, statuses = _survey(model, groups, clipping)
+    weights, statuses = _gather_statuses(model, groups, clipping)
     present = []
     for weight, status in zip(weights, statuses, strict=True):
         weight.state.is_placeholder = False
@@ -82,7 +82,7 @@ def reduce_gradients(
     return weights
 
 
-def _survey(
+def _gather_statuses(
     model: nn.Module, groups: Groups, clipping: Callable[[], Mapping[str, Any]] | None
 ) -> tuple[list[Weight], list[_Status]]:
     """Check the call on all ranks, and agree on what to do. Usually that takes one message."""
@@ -119,7 +119,7 @@ def _same_on_all(hosts: Group, *values: Any) -> list[bool]:
 
 
 def _described(weights: Sequence[Weight]) -> list[str]:
-    return [f"{w.name} {list(w.whole_shape)} {w.parameter.dtype}" for w in weights]
+    return [f"{w.name} {list(w.full_shape)} {w.parameter.dtype}" for w in weights]
 
 
 def require_same_model(weights: Sequence[Weight], hosts: Group) -> None:
@@ -167,4 +167,4 @@ def _finish(weight: Weight, status: _Status, under_fsdp: bool) -> None:
         return
     if status.sparse_dims:
         parameter.grad = parameter.grad.to_sparse(status.sparse_dims)
-    weight.state.mark(parameter, Left.NOTHING)
+    weight.state.record_progress(parameter, Left.NOTHING)

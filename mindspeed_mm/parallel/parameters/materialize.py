@@ -40,7 +40,7 @@ def materialize(model: nn.Module, device: torch.device) -> None:
     filled: set[int] = set()
     modules = [m for m in dict.fromkeys(_children_first(model)) if not _is_stored(m)]
     modules = [m for m in modules if hasattr(m, "reset_parameters")]
-    with _WholeDraws() if any(map(is_fully_sharded, model.parameters())) else nullcontext():
+    with _FullDraws() if any(map(is_fully_sharded, model.parameters())) else nullcontext():
         for module in sorted(modules, key=lambda m: getattr(m, "added_after_build", False)):
             _reset(module, filled, device)
     for module in list(model.modules()):
@@ -52,7 +52,7 @@ def _is_stored(module: nn.Module) -> bool:
     return "awaits_stored_weights" in vars(module)
 
 
-class _WholeDraws(TorchDispatchMode):
+class _FullDraws(TorchDispatchMode):
     """Keep a parent that redraws a child's weight from giving each of FSDP's pieces one draw."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,8 +60,8 @@ class _WholeDraws(TorchDispatchMode):
         if not (draws and is_fully_sharded(args[0])):
             return op(*args, **(kwargs or {}))
         target, piece = args[0], local_piece(args[0])
-        whole = op(piece.new_empty(target.shape), *args[1:], **(kwargs or {}))
-        piece.copy_(cut_like(whole, target))
+        full = op(piece.new_empty(target.shape), *args[1:], **(kwargs or {}))
+        piece.copy_(cut_like(full, target))
         return target
 
 

@@ -70,7 +70,7 @@ class ParameterState:
             tensor.register_post_accumulate_grad_hook(self._after_accumulation)
             tensor.requires_grad_(trains)
 
-    def mark(self, parameter: Tensor, left: Left) -> None:
+    def record_progress(self, parameter: Tensor, left: Left) -> None:
         """Record that the parameter's present gradient, if any, has only `left` to be averaged."""
         self.watch(parameter)
         self._left = left

@@ -36,6 +36,6 @@ def local_spans(tensor: Any) -> list[Span]:
     return spans
 
 
-def cut_like(whole: Tensor, tensor: Tensor) -> Tensor:
+def cut_like(full: Tensor, tensor: Tensor) -> Tensor:
     """Return the view of `whole` that corresponds to `local_piece(tensor)`."""
-    return whole[tuple(slice(*span) for span in local_spans(tensor))]
+    return full[tuple(slice(*span) for span in local_spans(tensor))]

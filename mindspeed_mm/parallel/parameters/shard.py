@@ -32,7 +32,7 @@ class Run(NamedTuple):
     """Consecutive indices of a shard that the same ranks hold."""
 
     local: Span
-    whole: Span
+    full: Span
     holders: tuple[int, ...]  # indices in the TP group; the first one counts and saves the run
 
 
@@ -62,12 +62,12 @@ class Shard:
             length += max(span.stop for span in spans)
         by_rank = tuple(zip(*stacked, strict=True))
         runs, shared, held = [], [], 0
-        for whole, holders in _holders(by_rank):
+        for full, holders in _holders(by_rank):
             if len(holders) > 1:
-                shared.append(whole)
+                shared.append(full)
             if group.rank in holders:
-                runs.append(Run(Span(held, held + whole.size), whole, holders))
-                held += whole.size
+                runs.append(Run(Span(held, held + full.size), full, holders))
+                held += full.size
         return cls(dim, length, by_rank, group, tuple(runs), tuple(shared))
 
     @property
@@ -91,13 +91,13 @@ class Shard:
         )
         return Shard.of(self.dim, [Partition((length,)) for length in lengths], Group())
 
-    def whole_shape(self, local_shape: Sequence[int]) -> torch.Size:
+    def full_shape(self, local_shape: Sequence[int]) -> torch.Size:
         return torch.Size(self.length if d == self.dim else n for d, n in enumerate(local_shape))
 
-    def cut(self, whole: Tensor, dim: int | None = None) -> Tensor:
+    def cut(self, full: Tensor, dim: int | None = None) -> Tensor:
         """Return a copy of this rank's share of a whole tensor."""
         dim = self.dim if dim is None else dim
-        return torch.cat([span.of(whole, dim) for span in self.local_spans], dim)
+        return torch.cat([span.of(full, dim) for span in self.local_spans], dim)
 
     def gather(self, local: Tensor, dim: int | None = None) -> Tensor:
         """Return the whole tensor on every rank. A collective, with a gradient."""
@@ -129,10 +129,10 @@ class Shard:
 
     def _true_gradient(self, grad: Tensor) -> Tensor:
         grad = grad / self.group.size
-        return self._sum_shared_runs(grad) if self.shared else grad
+        return self._sum_shared_slices(grad) if self.shared else grad
 
-    def _sum_shared_runs(self, grad: Tensor) -> Tensor:
-        mine = {run.whole: run.local.of(grad, self.dim) for run in self.runs}
+    def _sum_shared_slices(self, grad: Tensor) -> Tensor:
+        mine = {run.full: run.local.of(grad, self.dim) for run in self.runs}
         shapes = [
             [s.size if d == self.dim else n for d, n in enumerate(grad.shape)] for s in self.shared
         ]

@@ -108,10 +108,10 @@ def _take_own_shards(
         if own is None or not isinstance(given, Tensor):
             continue
         _refuse_foreign(key, given, metadata.get(_LABELS, {}).get(name), module, name, own)
-        whole = own.shape if shard is None else shard.whole_shape(own.shape)
+        full = own.shape if shard is None else shard.full_shape(own.shape)
         if given.shape == own.shape:
             note_loaded(module, name, given)
-        elif shard is not None and given.shape == whole:
+        elif shard is not None and given.shape == full:
             state[key] = shard.cut(given)
             note_loaded(module, name, state[key])
         elif shard is not None and shard.group.size > 1:

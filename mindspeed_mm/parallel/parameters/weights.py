@@ -33,9 +33,9 @@ class Weight:
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
 
     @property
-    def whole_shape(self) -> tuple[int, ...]:
+    def full_shape(self) -> tuple[int, ...]:
         shape = self.parameter.shape
-        return tuple(shape if self.shard is None else self.shard.whole_shape(shape))
+        return tuple(shape if self.shard is None else self.shard.full_shape(shape))
 
     @property
     def state(self) -> ParameterState:

@@ -29,9 +29,9 @@ from mindspeed_mm.parallel.recomputation import recompute
 class Projected:
     """A stream's queries, keys and values, by group of heads."""
 
-    def __init__(self, groups: Sequence[Heads], whole: Sequence[Tensor] = ()) -> None:
+    def __init__(self, groups: Sequence[Heads], full: Sequence[Tensor] = ()) -> None:
         self._groups = groups
-        self._ready = {role: self._by_group(role, x) for role, x in enumerate(whole)}
+        self._ready = {role: self._by_group(role, x) for role, x in enumerate(full)}
 
     def heads(self, role: int, group: int) -> Tensor:
         return self._ready[role][group]
@@ -112,13 +112,13 @@ def project_stream(source: Input, groups: Sequence[Heads]) -> Projected:
     if not gathers_again(part):
         return _gather_and_project(part, groups, *source.tokens)
 
-    def whole(*tokens: Tensor) -> list[Tensor]:
+    def full(*tokens: Tensor) -> list[Tensor]:
         stream = _gather_and_project(part, (part.heads,), *tokens)
         return [stream.heads(role, 0) for role in range(len(ROLES) + part.has_side)]
 
     # Gathers of tokens without a gradient save nothing, so an early stop could skip their waits.
     with nullcontext() if torch.compiler.is_compiling() else set_checkpoint_early_stop(False):
-        return Projected(groups, recompute(whole, *source.tokens, keep_attention=False))
+        return Projected(groups, recompute(full, *source.tokens, keep_attention=False))
 
 
 def gathers_again(part: Projections) -> bool:
@@ -138,7 +138,7 @@ def _gather_and_project(part: Projections, groups: Sequence[Heads], *tokens: Ten
     if in_flight or (by_group and not torch.compiler.is_compiling()):
         matmuls = part.matmuls(_first_and_rest(groups), in_flight)
     if matmuls.pieces is None:
-        return Projected(groups, matmuls.whole(*whole_chunks(gatherings)))
+        return Projected(groups, matmuls.full(*full_chunks(gatherings)))
     return _ProjectedOnDemand(part, groups, gatherings, matmuls.pieces)
 
 
@@ -150,5 +150,5 @@ def start_gathering(
     return [schedule.start_gathering(part.parallel, x, 0, at, in_steps) for x, at in pairs][::-1]
 
 
-def whole_chunks(gatherings: Sequence[Gathering]) -> list[Tensor]:
+def full_chunks(gatherings: Sequence[Gathering]) -> list[Tensor]:
     return [gathering.whole() for gathering in gatherings[::-1]][::-1]

@@ -17,7 +17,7 @@ from mindspeed_mm.parallel.mesh.agreement import true_on_all
 from mindspeed_mm.parallel.recomputation import recompute
 
 from ._core import send_back, send_group
-from ._inputs import Projected, gathers_again, project_stream, start_gathering, whole_chunks
+from ._inputs import Projected, full_chunks, gathers_again, project_stream, start_gathering
 
 
 class _Deferred(NamedTuple):
@@ -60,7 +60,7 @@ def defer(source: Input, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tens
     gatherings = [] if regathers else start_gathering(part, source.tokens)
     pieces = part.matmuls(groups, False).pieces
     assert pieces is not None
-    inputs = source.tokens if regathers else whole_chunks(gatherings)
+    inputs = source.tokens if regathers else full_chunks(gatherings)
     deferred = [
         _Deferred(partial(project_group, heads, [pieces[role][group] for role in ROLES]), inputs)
         for group, heads in enumerate(groups)

@@ -17,7 +17,7 @@ from mindspeed_mm.backends.torch_internals import open_groups
 from mindspeed_mm.parallel.mesh.progress import Channel, started_collectives
 
 from ._places import Place, lost_peer, place_of_error, place_of_thread
-from ._store import Board
+from ._store import ReportStore
 from .diagnosis import SILENT, Report, Verdict, diagnose
 
 _LONGEST_TICK = 0.5
@@ -38,10 +38,10 @@ os.register_at_fork(after_in_child=_monitors.clear)  # the threads stay in the p
 class Monitor:
     """Watches all process groups of this rank. Only its thread uses the store, which may hang."""
 
-    def __init__(self, board: Board, rank: int, timeout: float) -> None:
-        self._board: Board | None = board
-        self._rank, self._timeout, self._host = rank, timeout, board.host
-        self._tick = max(min(_LONGEST_TICK, timeout / 20), board.size / _REPORTS_PER_SECOND)
+    def __init__(self, store: ReportStore, rank: int, timeout: float) -> None:
+        self._store: ReportStore | None = store
+        self._rank, self._timeout, self._host = rank, timeout, store.host
+        self._tick = max(min(_LONGEST_TICK, timeout / 20), store.size / _REPORTS_PER_SECOND)
         self._silence = max(_SHORTEST_SILENCE, 3 * self._tick)
         self._watched_thread = threading.get_ident()
         self._report = Report()
@@ -62,11 +62,11 @@ class Monitor:
     @classmethod
     def start(cls, name: str, timeout: float) -> Monitor | None:
         """Start one on every rank, under a new `name`. None may be asked before all have."""
-        if (board := Board.connect(name)) is None:
+        if (store := ReportStore.connect(name)) is None:
             return None
-        monitor = cls(board, dist.get_rank(), timeout)
-        monitor._beat()
-        board.news()  # its reply shows that the report has arrived
+        monitor = cls(store, dist.get_rank(), timeout)
+        monitor._post_report()
+        store.news()  # its reply shows that the report has arrived
         _said_at.clear()
         _monitors.append(monitor)
         monitor._thread.start()
@@ -112,7 +112,7 @@ class Monitor:
             try:
                 self._take_turn()
             except dist.DistError:  # the store has gone without a word
-                self._board = None
+                self._store = None
                 if self._host is not None:
                     self._departed.setdefault(self._host, Report(gone=SILENT))
                 self._wake.set()
@@ -127,7 +127,7 @@ class Monitor:
             self._farewell = replace(self._report, gone=gone)
             self._answered.set()
             return
-        self._beat()
+        self._post_report()
         self._read_news()
         if self._failed_in is None:
             self._end_if_deserted()
@@ -140,7 +140,7 @@ class Monitor:
 
     # Reporting
 
-    def _beat(self) -> None:
+    def _post_report(self) -> None:
         now, counts = time.monotonic(), started_collectives(open_groups()) or self._counts
         self._unchanged_since = {
             channel: self._unchanged_since[channel] if self._counts.get(channel) == count else now
@@ -152,38 +152,38 @@ class Monitor:
             self._still_since = now
         failed, beat = self._failed_in is not None, self._report.beat + 1
         self._report = Report(beat, _by_name(counts), place.text, place.communicating, failed)
-        if self._board is not None:
-            self._board.post(self._rank, self._report)
+        if self._store is not None:
+            self._store.post(self._rank, self._report)
 
     def _read_news(self) -> None:
-        if (board := self._board) is None or (news := board.news()) == self._news:
+        if (store := self._store) is None or (news := store.news()) == self._news:
             return
         self._news = news
-        if (verdict := board.verdict()) != self._heard and verdict is not None:
+        if (verdict := store.verdict()) != self._heard and verdict is not None:
             self._heard = verdict
             if self._rank in verdict.waiting and self._failed_in is None:
                 self._examined = dict(self._counts)
                 _say(verdict.text)
-        leavers = {board.first_to_leave(c.name) for c in self._counts if not c.blocks_host}
+        leavers = {store.first_to_leave(c.name) for c in self._counts if not c.blocks_host}
         ranks = {rank for rank in (*leavers, self._host) if rank is not None}
         if ranks := ranks - self._departed.keys():
             self._departed |= {
-                rank: each for rank, each in board.reports(ranks).items() if each.gone
+                rank: each for rank, each in store.reports(ranks).items() if each.gone
             }
         if self._host in self._departed:  # torch would log a warning for a request that is too late
-            board.sign_off()
-            self._board = None
+            store.sign_off()
+            self._store = None
 
     def _say_farewell(self, report: Report) -> None:
-        if (board := self._board) is None:
+        if (store := self._store) is None:
             return
-        self._board = None
+        self._store = None
         on_devices = [name for name in report.counts if not name.startswith("gloo")]
-        board.post_farewell(self._rank, report, on_devices)
-        board.sign_off()
+        store.post_farewell(self._rank, report, on_devices)
+        store.sign_off()
         deadline = time.monotonic() + self._silence
         while self._rank == self._host and time.monotonic() < deadline:
-            if board.all_signed_off():
+            if store.all_signed_off():
                 break
             time.sleep(_POLL)
 
@@ -213,48 +213,48 @@ class Monitor:
             else:
                 waited = now - self._unchanged_since.get(channel, now)
                 overdue = waited > timeout - min(_WATCHDOG_MARGIN, timeout / 3)
-            if overdue and count and self._examined.get(channel) != count and self._board:
+            if overdue and count and self._examined.get(channel) != count and self._store:
                 self._examined[channel] = count
-                if self._board.claim(f"{channel.name} at {count}"):
-                    self._examine(self._board, channel, count)
+                if self._store.claim(f"{channel.name} at {count}"):
+                    self._examine(self._store, channel, count)
 
-    def _examine(self, board: Board, channel: Channel, count: int) -> None:
+    def _examine(self, store: ReportStore, channel: Channel, count: int) -> None:
         def is_ahead(reports: dict[int, Report]) -> bool:
             return any(each.counts.get(channel.name, count) < count for each in reports.values())
 
         # One stop makes many groups overdue at once, and one roll call serves them all.
-        if is_ahead(board.reports(channel.ranks)) and board.claim(question := f"{self._news}"):
-            if is_ahead(reports := self._call_roll(board)):
-                board.post_verdict(question, diagnose(reports, self._rank))
+        if is_ahead(store.reports(channel.ranks)) and store.claim(question := f"{self._news}"):
+            if is_ahead(reports := self._fresh_reports(store)):
+                store.post_verdict(question, diagnose(reports, self._rank))
             else:
-                board.announce()
+                store.announce()
             self._read_news()
 
     def _ask(self, question: str) -> Verdict | None:
         """Have the first rank that asks find the answer for all."""
         deadline = time.monotonic() + 2 * self._silence
-        if (board := self._board) is not None and board.claim(question):
-            board.post_verdict(question, diagnose(self._call_roll(board), self._rank))
-        while self._board is not None and time.monotonic() < deadline:
-            if verdict := self._board.verdict(question):
+        if (store := self._store) is not None and store.claim(question):
+            store.post_verdict(question, diagnose(self._fresh_reports(store), self._rank))
+        while self._store is not None and time.monotonic() < deadline:
+            if verdict := self._store.verdict(question):
                 return verdict
             time.sleep(self._tick / 4)
-            self._beat()
+            self._post_report()
         relayed = any(report.failed for report in self._departed.values())
         if self._heard is not None and (relayed or self._rank in self._heard.waiting):
             return self._heard
         reports = {**self._departed, self._rank: self._report}
         return diagnose(reports, self._rank) if self._departed else None
 
-    def _call_roll(self, board: Board) -> dict[int, Report]:
+    def _fresh_reports(self, store: ReportStore) -> dict[int, Report]:
         """Return fresh reports. It takes two, since a rank shows its place once it stands still."""
-        first = board.reports(range(board.size))
+        first = store.reports(range(store.size))
         reports, deadline = dict(first), time.monotonic() + self._silence
         unheard = {rank for rank, report in first.items() if not report.gone}
         while unheard and time.monotonic() < deadline:
             time.sleep(self._tick / 2)
-            self._beat()
-            reports |= board.reports(unheard)
+            self._post_report()
+            reports |= store.reports(unheard)
             unheard = {
                 rank
                 for rank in unheard

@@ -19,13 +19,13 @@ from .diagnosis import Report, Verdict
 HOSTED_APART = "mindspeed_mm/hosted apart"  # set by a launcher whose store outlives its ranks
 
 
-class Board:
+class ReportStore:
     def __init__(self, store: dist.Store, size: int, host: int | None = None) -> None:
         """`host` is the rank in whose process the store lives, if there is one."""
         self._store, self.size, self.host = store, size, host
 
     @classmethod
-    def connect(cls, name: str) -> Board | None:
+    def connect(cls, name: str) -> ReportStore | None:
         """Return None for a store in a file, which would grow with every report."""
         store, root = _rendezvous_store()
         if not isinstance(root, dist.TCPStore):
