@@ -189,7 +189,7 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def call_after_backward(callback: Callable[[], object]) -> None:
+def call_after_backward(callback: Callable[[], None]) -> None:
     """Queue a call for the end of the running backward pass. No public hook runs that late."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

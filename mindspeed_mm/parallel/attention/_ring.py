@@ -176,7 +176,7 @@ def ring_attention(
     Where that evens out the work, as under a causal mask, the tokens are dealt out in between so
     that each rank has an early span and a late one.
     """
-    held, dealt = _as_held(queries), _zigzag(queries)
+    held, zigzag = _as_held(queries), _zigzag(queries)
     if _busiest(zigzag, mask, keys.total) >= _WORTH_BALANCING * _busiest(held, mask, keys.total):
         q, k, v = qkv
         return Ring(group, held, _as_held(keys), mask, scale, layout).attend(q, k, v, kept)

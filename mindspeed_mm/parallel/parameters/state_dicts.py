@@ -117,7 +117,7 @@ def _take_own_shards(
         elif shard is not None and shard.group.size > 1:
             errors.append(
                 f"{key} has shape {list(given.shape)}, which is neither the whole "
-                f"{list(whole)} nor {list(own.shape)}, the shard of tensor-parallel rank "
+                f"{list(full)} nor {list(own.shape)}, the shard of tensor-parallel rank "
                 f"{shard.group.rank} of {shard.group.size}. Load whole tensors of this model, "
                 "or shards that were saved in this layout."
             )
