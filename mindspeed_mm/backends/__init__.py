@@ -1,4 +1,9 @@
-"""Devices and fused kernels: the only part of the package that knows what it runs on."""
+"""The only part of the package that knows which device it runs on.
+
+In shapes, `s` is the sequence (`sq` of the queries, `sk` of the keys), `b` the batch, `h` the query
+heads, `hk` the key/value heads and `e` the width of a head. Nothing here communicates between
+ranks.
+"""
 
 from ._attend import attention, block_backward, block_forward
 from ._autocast import autocast_inputs

@@ -1,4 +1,4 @@
-"""The attention call, and its block form for ring attention."""
+"""The entry points of fused attention over dense tensors."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -32,19 +32,24 @@ def attention(
     layout: str = "sbh",
     dropout_stream: int = 0,
 ) -> Tensor:
-    """Return softmax(scale * q k^T + mask) v as [Sq, B, N, D], from the device's fused kernel.
+    """Return `softmax(scale * q @ k.T + mask) @ v`, computed by the device's fused kernel.
 
-    A query that sees no key gives zeros. Any axis but the last may be empty.
+    The result is `[sq, b, h, e]`. A query that sees no key gives zeros. Any dim but the last may be
+    empty. Nothing is sent to other ranks. Where no fused kernel applies, plain operators compute
+    the same result and a `FallbackWarning` says why.
 
     Args:
-        q: [Sq, B, N, D], with any strides.
-        k, v: [Sk, B, Nk, D]. Query head n reads key head n // (N / Nk).
-        scale: 1 / sqrt(D) by default.
-        dropout: the share of probabilities to drop. It costs one draw from the default CPU
-            generator, whatever the shapes, and leaves every generator alone otherwise.
-        layout: the inner layout of the NPU's kernel, one of `KERNEL_LAYOUTS`.
-        dropout_stream: calls that share the CPU generator's state drop different probabilities
-            if this differs, as it should between ranks and groups of heads.
+        q: `[sq, b, h, e]`, with any strides.
+        k: `[sk, b, hk, e]`, where `hk` divides `h`. Query head `i` reads key head `i // (h / hk)`.
+        v: Shaped like `k`.
+        mask: Which keys each query sees. With None, it sees all.
+        scale: The factor of the scores. The default is `1 / sqrt(e)`.
+        dropout: The probability of dropping an attention weight, below 1. Dropout takes one draw
+            from the default CPU generator, whatever the shapes. It changes no other generator.
+        layout: The layout that the NPU's kernel uses internally, one of `KERNEL_LAYOUTS`. It does
+            not change the shapes here.
+        dropout_stream: Calls with the same generator state drop different weights if this number
+            differs. Give each rank, and each group of heads, its own.
     """
     q, k, v = autocast_inputs(q, k, v)
     mask = _as_mask(mask)
@@ -65,11 +70,21 @@ def block_forward(
     scale: float | None,
     layout: str = "sbh",
 ) -> tuple[Tensor, Tensor]:
-    """Attend to one block of keys, outside autograd and autocast.
+    """Attend to one block of keys, as a step of ring attention does.
 
-    Returns:
-        The output, in the dtype of q, and the log-sum-exp of the scores, [Sq, B, N] in at least
-        float32. Where a query sees no key, they are zero and -inf. See `merge_blocks`.
+    It returns the output and the log-sum-exp of the scores. The output is `[sq, b, h, e]` in the
+    dtype of `q`. The log-sum-exp is `[sq, b, h]` in at least float32. They are zero and -inf where
+    a query sees no key. `merge_blocks` combines the results of two blocks. Neither autograd nor
+    autocast applies.
+
+    Args:
+        q: `[sq, b, h, e]`.
+        k: `[sk, b, hk, e]`, the keys of this block.
+        v: Shaped like `k`.
+        mask: The mask of this block, as `AttentionMask.block` gives it. With None, every key is
+            visible.
+        scale: The factor of the scores. None means `1 / sqrt(e)`.
+        layout: The layout that the NPU's kernel uses internally, one of `KERNEL_LAYOUTS`.
     """
     with torch.no_grad():
         kernel, strips, options = _prepare(q, k, v, _as_mask(mask), scale, 0.0, layout)
@@ -89,9 +104,21 @@ def block_backward(
     scale: float | None,
     layout: str = "sbh",
 ) -> Gradients:
-    """Return one block's share of dq, and its dk and dv, in the dtype of q.
+    """Return the gradients `(dq, dk, dv)` of one block of keys.
 
-    `out` and `lse` are those of the same queries merged over all blocks.
+    They have the shapes and the dtype of `q`, `k` and `v`. `dq` is this block's term, so add it up
+    over the blocks.
+
+    Args:
+        grad_out: `[sq, b, h, e]`, the gradient of the merged output.
+        q: `[sq, b, h, e]`.
+        k: `[sk, b, hk, e]`, the keys of this block.
+        v: Shaped like `k`.
+        out: `[sq, b, h, e]`, the output of these queries, merged over all blocks.
+        lse: `[sq, b, h]`, their log-sum-exp, merged over all blocks.
+        mask: The mask that `block_forward` was given.
+        scale: The scale that `block_forward` was given.
+        layout: The layout that the NPU's kernel uses internally, one of `KERNEL_LAYOUTS`.
     """
     if grad_out.shape != q.shape or out.shape != q.shape or lse.shape != q.shape[:3]:
         raise ValueError(

@@ -7,7 +7,11 @@ from .torch_internals import get_autocast_dtype, is_autocast_enabled
 
 
 def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Cast as autocast would for a product, if it is on. The raw kernels are not on its lists."""
+    """Return the tensors in the dtype that autocast would give the inputs of a matmul.
+
+    Use it before an operator that autocast does not know, such as `block_forward`. Nothing is cast
+    if autocast is off for the first tensor's device. A float64 tensor is never cast.
+    """
     kind = tensors[0].device.type
     if kind == "meta" or not is_autocast_enabled(kind):
         return tensors

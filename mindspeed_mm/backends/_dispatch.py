@@ -1,4 +1,4 @@
-"""Choose a kernel, and speak up when the choice is the quadratic one."""
+"""Choose the attention kernel for a call."""
 
 import torch
 
@@ -51,9 +51,19 @@ def kernel_for(
     *,
     num_heads: int = 1,
 ) -> str:
-    """Name the kernel that `attention` would take: "cuda_flash", say, or "quadratic (why)".
+    """Return the name of the kernel that `attention` would use, such as "cuda_flash".
 
-    Where the mask does not give the lengths, the answer is for long self-attention.
+    Where no fused kernel applies, the name is "quadratic", followed by the reason in parentheses.
+    Nothing is computed, and no warning is issued.
+
+    Args:
+        device: The device of the queries, such as "cuda".
+        dtype: The dtype of the queries.
+        head_dim: The width of one head.
+        mask: The mask of the call. Unless it has a tensor that gives the lengths, the answer is for
+            self-attention over 1024 tokens.
+        dropout: The dropout probability of the call.
+        num_heads: The number of query heads on this rank.
     """
     mask = mask or AttentionMask()
     tensor = mask.tensor

@@ -11,17 +11,23 @@ _reported: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """Attention runs on the quadratic path, or copies the KV cache in every step."""
+    """Attention takes a slow path, with the same result.
+
+    It either holds all `sq x sk` scores in memory, or copies the KV cache in every step of
+    generation. A process warns once for each reason.
+    """
 
 
 class FallbackError(RuntimeError):
-    """Attention would run on the quadratic path, and that is forbidden."""
+    """Attention would have to hold all scores in memory, which `forbid_fallback` has forbidden."""
 
 
 def forbid_fallback(enabled: bool | None = True) -> None:
-    """Make a fall to the quadratic path an error in this process.
+    """Make attention raise `FallbackError` where it has no fused kernel, in this process.
 
-    False allows it, with a warning. None leaves the choice to MINDSPEED_MM_FORBID_FALLBACK.
+    Args:
+        enabled: True raises. False only warns. None leaves the choice to the environment variable
+            `MINDSPEED_MM_FORBID_FALLBACK`, as before the first call.
     """
     global _forbidden
     _forbidden = enabled

@@ -28,7 +28,10 @@ _DEVICE_BATCH_BYTES = 2**28
 
 
 def preferred_block_size(device: Device) -> int:
-    """Return the block size at which the device's kernel reads the cache in place."""
+    """Return the tokens per block at which the device's kernel reads a `PagedCache` in place.
+
+    That is 16 on a CPU, 256 on a GPU and 128 on an NPU.
+    """
     return BACKENDS.get(type_of(device), cpu).PAGE_SIZE
 
 
@@ -42,16 +45,20 @@ def paged_attention(
     scale: float | None = None,
     before: int | None = None,
 ) -> Tensor:
-    """Store the new keys and values, and attend causally within each sequence. No autograd.
+    """Store a step's new keys and values in the cache, and attend causally within each sequence.
+
+    The result is `[t, h, e]` in the dtype of the cache, where `t` counts the new tokens of all
+    sequences. The inputs are cast to that dtype. There is no gradient.
 
     Args:
-        q: [T, N, D], the step's new tokens in the plan's order.
-        k, v: [T, Nk, D]. All three are cast to the cache's dtype.
-        scale: 1 / sqrt(D) by default.
-        before: a sliding window, as the number of earlier tokens that a token sees.
-
-    Returns:
-        [T, N, D], in the cache's dtype.
+        q: `[t, h, e]`, the new tokens in the order of the plan's sequences.
+        k: `[t, hk, e]`, where `hk` divides `h`.
+        v: Shaped like `k`.
+        cache: This layer's cache, which is written in place.
+        plan: The plan of this step, which all layers share.
+        scale: The factor of the scores. The default is `1 / sqrt(e)`.
+        before: The number of earlier tokens that a token sees, for a sliding window. With None, it
+            sees all.
     """
     _check(q, k, v, cache, plan, before)
     dtype = cache.keys.dtype

@@ -1,4 +1,4 @@
-"""Compute a mask that a kernel lacks as blocks that it has, and skip what the mask hides.
+"""Compute a mask that a kernel lacks as tiles that it takes. What the mask hides is skipped.
 
 | The mask has                          | It is cut into                                      |
 |---------------------------------------|-----------------------------------------------------|
@@ -180,11 +180,18 @@ def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
 def merge_blocks(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, b_may_be_blind: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Combine the results of the same queries over two sets of keys, in at least float32.
+    """Combine two results of `block_forward`, for the same queries over different keys.
 
-    Each `out` is [Sq, B, N, D]. Each `lse` is [Sq, B, N], and -inf where `out` is zero for want
-    of a visible key. If every query sees a key of the second set, `b_may_be_blind=False` saves
-    three kernels.
+    It returns the output and the log-sum-exp over both sets of keys, in at least float32. They can
+    be merged again.
+
+    Args:
+        out_a: `[sq, b, h, e]`, the output over the first set of keys.
+        lse_a: `[sq, b, h]`, its log-sum-exp. It is -inf where a query sees no key.
+        out_b: The output over the second set of keys.
+        lse_b: Its log-sum-exp.
+        b_may_be_blind: Whether some query may see no key of the second set. False saves three
+            kernel launches.
     """
     dtype = at_least_float32(out_a.dtype)
     lse_a, lse_b = lse_a.to(dtype), lse_b.to(dtype)

@@ -1,4 +1,6 @@
-"""What fused kernels lack: second derivatives, forward-mode autograd and `torch.func`.
+"""The derivatives that fused kernels lack.
+
+Those are second derivatives, forward-mode autograd and `torch.func`.
 
 Plain operators have all three. A transform is active during the forward pass, so the layers switch
 to them by themselves. A second derivative is asked for only afterwards, so it is refused unless the
@@ -23,10 +25,14 @@ _plain = False  # for the whole process, because a device's backward pass runs i
 
 @contextmanager
 def plain_operators(enabled: bool = True) -> Iterator[None]:
-    """Compute without fused kernels in this block, so that second derivatives exist.
+    """Compute without fused kernels inside a `with` block, so that second derivatives exist.
 
-    Attention then holds all Sq x Sk scores, and a ring gathers the keys and values. All ranks must
-    enter the block alike.
+    Put the forward pass inside the block. Attention then holds all `sq x sk` scores, and ring
+    attention all-gathers the keys and values. The switch holds for all threads of the process. All
+    ranks must enter the block with the same value.
+
+    Args:
+        enabled: False switches back to fused kernels inside the block.
     """
     global _plain
     before, _plain = _plain, enabled

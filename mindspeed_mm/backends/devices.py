@@ -1,4 +1,4 @@
-"""Find and select this process's device, and reach its random generator. Internal."""
+"""What the package knows about each type of device. Internal."""
 
 import functools
 import importlib
@@ -62,7 +62,11 @@ def _load_torch_npu() -> bool:
 
 
 def device_count(type: str) -> int:
-    """Return how many devices of this type the process sees. The CPU counts as one."""
+    """Return how many devices of a type this process sees. The CPU counts as one.
+
+    Args:
+        type: "npu", "cuda" or "cpu".
+    """
     kind = _known_type(type)
     if type == "cuda" and _cuda_means_npu():
         return 0
@@ -73,17 +77,24 @@ def device_count(type: str) -> int:
 
 
 def detect_device_type() -> str:
-    """Return the type that MINDSPEED_MM_DEVICE names, else the first present of npu, cuda, cpu."""
+    """Return the type of device to use: "npu", "cuda" or "cpu".
+
+    It is the one that the environment variable `MINDSPEED_MM_DEVICE` names. Otherwise it is the
+    first of the three that this process sees.
+    """
     if chosen := os.environ.get(_DEVICE_VARIABLE, "").strip().lower():
         return _known_type(chosen, _DEVICE_VARIABLE)
     return next(kind for kind in _COLLECTIVE_LIBRARIES if device_count(kind))
 
 
 def select_device(device: Device | None = None) -> torch.device:
-    """Make a device current and return it.
+    """Make a device the current one of this process, and return it.
 
-    None detects the type. Without an index, the index is LOCAL_RANK modulo the device count, so
-    that ranks share devices when there are more of them.
+    It raises `RuntimeError` if the process does not see the device.
+
+    Args:
+        device: "npu", "cuda" or "cpu", with or without an index. None detects the type. The default
+            index is `LOCAL_RANK` modulo the number of devices, so several ranks may share a device.
     """
     if device is None:
         device = detect_device_type()
@@ -109,7 +120,7 @@ def select_device(device: Device | None = None) -> torch.device:
 
 
 def collective_library(device: Device) -> str:
-    """Return the name of the torch.distributed back end for this device."""
+    """Return the torch.distributed back end for a device: "hccl", "nccl" or "gloo"."""
     return _COLLECTIVE_LIBRARIES[_known_type(device)]
 
 
@@ -126,7 +137,7 @@ def set_library_timeouts(library: str, timeout: timedelta) -> None:
 
 
 def supports_float64(device: Device) -> bool:
-    """Say whether float64 is real on this device. An NPU quietly computes in float32."""
+    """Say whether the device computes in float64. An NPU silently uses float32 instead."""
     return type_of(device) != "npu"
 
 
@@ -141,9 +152,10 @@ def synchronize(device: Device) -> None:
 
 
 def cache_budget(device: Device) -> int:
-    """Return the bytes that a KV cache may take by default: half of the device's free memory.
+    """Return the bytes that a KV cache may take by default.
 
-    Ranks share the host's memory, so on a CPU it is a fixed amount, used only once it is written.
+    That is half of an accelerator's free memory. On a CPU it is 2 GiB, because the ranks share the
+    host's memory. There, the cache takes memory only once it is written.
     """
     kind = _known_type(device)
     if kind == "cpu":
@@ -153,7 +165,7 @@ def cache_budget(device: Device) -> int:
 
 
 def describe_device(device: Device) -> str:
-    """Return one line about the device, for people."""
+    """Return one line of text about the device, such as its name and its memory."""
     kind = _known_type(device)
     if kind == "cpu":
         vectors = torch.backends.cpu.get_cpu_capability()
@@ -163,9 +175,10 @@ def describe_device(device: Device) -> str:
 
 
 def least_overlapped_elements(device: torch.device) -> int:
-    """Return the size of a rank's tensor from which cutting its exchange into pieces pays.
+    """Return the size, in elements on one rank, from which a tensor's collective is overlapped.
 
-    The figure for accelerators is an estimate: each piece must outlast the launch of its kernels.
+    `Schedule(overlap=None)` uses this threshold. The figure for accelerators is an estimate: each
+    step of the collective must take longer than the launch of its kernels.
     """
     return 2**19 if device.type == "cpu" else 2**23
 

@@ -25,19 +25,33 @@ def _accelerator_generator(device: Device | None) -> torch.Generator | None:
 
 
 def device_rng_state(device: Device | None = None) -> Tensor | None:
-    """Return the state of the accelerator's default generator, or None on the CPU."""
+    """Return the state of the accelerator's default generator, or None on the CPU.
+
+    Args:
+        device: The accelerator. None means the current device of the detected type.
+    """
     generator = _accelerator_generator(device)
     return None if generator is None else generator.get_state()
 
 
 def set_device_rng_state(state: Tensor | None, device: Device | None = None) -> None:
-    """Restore what `device_rng_state` returned. Does nothing for None, or on the CPU."""
+    """Restore the state of the accelerator's default generator. On the CPU, it does nothing.
+
+    Args:
+        state: What `device_rng_state` returned. None changes nothing.
+        device: The accelerator. None means the current device of the detected type.
+    """
     if state is not None and (generator := _accelerator_generator(device)) is not None:
         generator.set_state(state.cpu())
 
 
 def seed_device(seed: int, device: Device | None = None) -> None:
-    """Seed the accelerator's default generator, and leave the CPU's alone."""
+    """Seed the accelerator's default generator. The CPU's generator is never changed.
+
+    Args:
+        seed: As for `torch.manual_seed`.
+        device: The accelerator. None means the current device of the detected type.
+    """
     if (generator := _accelerator_generator(device)) is not None:
         generator.manual_seed(seed)
 

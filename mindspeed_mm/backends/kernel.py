@@ -11,6 +11,8 @@ from torch import Tensor
 from .mask import AttentionMask, has_band, is_top_left_causal
 
 KERNEL_LAYOUTS = ("sbh", "bsnd", "bnsd", "tnd")
+"""The layouts that the NPU's attention kernel can use internally. Other devices ignore them."""
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 # A log-sum-exp that turns every probability of its row into zero in a backward kernel.

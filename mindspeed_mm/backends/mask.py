@@ -36,15 +36,21 @@ class Padding(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """Which keys each query sees. A key is visible only if every part lets it be.
+    """Which keys each query sees. A key is visible only if every part of the mask allows it.
 
-    Attributes:
-        tensor: [B|1, N|1, Sq|1, Sk]. Boolean True hides a key; floats are added to the scores.
-        before, after: query i sees key j when i + d - before <= j <= i + d + after, with
-            d = Sk - Sq. Either may be negative, and None is unbounded. Causal is `after=0`.
-        segments: cumulative query bounds and key bounds, each with a leading zero, shared by the
-            batch. A query sees only its own segment's keys. The band stays in global positions.
-        padding: what the package has found out about `tensor`. Leave it out.
+    The band and the segments stay symbolic, so they take no `sq x sk` memory. The band lets query
+    `i` see key `j` if `i + d - before <= j <= i + d + after`, with `d = sk - sq`. So it is aligned
+    with the last key, and `AttentionMask(after=0)` is causal.
+
+    Args:
+        tensor: `[b or 1, h or 1, sq or 1, sk]`. In a boolean tensor, True hides a key. A
+            floating-point tensor is added to the scores.
+        before: How many earlier keys a query sees. It may be negative. None means all.
+        after: How many later keys a query sees. It may be negative. None means all.
+        segments: For packed sequences, the cumulative bounds of the queries and those of the keys.
+            Both start with 0, as in `((0, 3, 8), (0, 3, 8))`, and hold for all samples. A query
+            sees only the keys of its own segment. The band still counts global positions.
+        padding: Internal. What the package has found out about `tensor`. Leave it out.
     """
 
     tensor: Tensor | None = None
@@ -60,16 +66,23 @@ class AttentionMask:
             _check_segments(*self.segments)
 
     def heads(self, heads: range) -> "AttentionMask":
-        """Return the mask of some query heads."""
+        """Return the mask of the query heads in this range. Only a tensor can differ by head."""
         if self.tensor is None or self.tensor.shape[1] == 1:
             return self
         tensor = self.tensor[:, heads.start : heads.stop : heads.step]
         return AttentionMask(tensor, self.before, self.after, self.segments)
 
     def block(self, rows: range, columns: range, sq: int, sk: int) -> "AttentionMask | None":
-        """Return the mask of a block of the Sq x Sk scores, less the parts that hide nothing in it.
+        """Return the mask of one block of the scores, for `block_forward`.
 
-        None means that the band and the segments hide the whole block, or that it is empty.
+        A band or segments that hide nothing in the block are left out. The result is None if they
+        hide all of the block, or if the block is empty.
+
+        Args:
+            rows: The consecutive queries of the block.
+            columns: The consecutive keys of the block.
+            sq: The number of queries in the full sequence.
+            sk: The number of keys in the full sequence.
         """
         for part, length in ((rows, sq), (columns, sk)):
             if part and (part.step != 1 or part.start < 0 or part.stop > length):
@@ -77,7 +90,14 @@ class AttentionMask:
         return crop(self, Box(rows.start, rows.stop, columns.start, columns.stop), sq, sk)
 
     def visible(self, sq: int, sk: int) -> int:
-        """Count the scores of one head and sample that the band and the segments leave."""
+        """Count the scores of one head and sample that the band and the segments leave visible.
+
+        The mask's tensor is not read.
+
+        Args:
+            sq: The number of queries.
+            sk: The number of keys.
+        """
         low, high = _diagonals(self, sq, sk)
         boxes = visible_boxes(self, sq, sk)
         return sum(_count_up_to(high, box) - _count_up_to(low - 1, box) for box in boxes)

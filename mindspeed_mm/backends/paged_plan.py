@@ -15,15 +15,18 @@ from .transfer import to_device
 
 
 class PagedPlan:
-    """Where one step's tokens go and what they see. Build it once, and give it to every layer.
+    """Where the new tokens of one generation step are stored, and which tokens they see.
 
-    The new tokens are packed in the order of the sequences. Each sees the tokens of its own
-    sequence up to itself, so decoding, prefill and chunks of a prefill mix freely.
+    Build one for each step, and give it to `paged_attention` in every layer. The new tokens are
+    packed in the order of the sequences. Each sees the tokens of its own sequence up to itself. So
+    one step can mix decoding, prefill and chunks of a prefill.
 
     Args:
-        new_tokens: how many tokens each sequence adds in this step, at least one.
-        lengths: each sequence's length, the new tokens included.
-        block_tables: each sequence's cache blocks in order, enough for that length.
+        new_tokens: How many tokens each sequence adds in this step, at least one.
+        lengths: The length of each sequence, the new tokens included.
+        block_tables: The ids of each sequence's cache blocks in order, enough for that length.
+        block_size: The tokens in one block of the caches.
+        device: The device of the caches.
     """
 
     def __init__(
@@ -51,7 +54,13 @@ class PagedPlan:
         self.prepared: dict[Hashable, Any] = {}
 
     def slots(self, sequences: Any, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Return the cache slots of positions in sequences; the two broadcast."""
+        """Return the cache slot of each position, as an array on the host.
+
+        Args:
+            sequences: The index of a sequence in this step, or an array of indices that broadcasts
+                with `positions`.
+            positions: The positions of tokens within their sequences.
+        """
         blocks, offsets = np.divmod(positions, self.block_size)
         return self._table[sequences, blocks] * self.block_size + offsets
 
@@ -70,22 +79,27 @@ class PagedPlan:
 
     @cached_property
     def all_slots(self) -> Tensor:
+        """The slots of all tokens of all sequences, end to end, in int64 on the device."""
         return self._last_slots(self.lengths)
 
     @cached_property
     def block_table(self) -> Tensor:
+        """`[sequences, most blocks]` in int32, the block tables padded with zeros."""
         return self._int32(self._table)
 
     @cached_property
     def query_offsets(self) -> Tensor:
+        """`[sequences + 1]` in int32, the cumulative counts of new tokens, starting with 0."""
         return self._int32(self.query_bounds)
 
     @cached_property
     def key_offsets(self) -> Tensor:
+        """`[sequences + 1]` in int32, the cumulative lengths, starting with 0."""
         return self._int32([0, *accumulate(self.lengths)])
 
     @cached_property
     def key_counts(self) -> Tensor:
+        """`[sequences]` in int32, the length of each sequence."""
         return self._int32(self.lengths)
 
 

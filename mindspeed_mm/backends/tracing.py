@@ -1,4 +1,4 @@
-"""Working beside the profiler, the compiler and fake tensors. Internal."""
+"""Helpers for code that may be traced, by the compiler or on fake tensors. Internal."""
 
 import functools
 from collections.abc import Callable, Hashable

@@ -1,4 +1,4 @@
-"""Saving, loading and exporting models in any layout."""
+"""Checkpoints that load in any parallel layout."""
 
 from ._background import BackgroundSave
 from ._full import full_gradients, full_state_dict

@@ -1,4 +1,4 @@
-"""The one save that may be under way in a thread, and how its error reaches the user."""
+"""The one save that may be running in a background thread."""
 
 from __future__ import annotations
 
@@ -20,7 +20,14 @@ _groups: WeakKeyDictionary[ParallelContext, Group] = WeakKeyDictionary()
 
 
 class BackgroundSave:
-    """What `save(..., background=True)` returns."""
+    """A save that is being written while training goes on.
+
+    `save(..., background=True)` returns one. Do not build it yourself.
+
+    Args:
+        path: The checkpoint's folder, which is also kept as an attribute.
+        write: Internal. The function that the thread runs.
+    """
 
     def __init__(self, path: Path, write: Callable[[], None]) -> None:
         self.path = path
@@ -30,11 +37,14 @@ class BackgroundSave:
         self._thread.start()
 
     def done(self) -> bool:
-        """Say whether the save has ended on this rank, well or badly."""
+        """Say whether the save has ended on this rank, with or without an error. It never waits."""
         return not self._thread.is_alive()
 
     def wait(self) -> None:
-        """Return once the checkpoint is whole on disk, or raise what kept it from getting there."""
+        """Wait until the checkpoint is complete on disk, or raise the error that stopped the save.
+
+        It is no collective, so any rank may call it alone.
+        """
         self._thread.join()
         self._reported = True
         if self._error is not None:

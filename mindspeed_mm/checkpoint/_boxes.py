@@ -1,4 +1,7 @@
-"""How boxes of tensors lie in a checkpoint's safetensors files."""
+"""How boxes of tensors are stored in a checkpoint's safetensors files.
+
+A box is a rectangular part of a full tensor.
+"""
 
 from __future__ import annotations
 

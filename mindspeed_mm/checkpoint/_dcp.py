@@ -1,4 +1,7 @@
-"""A save as Distributed Checkpoint runs it: it deals out replicated boxes, and checks the cover.
+"""Run a save through torch's Distributed Checkpoint.
+
+It distributes the writing of replicated boxes over the ranks, and checks that the boxes cover each
+tensor.
 
 Its stock writer pickles both the tensors and their index, so the files are written by our own.
 """

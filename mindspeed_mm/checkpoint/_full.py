@@ -1,4 +1,4 @@
-"""A sharded model's tensors, put together again."""
+"""Gather the full tensors of a sharded model."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from .model_state import ModelState
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Return the tensors that `model` would have on one device, on every rank. A collective.
+    """Return the state dict that `model` would have on one device, on every rank.
 
-    As in `state_dict()`, a tensor that no rank had to send may share the model's memory.
+    All ranks must call it. It undoes both tensor parallelism and FSDP, so each rank needs memory
+    for the full model. The keys have no prefix from DDP or `torch.compile`. As in `state_dict()`, a
+    tensor that is not sharded may share its memory with the model.
     """
     state = ModelState(model)
     full = {held: held.gather() for held in state.aliases()}
@@ -22,9 +24,10 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
 
 
 def full_gradients(model: nn.Module) -> dict[str, Tensor]:
-    """Return the whole gradient of each parameter that has one, on every rank. A collective.
+    """Return the full gradient of each parameter that has one, by name, on every rank.
 
-    Call `reduce_gradients` first. A tied weight is listed once, as in `named_parameters()`.
+    All ranks must call it, after `reduce_gradients`. The names are those of `full_state_dict`. A
+    tied weight is listed once, as in `named_parameters()`.
     """
     tensors = {names[0]: held for held, names in ModelState(model).aliases().items()}
     grads = {name: held.tensor.grad for name, held in tensors.items() if held.tensor.is_leaf}

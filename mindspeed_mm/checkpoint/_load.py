@@ -1,4 +1,4 @@
-"""Loading a run in any layout. Everything is checked on every rank before anything changes."""
+"""Load a checkpoint in any layout. Everything is checked on every rank before anything changes."""
 
 from __future__ import annotations
 
@@ -38,16 +38,20 @@ def load(
     into: Mapping[str, Any] | None = None,
     random_states: bool = True,
 ) -> Any:
-    """Restore what `save` wrote, in this or another layout, and return its `extra`. A collective.
+    """Restore what `save` wrote, in the same or another layout, and return its `extra`.
 
-    A damaged checkpoint, or one of another model, raises on every rank and changes nothing.
-    While another job saves to `path`, all ranks get the same whole checkpoint, old or new.
+    All ranks must call it. A damaged checkpoint, or one of another model, raises on every rank and
+    changes nothing. While another job saves to `path`, all ranks get the same complete checkpoint,
+    either the old or the new one.
 
     Args:
-        optimizer: of the saved class and with the saved groups; it need not have taken a step.
-        into: objects to restore in place from the entries of `extra` that have the same keys:
-            modules, and anything else that has a `load_state_dict`.
-        random_states: whether to restore the global generators.
+        path: The folder that `save` wrote.
+        model: The model to fill in place. It may be wrapped by `ddp` or `fully_shard`.
+        optimizer: An optimizer, or a list of them, with the class and the parameter groups that
+            were saved. It need not have taken a step. With None, the saved state is ignored.
+        into: Objects to restore in place from the entries of `extra` with the same keys. Each is a
+            module or has a `load_state_dict`. The result holds these objects under those keys.
+        random_states: Whether to restore the generators of Python, numpy and torch.
     """
     context = context_of(model)
     require_one_stage(context)

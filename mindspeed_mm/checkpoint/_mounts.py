@@ -1,4 +1,4 @@
-"""What a mounted file system may lack, and what it may put into a folder by itself."""
+"""Find out whether a mounted file system can rename, before a save depends on it."""
 
 from __future__ import annotations
 

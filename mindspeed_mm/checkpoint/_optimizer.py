@@ -1,4 +1,4 @@
-"""Optimizer state by parameter name, so that it can be cut anew together with the parameters."""
+"""Optimizer state by parameter name, so that it is resharded together with the parameters."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Saving a run: each rank writes its own share, and one rename makes it the checkpoint."""
+"""Save a checkpoint. Each rank writes its own shards, and one rename then commits them all."""
 
 from __future__ import annotations
 
@@ -37,16 +37,20 @@ def save(
     extra: Any = None,
     background: bool = False,
 ) -> BackgroundSave | None:
-    """Save a model, its optimizer and the random states for `load` in any layout. A collective.
+    """Save a model, its optimizer and the random states, so that `load` works in any layout.
 
-    A checkpoint that is already at `path` stays whole until the new one is.
+    All ranks must call it with the same arguments. Each rank writes its own shards, so nothing is
+    gathered. A checkpoint that is already at `path` stays intact until the new one is complete. The
+    result is a `BackgroundSave` if `background` is set, and otherwise None.
 
     Args:
-        path: a folder that all ranks see. It must be new, empty or a checkpoint.
-        optimizer: one over the model's parameters, or a list of them.
-        extra: nested plain values, tensors and arrays; modules, such as a moving average of the
-            model; and other objects that have a `state_dict()`.
-        background: whether to copy everything to host memory, and write it while training goes on.
+        path: A folder that all ranks see. It must be new, empty or a checkpoint.
+        model: The model, which may be wrapped by `ddp` or `fully_shard`.
+        optimizer: An optimizer over the model's parameters, or a list of them.
+        extra: What `load` will return. It may nest plain values, tensors and arrays. It may also
+            hold modules, such as a moving average of the model, and other objects that have a
+            `state_dict()`. Nothing is pickled.
+        background: Whether to copy everything to host memory, and write it while training goes on.
             An error is raised by the result's `wait()`, or else by the next save or load.
     """
     path, context = Path(path), context_of(model)

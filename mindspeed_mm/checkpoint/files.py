@@ -1,7 +1,4 @@
-"""Reading weight files without loading them, and writing safetensors a tensor at a time.
-
-Internal.
-"""
+"""Open weight files without loading them. Internal."""
 
 from __future__ import annotations
 

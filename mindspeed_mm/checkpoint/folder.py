@@ -1,4 +1,6 @@
-"""A checkpoint on disk: a safetensors file per rank, and a manifest that names them.
+"""The format of a checkpoint's folder.
+
+It holds a safetensors file for each rank, and a manifest that names them.
 
 A save writes files under new names and then replaces the manifest, which is one step. So the folder
 holds a whole checkpoint at every instant. A first save works in a hidden folder and renames that.

@@ -1,4 +1,6 @@
-"""Which boxes of a whole tensor this rank holds, under tensor parallelism and FSDP2 alike.
+"""Which boxes of a full tensor this rank holds.
+
+It covers tensor parallelism and FSDP2 alike.
 
 Internal.
 """

@@ -1,4 +1,4 @@
-"""What a model holds, under the names that it has on one device and without wrappers. Internal."""
+"""A model's tensors, under the names that they have on one device without wrappers. Internal."""
 
 from __future__ import annotations
 

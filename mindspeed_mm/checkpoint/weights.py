@@ -1,4 +1,4 @@
-"""Between a sharded model and files of whole tensors, whose names and shapes may differ.
+"""Fill a sharded model from files of full tensors. Their names and shapes may differ from ours.
 
 Internal.
 """

@@ -1,4 +1,4 @@
-"""Write a sharded model as whole tensors, gathering one at a time. Internal."""
+"""Write a sharded model as full tensors, gathering one at a time. Internal."""
 
 from __future__ import annotations
 
@@ -31,15 +31,20 @@ def export(
     rename: Rename | None = None,
     amend: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
 ) -> None:
-    """Write the whole model to one safetensors file, gathering a tensor at a time. A collective.
+    """Write the full model to one safetensors file, which other tools can read.
 
-    The file appears in one step. A tied weight is written once, under its first name.
+    All ranks must call it. They gather one tensor at a time, and the first rank writes. The file
+    appears only once it is complete. A tied weight is written once, under its first name.
 
     Args:
-        dtype: what to cast floating-point tensors to. None keeps each one's own.
-        rename: gives the name in the file for a name in the model; for a fused weight, a list with
-            a name per part; None to leave the tensor out.
-        amend: by a name in the model, what turns the whole tensor into the one to write.
+        path: The file to write. Its name must end in ".safetensors".
+        model: The model, which may be wrapped by `ddp` or `fully_shard`.
+        dtype: What to cast floating-point tensors to. With None, each keeps its own dtype.
+        rename: A function from a name in the model to the name in the file. It may return None to
+            leave the tensor out. For a fused weight, it may return a list with a name for each
+            part.
+        amend: For some names in the model, a function that turns the full tensor into the one to
+            write. It must keep the shape.
     """
 
     def one_file(specs: Mapping[str, Spec]) -> dict[str, Path]:

@@ -1,4 +1,8 @@
-"""Layouts: which rank holds which weights or tokens."""
+"""Parallel layouts, which say how the ranks of a job divide a model's work.
+
+In shapes, `s` is the sequence, `b` the batch and `d` the width. `s/cp` is one CP rank's slice of
+the sequence. A replica is the TP x CP ranks that work on the same samples.
+"""
 
 from ._arguments import add_parallel_arguments, initialize_from_arguments
 from ._full_parameter import full_parameter

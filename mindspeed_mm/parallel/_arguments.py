@@ -1,4 +1,4 @@
-"""Command-line flags for a layout, under Megatron's names and with its defaults."""
+"""Command-line flags for a layout. They have Megatron's names and defaults."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from .settings import ALGORITHMS, Schedule
 
 
 def add_parallel_arguments(parser: ArgumentParser) -> ArgumentParser:
-    """Add the flags that `initialize_from_arguments` reads, and return `parser`."""
+    """Add the flags that `initialize_from_arguments` reads to `parser`, and return it.
+
+    The flags have Megatron's names and defaults. So sequence parallelism is off unless
+    `--sequence-parallel` is given, although `initialize_model_parallel` has it on by default.
+    """
     group = parser.add_argument_group("parallel layout")
     add = group.add_argument
     size: dict[str, Any] = {"type": int, "default": 1, "metavar": "N"}
@@ -38,9 +42,15 @@ def add_parallel_arguments(parser: ArgumentParser) -> ArgumentParser:
 
 
 def initialize_from_arguments(args: Namespace, **overrides: Any) -> ParallelContext:
-    """Call `initialize_model_parallel` with parsed flags. Missing ones take their defaults.
+    """Call `initialize_model_parallel` with parsed flags, and return the context.
 
-    An attribute `params_dtype`, as Megatron's scripts set it, wins over `--bf16` and `--fp16`.
+    All ranks must call it.
+
+    Args:
+        args: The flags of `add_parallel_arguments`. Missing ones take their defaults. An attribute
+            `params_dtype`, as Megatron's scripts set it, takes precedence over `--bf16` and
+            `--fp16`.
+        **overrides: Arguments of `initialize_model_parallel`, which take precedence over the flags.
     """
     flags = vars(add_parallel_arguments(ArgumentParser()).parse_args([])) | vars(args)
     dtype = torch.bfloat16 if flags["bf16"] else torch.float16 if flags["fp16"] else torch.float32

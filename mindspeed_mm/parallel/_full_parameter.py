@@ -17,13 +17,16 @@ from .parameters.state_dicts import refuse_renamed
 
 
 def full_parameter(module: nn.Module, name: str) -> Tensor:
-    """Return a parameter as one device holds it, with a gradient. A collective, in backward too.
+    """Return one parameter with the shape and the values that it has on one device.
 
-    Use it for a penalty or a head of your own, inside `forward` or outside. The result has the
-    dtype in which the parameter is stored. Do not write to it: `gathered_parameters` is for that.
+    All ranks must call it, and its backward is a collective too. The gradient of the result reaches
+    the shards. Use it for a penalty or for a head of your own, inside `forward` or outside. The
+    result has the dtype in which the parameter is stored. Do not write to it: `gathered_parameters`
+    is for that.
 
     Args:
-        name: as in `module.named_parameters()`, such as "blocks.0.attn.proj_out.weight".
+        module: The parameter's owner, or any module around it.
+        name: A name from `module.named_parameters()`, such as "blocks.0.attn.proj_out.weight".
     """
     owner, own_name = _owner_of(module, name)
     parameter = owner._parameters[own_name]

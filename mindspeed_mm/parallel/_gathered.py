@@ -1,4 +1,4 @@
-"""Whole parameters, for code that knows nothing of shards."""
+"""Put full parameters into a module for a while, for code that knows nothing of shards."""
 
 from __future__ import annotations
 

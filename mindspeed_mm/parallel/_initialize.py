@@ -35,28 +35,37 @@ def initialize_model_parallel(
     backend: str | None = None,
     timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> ParallelContext:
-    """Select this rank's device, make the groups of a layout, and make its context current.
+    """Set up this rank for a parallel layout, and return its `ParallelContext`.
 
-    It borrows a running process group, or starts one under torchrun or srun. Ranks left over are
-    data parallel: rank = t + tp * (c + cp * (d + dp * p)).
+    All ranks must call it with the same settings, before they build a model. It selects the device,
+    makes the process groups, and makes the context current. It uses the default process group if
+    there is one. Otherwise it starts one under torchrun or srun, and elsewhere the job has one
+    rank.
+
+    The ranks that are left over form data-parallel replicas. TP ranks are neighbours: `rank =
+    tp_rank + tp * (cp_rank + cp * (dp_rank + dp * pp_rank))`.
 
     Args:
-        tensor_model_parallel_size: how many ranks share each weight.
-        context_parallel_size: how many ranks share each sequence.
-        pipeline_model_parallel_size: how many stages to make groups for.
-        sequence_parallel: whether TP ranks also share the tokens between layers.
-        context_parallel_algo: "ulysses_cp_algo", "megatron_cp_algo" (ring) or "hybrid_cp_algo".
-        ulysses_degree_in_cp: under the hybrid, how many consecutive CP ranks run Ulysses.
-        params_dtype: the dtype of new layers' parameters.
-        init_method_std: the standard deviation of new weights.
-        require_reduced_gradients: whether an optimizer step raises if `reduce_gradients` was
-            not called since the last backward pass.
-        always_compare_inputs: whether every call checks that the ranks of a replica were given
-            the same inputs, which waits for the device. Otherwise calls 1, 2, 4, 8, ... do.
-        schedule: how layers trade time for memory.
-        device: "npu", "cuda" or "cpu", with or without an index. Detected if None.
-        backend: "hccl", "nccl" or "gloo". If None, that of a borrowed group, or of the device.
-        timeout: how long a rank waits for the others, in seconds.
+        tensor_model_parallel_size: Over how many ranks each weight is sharded (TP).
+        context_parallel_size: Over how many ranks each sequence is sharded (CP).
+        pipeline_model_parallel_size: For how many pipeline stages to make groups. The package has
+            no pipeline schedule of its own.
+        sequence_parallel: Whether the tokens between layers are also sharded over the TP ranks.
+        context_parallel_algo: How attention works across the CP ranks: "ulysses_cp_algo"
+            (all-to-all), "megatron_cp_algo" (ring) or "hybrid_cp_algo" (both).
+        ulysses_degree_in_cp: Under "hybrid_cp_algo", how many consecutive CP ranks run Ulysses. It
+            must divide `context_parallel_size`.
+        params_dtype: The dtype of new layers' parameters.
+        init_method_std: The standard deviation of new weights.
+        require_reduced_gradients: Whether an optimizer step raises if `reduce_gradients` was not
+            called since the last backward pass.
+        always_compare_inputs: Whether every call checks that the ranks of a replica were given the
+            same inputs, which waits for the device. Otherwise only calls 1, 2, 4, 8, ... do.
+        schedule: How layers trade time for memory. The default is `Schedule()`.
+        device: "npu", "cuda" or "cpu", with or without an index. None detects it.
+        backend: "hccl", "nccl" or "gloo". The default is that of a running process group, or else
+            that of the device.
+        timeout: How long a rank waits for the others. A number means seconds.
     """
     settings = Settings(
         tensor_model_parallel_size,

@@ -13,14 +13,19 @@ _VERSION = 1
 
 
 class GlobalBatchSampler:
-    """A `batch_sampler` that cuts each global batch into one run per data-parallel replica.
+    """A `batch_sampler` for a `DataLoader` that gives the same global batches in every layout.
 
-    All ranks of a replica get the same indices. Each pass yields the rest of the current epoch;
-    the samples that do not fill a last batch are left out of that epoch.
+    Each data-parallel replica gets one contiguous slice of each global batch. All ranks of a
+    replica get the same indices. It needs no communication. The samples that do not fill a last
+    batch are left out of that epoch.
 
     Args:
-        data: the dataset, or its length.
-        global_batch_size: the samples of one forward pass, over all replicas.
+        data: The dataset, or its length.
+        global_batch_size: The samples of one forward pass, over all replicas. It must be a multiple
+            of `dp_size`.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: The seed of those orders. Give every rank the same.
+        parallel: The context. The default is the current one.
     """
 
     def __init__(
@@ -46,10 +51,11 @@ class GlobalBatchSampler:
         self._position = 0
 
     def __len__(self) -> int:
-        """Return the number of batches in a whole epoch."""
+        """Return the number of batches in a full epoch."""
         return self._samples // self._batch_size
 
     def __iter__(self) -> Iterator[list[int]]:
+        """Yield this replica's indices for each remaining batch of the current epoch."""
         self._parallel.check_usable()
         epoch, first = divmod(self._position, len(self))
         order = np.arange(self._samples)
@@ -69,14 +75,23 @@ class GlobalBatchSampler:
         self._position = batches
 
     def set_epoch(self, epoch: int) -> None:
-        """Continue at the start of an epoch. After a whole pass, that happens by itself."""
+        """Continue at the start of an epoch. After a complete pass, that happens by itself."""
         self.seek(epoch * len(self))
 
     def state_dict(self) -> dict[str, int]:
-        """Return the position. A loader with workers reads ahead: there, save your own count."""
+        """Return the position, with the settings that it depends on.
+
+        A loader with workers reads ahead, so the position is then too far on. In that case, save
+        your own count of batches and pass it to `seek`.
+        """
         return self._identity() | {"position": self._position}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Continue at the position in a `state_dict()`, which may come from another layout.
+
+        It raises `ValueError` if the dataset's length, the batch size, `shuffle` or `seed` differs
+        from the saved one.
+        """
         for name, value in self._identity().items():
             if state.get(name) != value:
                 raise ValueError(

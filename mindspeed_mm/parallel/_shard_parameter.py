@@ -23,16 +23,23 @@ def shard_parameter(
     *,
     parallel: ParallelContext | None = None,
 ) -> None:
-    """Replace a whole parameter of `module` by this tensor-parallel rank's share of it.
+    """Replace a full parameter of `module` by this tensor-parallel rank's shard of it.
 
-    Loading, saving, clipping and gradient reduction then treat it as our own sharded weights.
-    Inside `module.forward`, use it as any attribute. Elsewhere, take `local_parameter` for a
-    computation on this rank's heads or features, and `full_parameter` for a penalty.
+    Call it on every rank, with the same values in the parameter. It needs no communication.
+    Loading, saving, clipping and gradient reduction then treat the parameter like our own sharded
+    weights.
+
+    Inside `module.forward`, use it like any attribute. Elsewhere, use `local_parameter` to compute
+    on this rank's heads or features, and `full_parameter` for a penalty.
 
     Args:
-        dim: the axis to cut.
-        parts: who holds what, such as an attention layer's `head_partition`; for a fused weight,
-            a list with one entry per part. Balanced if None.
+        module: The module that owns the parameter directly.
+        name: The parameter's attribute in `module`.
+        dim: The dim to shard.
+        parts: Which rank holds which indices of `dim`, such as an attention layer's
+            `head_partition`. For a fused weight, pass a list with one entry for each part. The
+            default is a balanced partition.
+        parallel: The context. The default is the current one.
     """
     parallel = get_parallel_context() if parallel is None else parallel
     group = parallel.groups.tp

@@ -1,7 +1,4 @@
-"""`ParallelContext`: one rank's place in a layout, and the calls that a model makes on it.
-
-Internal.
-"""
+"""`ParallelContext`, which is one rank's view of a parallel layout. Internal."""
 
 from __future__ import annotations
 
@@ -53,16 +50,36 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class ParallelContext:
-    """One rank's groups, device and settings. Get one from `initialize_model_parallel`."""
+    """One rank's view of a parallel layout: its process groups, its device and the settings.
+
+    Get one from `initialize_model_parallel`, `from_mesh` or `single_device`, and do not call the
+    constructor. A layer binds a context when it is built. A replica is the TP x CP ranks that work
+    on the same samples. Members whose description starts with "Internal." serve our own layers, and
+    a model does not need them.
+
+    Args:
+        settings: Internal. The arguments of `initialize_model_parallel`.
+        device: This rank's device.
+
+    Attributes:
+        device: This rank's device. Move the model and its inputs there.
+        mesh: A `DeviceMesh` with the axes "pp", "dp", "cp" and "tp". It is None without a process
+            group.
+        timeout: How long this rank waits for the others.
+    """
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings = settings
+        """Internal. The arguments of `initialize_model_parallel`."""
         self.device = device
         self.groups = Groups()
+        """Internal. This rank's group along each axis."""
         self.mesh: DeviceMesh | None = None
         self.timeout = DEFAULT_TIMEOUT
-        self.on_destroy = ExitStack()  # what must end while the groups are still alive
+        self.on_destroy = ExitStack()
+        """Internal. What must end while the groups are still alive."""
         self.history = History()
+        """Internal. What the ranks of the replica have yet to compare."""
         self._factory: GroupFactory | None = None
         self._guard: Guard | None = None
         self._monitor: Monitor | None = None
@@ -71,9 +88,11 @@ class ParallelContext:
 
     @classmethod
     def single_device(cls, device: str | torch.device = "cpu", **settings: Any) -> ParallelContext:
-        """Return a context without any process group. It does not become current.
+        """Return a context for one device, without any process group. It does not become current.
 
-        `settings` are those of `initialize_model_parallel`, such as `params_dtype`.
+        Args:
+            device: The device of the context.
+            **settings: Arguments of `initialize_model_parallel`, such as `params_dtype`.
         """
         context = cls(Settings(**settings), torch.device(device))
         context.settings.check(world_size=1)
@@ -83,9 +102,16 @@ class ParallelContext:
     def from_mesh(
         cls, mesh: DeviceMesh, *, timeout: float | timedelta = DEFAULT_TIMEOUT, **settings: Any
     ) -> ParallelContext:
-        """Return the context of a mesh whose axes are named "pp", "dp", "cp" or "tp".
+        """Return the context of a `DeviceMesh` of your own. It does not become current.
 
-        `settings` are those of `initialize_model_parallel`. The result does not become current.
+        All ranks must call it.
+
+        Args:
+            mesh: A mesh over all ranks of the job, whose axes are named "pp", "dp", "cp" or "tp". A
+                missing axis has size 1. The ranks must rise along each axis.
+            timeout: How long a rank waits for the others. A number means seconds.
+            **settings: Arguments of `initialize_model_parallel`, other than the three sizes, the
+                device and the back end.
         """
         grid = grid_of(mesh)
         pp, _, cp, tp = grid.shape
@@ -108,7 +134,11 @@ class ParallelContext:
             form_communicator(group, self.groups.stage_host, self.device)
 
     def destroy(self) -> None:
-        """Free this context's groups, threads and sockets. A borrowed process group lives on."""
+        """Free this context's process groups, threads and sockets. Call it on all ranks.
+
+        It first waits for a save in the background. Layers that are bound to those groups raise
+        afterwards. The default process group is destroyed only if this context started it.
+        """
         try:
             self.on_destroy.close()
         finally:
@@ -152,37 +182,116 @@ class ParallelContext:
             f"{self.settings.context_parallel_algo}, {self.device})"
         )
 
-    tp_pg = property(lambda self: self.groups.tp.process_group)
-    cp_pg = property(lambda self: self.groups.cp.process_group)
-    dp_pg = property(lambda self: self.groups.dp.process_group)
-    pp_pg = property(lambda self: self.groups.pp.process_group)
-    tp_size = property(lambda self: self.groups.tp.size)
-    cp_size = property(lambda self: self.groups.cp.size)
-    dp_size = property(lambda self: self.groups.dp.size)
-    pp_size = property(lambda self: self.groups.pp.size)
-    tp_rank = property(lambda self: self.groups.tp.rank)
-    cp_rank = property(lambda self: self.groups.cp.rank)
-    dp_rank = property(lambda self: self.groups.dp.rank)
-    pp_rank = property(lambda self: self.groups.pp.rank)
-    sequence_parallel = property(lambda self: self.settings.sequence_parallel)
-    params_dtype = property(lambda self: self.settings.params_dtype)
+    @property
+    def tp_pg(self) -> dist.ProcessGroup | None:
+        """This rank's tensor-parallel process group, or None without a process group."""
+        return self.groups.tp.process_group
+
+    @property
+    def cp_pg(self) -> dist.ProcessGroup | None:
+        """This rank's context-parallel process group, or None without a process group."""
+        return self.groups.cp.process_group
+
+    @property
+    def dp_pg(self) -> dist.ProcessGroup | None:
+        """This rank's data-parallel process group, or None without a process group."""
+        return self.groups.dp.process_group
+
+    @property
+    def pp_pg(self) -> dist.ProcessGroup | None:
+        """This rank's pipeline-parallel process group, or None without a process group."""
+        return self.groups.pp.process_group
+
+    @property
+    def tp_size(self) -> int:
+        """The number of ranks in the tensor-parallel group."""
+        return self.groups.tp.size
+
+    @property
+    def cp_size(self) -> int:
+        """The number of ranks in the context-parallel group."""
+        return self.groups.cp.size
+
+    @property
+    def dp_size(self) -> int:
+        """The number of ranks in the data-parallel group."""
+        return self.groups.dp.size
+
+    @property
+    def pp_size(self) -> int:
+        """The number of ranks in the pipeline-parallel group."""
+        return self.groups.pp.size
+
+    @property
+    def tp_rank(self) -> int:
+        """This rank's index in its tensor-parallel group."""
+        return self.groups.tp.rank
+
+    @property
+    def cp_rank(self) -> int:
+        """This rank's index in its context-parallel group."""
+        return self.groups.cp.rank
+
+    @property
+    def dp_rank(self) -> int:
+        """This rank's index in its data-parallel group."""
+        return self.groups.dp.rank
+
+    @property
+    def pp_rank(self) -> int:
+        """This rank's index in its pipeline-parallel group."""
+        return self.groups.pp.rank
+
+    @property
+    def sequence_parallel(self) -> bool:
+        """Whether the tokens between layers are also sharded over the TP ranks."""
+        return self.settings.sequence_parallel
+
+    @property
+    def params_dtype(self) -> torch.dtype:
+        """The dtype of new layers' parameters."""
+        return self.settings.params_dtype
 
     # Tokens
 
     def partition(self, length: int, over: Over = "all") -> Partition:
-        """Return how `split_sequence` cuts `length` tokens. It needs no communication."""
+        """Return how `split_sequence` shards a sequence. It needs no communication.
+
+        Pass the result to layers as `partition=`, so that they need not gather the lengths.
+
+        Args:
+            length: The number of tokens in the full sequence.
+            over: The ranks to shard over, as in `split_sequence`.
+        """
         return self.token_axes(over).balanced(length).partition
 
     def partition_of(self, x: Tensor, dim: int, over: Over = "all") -> Partition:
-        """Return the partition of a sequence that the caller has cut. A collective."""
+        """Return the partition of a sequence that you have sharded yourself.
+
+        All ranks of the replica must call it, since it gathers their lengths.
+
+        Args:
+            x: This rank's contiguous slice of the sequence.
+            dim: The sequence dim of `x`.
+            over: The ranks that the sequence is sharded over, as in `split_sequence`.
+        """
         return self.gather_layout(x, dim, self.token_axes(over)).partition
 
     def split_sequence(
         self, x: Tensor, dim: int, over: Over = "all", *, partition: Partition | None = None
     ) -> Tensor:
-        """Return this rank's run of a sequence that every rank of the replica holds whole.
+        """Return this rank's contiguous slice of a full sequence, as a view of `x`.
 
-        The cut is by CP and then, under sequence parallelism, by TP. `over` picks one of the two.
+        The sequence is sharded over the CP ranks first. Under sequence parallelism, each slice is
+        sharded again over the TP ranks, so `[s, b, d]` becomes `[s/(cp tp), b, d]`. Any length
+        works. It needs no communication.
+
+        Args:
+            x: The full sequence, which must be the same on every rank of the replica.
+            dim: The sequence dim of `x`.
+            over: "all" shards as described. "cp" shards over the CP ranks only, as rotary tables
+                need. "tp" shards over the TP ranks only, if sequence parallelism is on.
+            partition: The size of each rank's slice. The default is `partition(length, over)`.
         """
         axes = self.token_axes(over)
         # Over fewer ranks than the replica's, TP ranks may differ in their features.
@@ -201,7 +310,16 @@ class ParallelContext:
     def gather_sequence(
         self, x: Tensor, dim: int, over: Over = "all", *, partition: Partition | None = None
     ) -> Tensor:
-        """Undo `split_sequence`. Without a `partition`, the ranks first tell their lengths."""
+        """Undo `split_sequence`: all-gather `[s/(cp tp), b, d]` into the full `[s, b, d]`.
+
+        All ranks of the replica must call it. Its backward is a reduce-scatter.
+
+        Args:
+            x: This rank's slice of the sequence.
+            dim: The sequence dim of `x`.
+            over: The ranks that the sequence is sharded over, as in `split_sequence`.
+            partition: How it is sharded. Without it, the ranks first gather their lengths.
+        """
         if partition is None:
             return self.gather_layout(x, dim, self.token_axes(over)).gather(x, dim)
         layout = self.token_axes(over).layout_of(partition, self.tp_size)
@@ -209,10 +327,14 @@ class ParallelContext:
         return layout.gather(x, dim)
 
     def replicated_input(self, x: Tensor) -> Tensor:
-        """Return `x`, which all ranks of the replica hold, so that it gets one device's gradient.
+        """Return a tensor with the values of `x`, through which `x` gets one device's gradient.
 
-        Otherwise that gradient is one rank's term, which is no use to a gradient penalty. A
-        collective. The parameters' gradients are the same with and without it.
+        Without it, the gradient of an input is only this rank's term, which a gradient penalty
+        cannot use. The parameters' gradients are the same with and without it. All ranks of the
+        replica must call it.
+
+        Args:
+            x: An input that is the same on all ranks of the replica.
         """
         self.check_usable()
         for group in (self.groups.tp, self.groups.cp):
@@ -220,7 +342,12 @@ class ParallelContext:
         return x
 
     def token_axes(self, over: Over = "all", sequence_parallel: bool | None = None) -> TokenAxes:
-        """Return the groups that tokens are cut over."""
+        """Internal. Return the groups that tokens are sharded over.
+
+        Args:
+            over: As in `split_sequence`.
+            sequence_parallel: A layer's own setting. The default is that of the context.
+        """
         if over not in ("all", "cp", "tp"):
             raise ValueError(f"over={over!r} must be 'all', 'cp' or 'tp'.")
         self.check_usable()
@@ -231,7 +358,13 @@ class ParallelContext:
         )
 
     def gather_layout(self, x: Tensor, dim: int, axes: TokenAxes) -> TokenLayout:
-        """Ask the other ranks how the sequence of which `x` is a piece is cut over `axes`."""
+        """Internal. Gather the lengths of the replica's ranks, and return where the tokens are.
+
+        Args:
+            x: This rank's slice of a sequence.
+            dim: The sequence dim of `x`.
+            axes: The groups that the sequence is sharded over, from `token_axes`.
+        """
         if axes.size == 1:
             return axes.balanced(x.shape[dim])
 
@@ -247,9 +380,11 @@ class ParallelContext:
         return axes.layout_of_lengths([length for length, _ in reports], self.tp_size, "sequence")
 
     def gather_reports(self, report: Callable[[], tuple[Any, Mapping[str, Any]]]) -> Sequence[Any]:
-        """Check a call on all ranks of this replica at once, and return each rank's own values.
+        """Internal. Check a call on all ranks of the replica, and return each rank's own values.
 
-        `report` returns this rank's own values and the facts that all must share, or raises.
+        Args:
+            report: Returns this rank's own values, and the facts that must be the same on all
+                ranks. If it raises on one rank, this raises on all.
         """
         group = self.groups.replica_host
         if not torch.compiler.is_compiling():
@@ -258,16 +393,24 @@ class ParallelContext:
         require_same(group, [facts for _, facts in reports], _SAME_CALL)
         return [own for own, _ in reports]
 
-    observe, survey = gather_layout, gather_reports  # their names in version 0.1
+    observe = gather_layout
+    """Internal. The name of `gather_layout` in version 0.1."""
+
+    survey = gather_reports
+    """Internal. The name of `gather_reports` in version 0.1."""
 
     def require_same_along_cp(self, facts: Sequence[Mapping[str, Any]]) -> None:
-        """Raise if two ranks of one CP group differ in the `facts` that a survey has brought."""
+        """Internal. Raise if two ranks of one CP group differ in a fact.
+
+        Args:
+            facts: What each rank of the replica has reported, from `gather_reports`.
+        """
         for t in range(self.tp_size):
             group = Group(self.groups.replica_host.ranks[t :: self.tp_size])
             require_same(group, facts[t :: self.tp_size], _SAME_CALL)
 
     def check_usable(self) -> None:
-        """Raise if a layer that is bound to this context must not run now."""
+        """Internal. Raise if a layer that is bound to this context must not run now."""
         if self._destroyed:
             raise RuntimeError(f"{self} was destroyed. Build the model again in a live context.")
 
@@ -275,27 +418,35 @@ class ParallelContext:
 
     @staticmethod
     def gathered_parameters(module: nn.Module) -> AbstractContextManager[None]:
-        """Call `mindspeed_mm.parallel.gathered_parameters`."""
+        """The same as `mindspeed_mm.parallel.gathered_parameters`."""
         return gathered_parameters(module)
 
     full_parameter = staticmethod(full_parameter)
+    """The same as `mindspeed_mm.parallel.full_parameter`."""
 
     # Training
 
     def reduce_gradients(self, model: nn.Module) -> None:
-        """Turn each rank's term of a gradient into the gradient of the mean of all ranks' losses.
+        """Average the gradients in place, so that they are those of the mean of all ranks' losses.
 
-        Call it on all ranks after the last backward pass, also under `ddp` and `fully_shard`.
-        A second call changes nothing. A parameter that no rank has used keeps `grad=None`.
+        Call it on all ranks after the last backward pass and before the optimizer step. It is
+        needed under `ddp` and `fully_shard` too. A second call changes nothing. A parameter that no
+        rank has used keeps `grad=None`.
+
+        Args:
+            model: A module that holds all trained parameters. For several models, pass an
+                `nn.ModuleList` of them.
         """
         self.check_usable()
         reduction.reduce_gradients(model, self.groups, self.device)
 
     @contextmanager
     def reducing_gradients(self, model: nn.Module) -> Iterator[None]:
-        """Do `reduce_gradients` during the backward pass in this block, instead of after it.
+        """Overlap `reduce_gradients(model)` with the backward pass inside a `with` block.
 
-        Until the block ends, this holds a second copy of the gradients.
+        All ranks must enter the block. When it ends, the gradients are reduced. Until then, it
+        holds a second copy of them. To accumulate gradients, put only the last backward pass
+        inside.
         """
         self.check_usable()
         if self.groups.stage.size == 1:
@@ -313,9 +464,16 @@ class ParallelContext:
         *,
         error_if_nonfinite: bool = False,
     ) -> Tensor:
-        """Clip by the norm of the whole model's gradient, and return that norm on every rank.
+        """Clip the gradients in place by the norm that they would have on one device.
 
-        Gradients that were not reduced yet are reduced first.
+        All ranks must call it with the same arguments. Each gets the norm before clipping, as a
+        scalar tensor. Gradients that were not reduced yet are reduced first.
+
+        Args:
+            model: The model, not its parameters, since only modules know which are shards.
+            max_norm: The largest norm that the gradients may have afterwards.
+            norm_type: The order of the norm, which may be `math.inf`.
+            error_if_nonfinite: Whether a norm that is not finite raises. This waits for the device.
         """
         self.check_usable()
         return clipping.clip_grad_norm_(
@@ -323,24 +481,44 @@ class ParallelContext:
         )
 
     def token_mean(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return the weighted mean over the tokens of all ranks and replicas, on every rank.
+        """Return the weighted mean of a loss over the tokens of all ranks and replicas.
 
-        A rank may hold no token that counts. If no rank does, the result is 0.
+        All ranks must call it. Each gets the same scalar, in at least float32 and with a gradient.
+        A rank may hold no token that counts. If no rank holds one, the result is 0.
+
+        Args:
+            losses: The loss of each of this rank's tokens, such as `[s/(cp tp), b]`.
+            weights: The weight of each token, such as a mask that is True where it counts. It has
+                the dims of `losses`, of which any may have size 1. The default is 1 for all.
         """
         self.check_usable()
         return token_mean(losses, weights, self.groups.stage)
 
     def ddp(self, model: nn.Module, **options: Any) -> nn.Module:
-        """Wrap `model` in torch's DDP over DP x CP. `options` are DDP's own."""
+        """Return `model` wrapped in torch's DDP over the DP x CP ranks, which hold the same shards.
+
+        All ranks must call it. You still call `reduce_gradients` after backward. Without a process
+        group, the result is a plain wrapper that has `module` and `no_sync`.
+
+        Args:
+            model: The model, on this rank's device.
+            **options: Arguments of `DistributedDataParallel`, other than the process group and the
+                mesh. By default, unused parameters are found and buffers are not broadcast.
+        """
         self.watch(model)
         return ddp(model, self._background_groups, self.device, options)
 
     def fully_shard(self, model: M, blocks: Iterable[nn.Module] | None = None, **options: Any) -> M:
-        """Spread `model`'s parameters over DP x CP with FSDP2, in place. `options` are FSDP2's.
+        """Shard the parameters over the DP x CP ranks with FSDP2, in place, and return `model`.
+
+        All ranks must call it, before they build the optimizer. You still call `reduce_gradients`
+        after backward. Without a process group, the model stays as it is.
 
         Args:
-            blocks: the submodules that are gathered one at a time, which every rank must call in
-                the same order. By default, the entries of the outermost `ModuleList`s.
+            model: The model, which may be on the meta device. See `materialize`.
+            blocks: The submodules that are all-gathered one at a time. Every rank must call them in
+                the same order. The default is the entries of the outermost `ModuleList`s.
+            **options: Arguments of torch's `fully_shard`, such as `mp_policy`, other than the mesh.
         """
         self.watch(model)
         with replacing_parameters(model, "fully_shard"):
@@ -348,10 +526,12 @@ class ParallelContext:
         return model
 
     def materialize(self, model: M) -> M:
-        """Move a model from the meta device to this rank's, and call each `reset_parameters`.
+        """Give a model on the meta device its weights on this rank's device, and return it.
 
-        With the same seed, it gets the weights of a build on this device, also under FSDP. A
-        model of `from_pretrained(device="meta")` gets this rank's slices of its files instead.
+        Call it on all ranks, after any `fully_shard` and before building the optimizer. It calls
+        each module's `reset_parameters`. With the same seed, the weights are those of an ordinary
+        build. A model from `from_pretrained(device="meta")` reads this rank's shards from its files
+        instead.
         """
         self.check_usable()
         with replacing_parameters(model, "materialize"):
@@ -359,7 +539,7 @@ class ParallelContext:
         return model
 
     def watch(self, module: nn.Module) -> None:
-        """Let no optimizer step on unreduced gradients of `module`. Our layers ask for it."""
+        """Internal. Make an optimizer step raise if the gradients of `module` are not reduced."""
         if self._guard is not None:
             self._guard.watch(module)
 
@@ -393,7 +573,10 @@ NO_CONTEXT = _NoContext(Settings(), torch.device("cpu"))
 
 
 def get_parallel_context() -> ParallelContext:
-    """Return the current context; without one, a single device that has no process group."""
+    """Return the current context, which new layers bind unless they are given `parallel=`.
+
+    Before `initialize_model_parallel`, that is a context for one CPU without a process group.
+    """
     current = open_contexts.current()
     return NO_CONTEXT if current is None else current
 
@@ -410,14 +593,14 @@ def context_of(model: nn.Module) -> ParallelContext:
 
 @contextmanager
 def gathered_parameters(module: nn.Module) -> Iterator[None]:
-    """Make the parameters of `module` whole inside a `with` block. All ranks must enter it.
+    """Give `module` its full parameters inside a `with` block. All ranks must enter it.
 
     Read or write their values there, as `nn.init`, `state_dict` and `load_state_dict` do. On
-    leaving, each rank keeps its slice in the parameter that it had before. What only some ranks
-    wrote reaches the others. If the block raises on one rank, it raises on all, and no sharded
-    parameter changes.
+    leaving, each rank copies its slice into the parameter that it had before, so optimizers stay
+    valid. What only some ranks wrote reaches the others. If the block raises on one rank, it raises
+    on all, and no sharded parameter changes.
 
-    Each rank holds all of `module` meanwhile, so pass a large model block by block. The whole
+    Each rank holds all of `module` meanwhile, so pass a large model block by block. The full
     parameters take no gradient, and a module that owns one cannot be called.
     """
     context = context_of(module)

@@ -1,4 +1,4 @@
-"""Recomputation that keeps the one result that is dear to compute again: attention's. Internal."""
+"""Recomputation that keeps attention's result, which is expensive to compute again. Internal."""
 
 from __future__ import annotations
 
@@ -55,14 +55,21 @@ def kept_results() -> KeptResults | None:
 def recompute(
     function: Callable[..., T], *args: Any, keep_attention: bool = True, **kwargs: Any
 ) -> T:
-    """Call `function`, and run it again in backward instead of saving its activations.
+    """Return `function(*args, **kwargs)`, and call it again in backward to save memory.
 
-    With `keep_attention`, the second run skips the attention kernels and the ring, for the price
-    of one saved activation per attention layer. Attention that has dropout or a trained mask, is
-    being compiled, or is inside a further checkpoint, runs again all the same.
+    It takes the place of `torch.utils.checkpoint.checkpoint`. The collectives in `function` are
+    repeated too, so all ranks of a replica must recompute the same calls.
 
-    Backward raises if a tensor among the arguments, or a mask or table that a layer has read, was
-    changed in place in the meantime.
+    Backward raises if a tensor among the arguments was changed in place in the meantime. So it does
+    for a mask or a table that a layer has read.
+
+    Args:
+        function: A module or a function whose activations are not to be kept.
+        *args: Its positional arguments.
+        keep_attention: Whether the second call skips the attention kernels and the ring. That costs
+            one saved activation for each attention layer. Attention is still repeated if it has
+            dropout or a trained mask, is being compiled, or is inside a further checkpoint.
+        **kwargs: Its keyword arguments.
     """
     # A transform has ended by the time of backward, so its pass could not be repeated.
     if not torch.is_grad_enabled() or derivatives.is_transformed():

@@ -1,4 +1,4 @@
-"""The choices that describe a parallel layout, and their checks. Internal."""
+"""The settings that describe a parallel layout. Internal."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 class Schedule:
     """How layers trade time for memory. No choice changes a result beyond rounding.
 
-    Attributes:
-        overlap: whether to compute while tensors travel. None does so for large tensors.
-        head_groups: into how many groups attention cuts its heads, at most. None chooses.
-        recompute_head_groups: whether attention keeps only its input and its result, and
+    Pass it to `initialize_model_parallel`, with the same values on all ranks.
+
+    Args:
+        overlap: Whether layers overlap their collectives with computation. None does so for large
+            tensors only. Compiled code leaves it to the compiler.
+        head_groups: Into how many groups attention divides its heads at most, when it overlaps or
+            recomputes them. None chooses 8 to recompute, and otherwise 2, or 3 on a CPU.
+        recompute_head_groups: Whether attention keeps only its input and its result. It then
             computes one group of heads at a time, in forward and again in backward.
-        keep_gathered_input: whether, under sequence parallelism, backward finds the gathered
-            tokens in memory or gathers them again.
+        keep_gathered_input: Whether layers keep the all-gathered tokens for backward, under
+            sequence parallelism. False saves that memory, and repeats the all-gather in backward.
     """
 
     overlap: bool | None = None

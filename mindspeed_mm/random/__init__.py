@@ -1,4 +1,8 @@
-"""Seeds, random states, and random values that do not depend on the layout."""
+"""Random values that do not depend on the parallel layout.
+
+Call `set_random_seed` with the same seed on every rank. All ranks must then make the same draws in
+the same order, since each draw takes one number from torch's default CPU generator.
+"""
 
 from ._noise import rand_per_sample, randint_per_sample, randn_like
 from ._seeding import set_random_seed

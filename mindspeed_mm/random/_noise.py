@@ -1,4 +1,4 @@
-"""Noise and timesteps that belong to the global batch, and so are the same in every layout."""
+"""Random values that belong to the global batch, so that every layout gets the same."""
 
 from __future__ import annotations
 
@@ -26,14 +26,21 @@ def randn_like(
     partition: Partition | None = None,
     parallel: ParallelContext | None = None,
 ) -> Tensor:
-    """Return this rank's part of standard normal noise for the whole sequence and global batch.
+    """Return this rank's slice of standard normal noise for the full sequence and global batch.
+
+    The result has the shape, the dtype and the device of `x`. Every layout gets the same global
+    noise. All ranks must call it, and all replicas must hold equally many samples.
 
     Args:
-        x: this rank's tokens of this replica's samples. It gives shape, dtype and device.
-        batch_dim: by default the first dim that is not `sequence_dim`.
-        whole: whether every rank of the replica holds all of `x`.
-        over: what `x` was cut over, as in `split_sequence`.
-        partition: how `x` was cut. Without it, the ranks tell each other their lengths.
+        x: This rank's tokens of this replica's samples, such as `[s/(cp tp), b/dp, d]`.
+        sequence_dim: The sequence dim of `x`.
+        batch_dim: The batch dim of `x`. The default is the first dim that is not `sequence_dim`. In
+            a vector, or a matrix with `sequence_dim=0`, the rows count as samples.
+        whole: Whether `x` is replicated, so that every rank of the replica holds all its tokens.
+        over: The ranks that `x` is sharded over, as in `ParallelContext.split_sequence`.
+        partition: How `x` is sharded. Without it, the ranks first gather their lengths. Compiled
+            code needs it.
+        parallel: The context. The default is the current one.
     """
     if not x.is_floating_point():
         raise ValueError(f"Normal noise cannot have the dtype {x.dtype}. Pass a floating tensor.")
@@ -49,7 +56,16 @@ def rand_per_sample(
     dtype: torch.dtype = torch.float32,
     parallel: ParallelContext | None = None,
 ) -> Tensor:
-    """Return a uniform number from [0, 1) for each of this replica's `batch_size` samples."""
+    """Return a uniform number from 0 up to, but not including, 1 for each sample of this replica.
+
+    The result is `[batch_size]` on the context's device. A sample of the global batch gets the same
+    number in every layout. All ranks must call it.
+
+    Args:
+        batch_size: The samples of this replica. All replicas must have equally many.
+        dtype: A floating-point dtype for the result.
+        parallel: The context. The default is the current one.
+    """
     if not dtype.is_floating_point:
         raise ValueError(f"dtype={dtype} must be a floating type. See randint_per_sample.")
     values = (_sample_bits(batch_size, parallel) & -256).float().add_(2.0**31).mul_(2.0**-32)
@@ -59,7 +75,16 @@ def rand_per_sample(
 def randint_per_sample(
     high: int, batch_size: int, *, parallel: ParallelContext | None = None
 ) -> Tensor:
-    """Return an integer from 0 to `high` - 1 for each of this replica's `batch_size` samples."""
+    """Return a uniform integer from 0 to `high - 1` for each sample of this replica.
+
+    The result is `[batch_size]` in int64 on the context's device. A sample of the global batch gets
+    the same integer in every layout. All ranks must call it.
+
+    Args:
+        high: The number of possible values, such as diffusion timesteps. It is at most `2**24`.
+        batch_size: The samples of this replica. All replicas must have equally many.
+        parallel: The context. The default is the current one.
+    """
     if not 1 <= high <= 2**24:
         raise ValueError(f"high={high} must be from 1 to 2**24.")
     return high_half((_sample_bits(batch_size, parallel).long() + 2**31) * high).long()

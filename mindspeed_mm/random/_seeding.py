@@ -12,7 +12,14 @@ from mindspeed_mm import backends
 
 
 def set_random_seed(seed: int) -> None:
-    """Seed Python, numpy, torch and this rank's device. Give every rank the same seed."""
+    """Seed the generators of Python, numpy, torch and this rank's device.
+
+    Call it with the same seed on every rank, before building the model. Our layers derive what must
+    differ between ranks from that one seed.
+
+    Args:
+        seed: An integer from 0 to `2**32 - 1`.
+    """
     seed = operator.index(seed)  # Python's generator takes no numpy integer
     if not 0 <= seed < 2**32:
         raise ValueError(f"seed={seed} must be from 0 to 2**32 - 1, as numpy takes no other.")

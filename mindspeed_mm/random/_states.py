@@ -1,4 +1,4 @@
-"""Snapshots of the global generators, and named streams that branch off from them."""
+"""Snapshots of the global generators."""
 
 from __future__ import annotations
 
@@ -18,7 +18,16 @@ from mindspeed_mm.parallel.mesh.group import Group
 
 @dataclass(frozen=True, eq=False)
 class RandomState:
-    """The states of Python's, numpy's and torch's generators. `==` compares their values."""
+    """A snapshot of the global generators, from `get_current_random_state`.
+
+    `==` compares the values of two snapshots.
+
+    Args:
+        random: The state of Python's `random`.
+        numpy: The state of numpy's global generator.
+        torch_cpu: The state of torch's default CPU generator.
+        torch_device: The state of the NPU's or GPU's default generator, if there is one.
+    """
 
     random: tuple
     numpy: tuple
@@ -49,14 +58,14 @@ def _device() -> torch.device | None:
 
 
 def get_current_random_state() -> RandomState:
-    """Take a snapshot of the four generators. Nothing is drawn."""
+    """Return a snapshot of Python's, numpy's, torch's and the device's generator, without a draw."""
     numpy_state: Any = np.random.get_state()
     device_state = backends.device_rng_state(_device())
     return RandomState(random.getstate(), numpy_state, torch.get_rng_state(), device_state)
 
 
 def set_random_state(random_state: RandomState) -> None:
-    """Put the four generators back to a snapshot."""
+    """Put this rank's generators back to a snapshot from `get_current_random_state`."""
     random.setstate(random_state.random)
     np.random.set_state(random_state.numpy)
     torch.set_rng_state(random_state.torch_cpu)
@@ -64,7 +73,14 @@ def set_random_state(random_state: RandomState) -> None:
 
 
 def get_synced_random_state(random_state: RandomState, pg: dist.ProcessGroup | None) -> RandomState:
-    """Return the state that the first rank of `pg` passes, without applying it. A collective."""
+    """Return the state that the first rank of a group passes, without applying it.
+
+    All ranks of the group must call it.
+
+    Args:
+        random_state: This rank's snapshot.
+        pg: The process group, such as `parallel.tp_pg`. None means all ranks.
+    """
     group, message = Group.of(pg), [random_state]
     if group.size > 1:
         dist.broadcast_object_list(message, group.ranks[0], group.process_group)

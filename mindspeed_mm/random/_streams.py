@@ -20,7 +20,13 @@ from .seeds import draw_seed, note_seed
 
 
 class RandomStates(MutableMapping[str, RandomState]):
-    """Named states. A state can be replaced, but the names are fixed."""
+    """A mapping from names to random states, for `branch_random_state`.
+
+    A state can be replaced, but no name can be added or removed.
+
+    Args:
+        states: The first state under each name, such as one from `get_current_random_state`.
+    """
 
     def __init__(self, states: Mapping[str, RandomState]) -> None:
         for key, state in states.items():
@@ -28,6 +34,7 @@ class RandomStates(MutableMapping[str, RandomState]):
         self._states = dict(states)
 
     def __getitem__(self, key: str) -> RandomState:
+        """Return the state that has this name."""
         return self._states[key]
 
     def __setitem__(self, key: str, state: RandomState) -> None:
@@ -42,9 +49,11 @@ class RandomStates(MutableMapping[str, RandomState]):
         raise ValueError(f"{key!r} cannot be deleted: the names {list(self)} are fixed.")
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the names."""
         return iter(self._states)
 
     def __len__(self) -> int:
+        """Return the number of names."""
         return len(self._states)
 
     def __repr__(self) -> str:
@@ -72,7 +81,16 @@ def _restoring() -> Iterator[None]:
 def branch_random_state(
     random_states: RandomStates, key: str, enabled: bool = True
 ) -> Iterator[None]:
-    """Draw from `random_states[key]` inside the block, and store how far it got on the way out."""
+    """Draw from a named random state inside a `with` block.
+
+    On leaving, also after an error, the advanced state is stored under its name. The generators
+    then go back to where they were before the block. It needs no communication.
+
+    Args:
+        random_states: The named states.
+        key: The name of the state to draw from.
+        enabled: With False, the block draws from the global generators as usual.
+    """
     if not enabled:
         yield
         return
@@ -86,9 +104,14 @@ def branch_random_state(
 
 @contextmanager
 def per_replica(*, parallel: ParallelContext | None = None) -> Iterator[None]:
-    """Make plain draws differ between data-parallel replicas, and agree within each.
+    """Give each data-parallel replica its own random numbers inside a `with` block.
 
-    Whatever happens inside, the generators outside advance by one draw, so ranks stay in step.
+    Draws from torch, numpy or Python then differ between replicas, and agree between the ranks of
+    one replica. They depend on the number of replicas. All ranks must enter the block. Whatever
+    happens inside, the generators outside advance by one draw, so the ranks stay in step.
+
+    Args:
+        parallel: The context. The default is the current one.
     """
     parallel = get_parallel_context() if parallel is None else parallel
     drawn = draw_seed()

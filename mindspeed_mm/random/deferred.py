@@ -1,4 +1,6 @@
-"""Build a model on the host, but draw its matrices only once their device and dtype are known.
+"""Put off drawing a new model's matrices until it is known where they will be stored.
+
+The model is built on the host. Its device and dtype are chosen afterwards.
 
 Internal.
 """

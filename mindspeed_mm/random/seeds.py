@@ -1,4 +1,4 @@
-"""Seeding the global generators, and taking seeds from them. Internal."""
+"""The seeds of single draws, on which the ranks of a replica must agree. Internal."""
 
 from __future__ import annotations
 

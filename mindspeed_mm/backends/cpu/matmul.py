@@ -1,4 +1,4 @@
-"""The matrix product of a linear layer, in the form that is fastest for its number of rows.
+"""The matmul of a linear layer, in the form that is fastest for its number of rows.
 
 With the few rows of a decoding step, a CPU spends its time reading the weight.
 
@@ -33,7 +33,16 @@ _packs: ContextVar[dict[int, _Pack | None] | None] = ContextVar("packs", default
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. Inside `FewRows.in_use`, it is up to three times as fast on an x86 CPU."""
+    """Return `F.linear(x, weight, bias)`, in a faster form inside `FewRows.in_use`.
+
+    That form is up to three times as fast on an x86 CPU. It applies to at most 128 rows, without
+    autograd and outside compiled code.
+
+    Args:
+        x: `[..., in]`. The result is `[..., out]`.
+        weight: `[out, in]`.
+        bias: `[out]`, or None.
+    """
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or (packs := _packs.get()) is None:
         return F.linear(x, weight, bias)
     width = x.shape[-1]
@@ -61,11 +70,15 @@ def _in_strips(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class FewRows:
-    """Weights made ready for products of few rows. Make it anew whenever they change.
+    """Weights that are prepared for the matmuls of decoding on a CPU, which have few rows.
+
+    Build a new one whenever the weights change.
 
     Args:
-        pack: whether a float32 weight whose values fit 16 bits, as those from a bfloat16 file do,
-            gets a copy of half the size. Its products are still computed in float32.
+        weights: The `[out, in]` matrices that `linear` will be given. Only contiguous float32 ones
+            with at least 65,536 elements are prepared, and only on a CPU with MKL.
+        pack: Whether a weight whose values fit into 16 bits gets a copy of half the size. That is
+            so for weights from a bfloat16 file. The matmul still computes in float32.
     """
 
     def __init__(self, weights: Iterable[Tensor], *, pack: bool) -> None:
@@ -75,6 +88,7 @@ class FewRows:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Let `linear` use the prepared weights inside a `with` block, unless autocast is on."""
         applies = self._packs and not torch.is_autocast_enabled("cpu")
         token = _packs.set(self._packs if applies else None)
         try:

@@ -1,4 +1,4 @@
-"""Choose among CUDA's attention kernels: cuDNN's, FlashAttention and the memory-efficient one.
+"""Choose among CUDA's attention kernels.
 
 The operators are called directly, since `scaled_dot_product_attention` returns no log-sum-exp,
 has no windows or packed sequences, and turns quadratic without a word.

@@ -1,4 +1,4 @@
-"""CUDA's attention kernels load 16 bytes at a time, from rows that start on such a boundary."""
+"""Align tensors for CUDA's attention kernels, which load 16 bytes at a time."""
 
 import torch
 import torch.nn.functional as F

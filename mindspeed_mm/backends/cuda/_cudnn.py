@@ -1,4 +1,4 @@
-"""cuDNN's attention, the fastest kernel on Hopper and Blackwell."""
+"""cuDNN's attention kernel. It is the fastest one on Hopper and Blackwell."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""FlashAttention, for dense and packed sequences and for the paged cache."""
+"""The FlashAttention kernel."""
 
 from itertools import pairwise
 from typing import Any

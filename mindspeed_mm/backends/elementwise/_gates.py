@@ -41,7 +41,7 @@ class _GatedSum(torch.autograd.Function):
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Return silu(gate) * up."""
+    """Return `silu(gate) * up`. On an NPU it is one kernel if both have one shape and dtype."""
     if (
         fuses_on_npu(gate)
         and gate.shape == up.shape

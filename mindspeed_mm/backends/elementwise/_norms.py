@@ -20,7 +20,16 @@ def _is_one_generated_token(x: Tensor, width: int) -> bool:
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """Normalise the last axis in at least float32, cast back, then multiply by the weight."""
+    """Divide by the root mean square over the last dim, and multiply by the weight.
+
+    The statistics are computed in at least float32. The normalised values are cast back to the
+    dtype of `x` before the weight is applied, unless one fused kernel does both.
+
+    Args:
+        x: `[..., d]`. The result has the same shape.
+        weight: `[d]`, or None for no scaling.
+        eps: What is added to the mean square before the root is taken.
+    """
     if not may_fuse():
         normed = _normalized(x, eps, centred=False).to(x.dtype)
         return normed if weight is None else normed * weight
@@ -45,7 +54,17 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """Normalise the last axis."""
+    """Apply `F.layer_norm` over the last dim.
+
+    Unlike torch's on a CPU, it sums the parameters' gradients in float32 for inputs in half
+    precision.
+
+    Args:
+        x: `[..., d]`. The result has the same shape.
+        weight: `[d]`, or None for no scaling.
+        bias: `[d]`, or None.
+        eps: What is added to the variance before the root is taken.
+    """
     if not may_fuse():
         normed = _normalized(x, eps, centred=True)
         normed = normed if weight is None else normed * weight

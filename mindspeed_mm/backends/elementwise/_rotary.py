@@ -12,12 +12,15 @@ from ._forms import fuses_on_npu, rounded, takes_own_derivative
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn pairs of features by the tables' angles, in the promoted dtype, and cast back.
+    """Apply rotary position embeddings, which rotate pairs of features by the tables' angles.
+
+    It computes in the wider of the dtypes. The result has the shape and the dtype of `x`.
 
     Args:
-        x: [S, B, N, D], with D even.
-        cos, sin: [S, B|1, 1, D], each pair's angle at both of its features.
-        interleaved: whether feature 2i pairs with 2i + 1, rather than i with i + D/2.
+        x: `[s, b, h, e]`, with an even `e`.
+        cos: `[s, b or 1, 1, e]`. The cosine of a pair's angle stands at both of its features.
+        sin: The sines, laid out like `cos`.
+        interleaved: Whether feature `2i` pairs with `2i + 1`. Otherwise `i` pairs with `i + e/2`.
     """
     width = x.shape[-1]
     if width % 2 or cos.shape[-1] != width or sin.shape[-1] != width:

@@ -22,9 +22,16 @@ def declare_shard(module: nn.Module, name: str, shard: Shard) -> None:
 def local_parameter(module: nn.Module, name: str) -> Tensor:
     """Return this rank's shard of a parameter, for a computation on this rank's heads or features.
 
-    It gets its true gradient if the ranks' results are then joined, as by a row-parallel layer. A
-    term that goes straight into the loss, such as a penalty, needs `full_parameter`: a sum over a
-    shard is only this rank's part of it, and would get 1/tp of its gradient.
+    The shard gets its true gradient if the ranks' results are then joined, as by a row-parallel
+    layer. All TP ranks must use it alike, because backward may all-reduce rows that several of them
+    hold.
+
+    A term that goes straight into the loss, such as a penalty, needs `full_parameter` instead. A
+    sum over a shard is only this rank's part of that term, and would get 1/tp of its gradient.
+
+    Args:
+        module: The module that owns the parameter directly.
+        name: The attribute of a sharded parameter, such as one given to `shard_parameter`.
     """
     parameter = module._parameters.get(name)
     if parameter is None:
