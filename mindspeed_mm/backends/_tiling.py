@@ -1,10 +1,10 @@
 """Compute a mask that a kernel lacks as tiles that it takes. What the mask hides is skipped.
 
-| The mask has                          | It is cut into                                      |
+| The mask has                          | It is split into                                    |
 |---------------------------------------|-----------------------------------------------------|
 | rows or columns that are all hidden   | the box around the rest                             |
 | segments                              | the largest packs that the kernel takes, or singles |
-| a band, and more rows than columns    | runs of rows between the band's corners             |
+| a band, and more rows than columns    | slices of rows between the band's corners           |
 | a causal edge that misses the corner  | a full rectangle and a triangle, merged by their LSE |
 | anything else                         | strips of rows, each with a small mask written out  |
 """
@@ -85,7 +85,7 @@ def plan_strips(kernel: Kernel, mask: AttentionMask, sq: int, sk: int, batch: in
 
 
 def plan_tile(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
-    """Cut a tile of `batch` samples into tiles that the kernel takes."""
+    """Split a tile of `batch` samples into tiles that the kernel takes."""
     if tile is None:
         return []
     mask, (sq, sk) = tile.mask, tile.size
@@ -156,7 +156,7 @@ def _row_at_a_corner(mask: AttentionMask, sq: int, sk: int) -> int:
 
 
 def _rectangle_and_triangle(kernel: Kernel, tile: Tile, batch: int) -> Strip:
-    """Cut off the keys that a causal tile shows to all rows, if the kernel takes both parts."""
+    """Split off the keys that a causal tile shows to all rows, if the kernel takes both parts."""
     sq, sk = tile.size
     if tile.mask.before is not None or tile.mask.after is None:
         return []
@@ -171,7 +171,7 @@ def _covers(box: Box, sq: int, sk: int) -> bool:
 
 
 def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
-    """Return the tile of a plan that is one call on the whole tensors."""
+    """Return the tile of a plan that is one call on the full tensors."""
     if len(strips) != 1 or strips[0][0].samples is not None:
         return None
     return strips[0][0] if _covers(strips[0][0].box, sq, sk) else None
@@ -260,7 +260,7 @@ def tiled_backward(
 
     if only_tile(strips, q.shape[0], k.shape[0]) is not None:
         return of_tile(tiles[0], states[0])
-    # Only a sum of several shares needs the wide dtype.
+    # Only a sum of several terms needs the wide dtype.
     shares_rows = len(tiles) > len(strips)
     shares_keys = any(
         a.samples == b.samples and b.box.left < a.box.right for a, b in pairwise(tiles)
@@ -269,6 +269,6 @@ def tiled_backward(
     dk, dv = (x.new_zeros(x.shape, dtype=wide if shares_keys else x.dtype) for x in (k, v))
     for tile, state in zip(tiles, states, strict=True):
         totals = tile.rows(dq), tile.keys(dk), tile.keys(dv)
-        for total, share in zip(totals, of_tile(tile, state), strict=True):
-            total.add_(share)
+        for total, term in zip(totals, of_tile(tile, state), strict=True):
+            total.add_(term)
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

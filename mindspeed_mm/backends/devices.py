@@ -18,7 +18,7 @@ _DEVICE_VARIABLE = "MINDSPEED_MM_DEVICE"
 _COLLECTIVE_LIBRARIES = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}  # in order of preference
 _REMEDIES = {
     "npu": (
-        "Install the `npu` extra beside a CPU build of torch, source CANN's set_env.sh and check "
+        "Install the `npu` extra with a CPU build of torch, source CANN's set_env.sh and check "
         "ASCEND_RT_VISIBLE_DEVICES"
     ),
     "cuda": "Install a CUDA build of torch and check the driver and CUDA_VISIBLE_DEVICES",

@@ -95,7 +95,7 @@ class Kernel(ABC):
         options: Options,
         result: Result,
     ) -> Gradients:
-        """Return this block's share of the gradients, given the finite result over all keys."""
+        """Return this block's term of the gradients, given the finite result over all keys."""
 
 
 def is_packed_window(mask: AttentionMask, sq: int, sk: int) -> bool:

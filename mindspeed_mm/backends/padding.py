@@ -2,7 +2,7 @@
 
 | The padding is                           | It becomes                                       |
 |------------------------------------------|--------------------------------------------------|
-| known, at the ends, of a few lengths     | calls on the real keys of each run of samples    |
+| known, at the ends, of a few lengths     | calls on the real keys of each slice of samples  |
 | anything else: holes, or never read      | one call, with the mask in extra head features   |
 
 Both give padded queries what the mask tensor would: attention to the real keys in their reach.
@@ -26,7 +26,8 @@ from .mask import AttentionMask, Box, Padding, padding_of, without_tensor
 
 Choice = Callable[[Case], Kernel | str]  # the fused kernel for a case, or why there is none
 
-# Each run costs some twenty small kernels. Long sequences, where that is cheap, come in few runs.
+# Each slice of the batch costs about twenty small kernels. That is cheap for long sequences, whose
+# batches have few slices.
 _MOST_SLICES = 4
 
 _FEATURE_STEP = 16  # the NPU multiplies in blocks of this many features
@@ -89,7 +90,7 @@ def _unmasked_kernel(case: Case, choose: Choice) -> Kernel | None:
 def _plan_slices(
     kernel: Kernel, scores: Scores, slices: list[tuple[tuple[int, int], int]]
 ) -> list[Strip]:
-    """Plan each run of samples on its own span of keys."""
+    """Plan each slice of samples on its own span of keys."""
     mask, sq, sk, batch = scores
     strips, first = [], 0
     for span, count in slices:

@@ -23,7 +23,7 @@ _READ_BYTES = 16 * 2**20  # about what a load holds in host memory at a time
 
 
 class LocalBoxes(NamedTuple):
-    """The boxes of one whole tensor that this rank could write."""
+    """The boxes of one full tensor that this rank could write."""
 
     shape: torch.Size
     boxes: list[Box]
@@ -75,7 +75,7 @@ class BoxReader:
 
     @torch.no_grad()
     def fill(self, held: Held, key: str, dtype: torch.dtype) -> None:
-        """Fill this rank's share of a tensor that was saved under `key` with `dtype`."""
+        """Fill this rank's shard of a tensor that was saved under `key` with `dtype`."""
         for box in held.boxes():
             for saved in self._boxes[key]:
                 if box.overlap(saved.corner, saved.shape).numel():

@@ -47,7 +47,7 @@ def write_all(
     except RuntimeError as error:  # from the messages between the steps
         raise RuntimeError(
             f"The save to {file.parent} was cut off, since another rank has died or does not "
-            f"answer. Restart the job from the last whole checkpoint. {error}"
+            f"answer. Restart the job from the last complete checkpoint. {error}"
         ) from error
 
 

@@ -77,7 +77,7 @@ class Draft:
                 self.folder = self.folder.rename(self.path)
             except OSError as error:
                 raise OSError(
-                    f"The checkpoint is whole in {self.folder}, which could not be renamed to "
+                    f"The checkpoint is complete in {self.folder}, which could not be renamed to "
                     f"{self.path} ({error.strerror}). Load it from there, or move it."
                 ) from None
             sync_folder(self.path.parent)

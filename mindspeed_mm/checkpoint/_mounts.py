@@ -16,7 +16,7 @@ _COPY_INSTEAD = (
 
 
 def partial_name(file: Path) -> Path:
-    """Return an unused path beside `file`, for what is not yet whole."""
+    """Return an unused path next to `file`, for what is not yet complete."""
     return file.with_name(f"{file.name}.{uuid.uuid4().hex[:12]}.partial")
 
 
@@ -34,9 +34,9 @@ def require_file_rename(file: Path) -> None:
         _try_rename(source, target, what, file, _COPY_INSTEAD)
 
 
-def require_folder_rename(beside: Path, folder: Path) -> None:
-    """Try on an empty folder, next to the file `beside`, the rename that will create `folder`."""
-    source, target = partial_name(beside), partial_name(beside)
+def require_folder_rename(sibling: Path, folder: Path) -> None:
+    """Try on an empty folder, next to the file `sibling`, the rename that will create `folder`."""
+    source, target = partial_name(sibling), partial_name(sibling)
     with _removing(source, target):
         try:
             source.mkdir()

@@ -181,7 +181,7 @@ def _structure_checksum(model: ModelState) -> int:
 
 
 def _require_no_shards(keys_by_rank: Sequence[dict[str, str]], tp_size: int) -> None:
-    """Refuse tensors in `extra` that differ between TP ranks, as nothing says how they are cut."""
+    """Refuse tensors in `extra` that differ between TP ranks, as their sharding is unknown."""
     for rank, keys in enumerate(keys_by_rank):
         first = keys_by_rank[rank - rank % tp_size]
         if differing := [place for place, key in keys.items() if first.get(place, key) != key]:

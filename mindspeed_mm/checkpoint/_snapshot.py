@@ -57,7 +57,7 @@ class Snapshot:
         return manifest_head(self._path) != self._head
 
     def verify(self, rank: int, ranks: int) -> None:
-        """Check this rank's share of the checksums."""
+        """Check this rank's part of the checksums."""
         segments = [
             (name, number * record["segment_bytes"], record, crc)
             for name, record in self.manifest["files"].items()

@@ -1,7 +1,7 @@
 """Nested values as JSON documents that point to tensors, so that nothing needs pickle.
 
 In a document, None, numbers, strings and lists stand for themselves. Everything else is an object
-with a "type". A tensor that ranks divide is stored under its place in the document. Any other
+with a "type". A sharded tensor is stored under its place in the document. Any other
 tensor, and the document itself, is stored under a hash of its content: once if all ranks agree on
 it, and otherwise once per value.
 """
@@ -47,7 +47,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 
 
 class ShardedLike(NamedTuple):
-    """A tensor that is cut like the model's tensor `name`, in this layout and in any other."""
+    """A tensor that is sharded like the model's tensor `name`, in any layout."""
 
     name: str
     held: Held
@@ -117,7 +117,7 @@ class ValueWriter:
         return {"type": name if name in _MAPPINGS else "dict", "items": items}
 
     def _named(self, key: Any, value: Any) -> Any:
-        """A tensor with the name and the local shape of one of the model's is cut like that one."""
+        """A tensor is sharded like the model's tensor that has its name and its local shape."""
         if not (isinstance(key, str) and isinstance(value, Tensor)):
             return value
         for name in (key, key.removeprefix("module.").replace("_orig_mod.", "")):
@@ -200,7 +200,7 @@ class ValueReader:
         self._reader.fill(held, node["key"], _DTYPES[node["dtype"]])
 
     def _tensor(self, node: Node) -> Tensor:
-        """Return this rank's share if the node is cut like a tensor of the model, else all."""
+        """Return this rank's shard if the node is sharded like a tensor of the model, else all."""
         dtype, model = _DTYPES[node["dtype"]], self.model.tensors.get(node.get("like"))
         if model is not None and list(model.shape) == node["shape"]:
             held = model.like(torch.empty_like(model.tensor, dtype=dtype))
@@ -218,7 +218,7 @@ def entries(node: Node) -> dict[Any, Node]:
 
 
 def unsharded_tensors(node: Node, place: str) -> Iterator[tuple[str, Node]]:
-    """Yield the tensors, scalars apart, that are not known to be cut like one of a module."""
+    """Yield the tensors, scalars apart, that are not known to be sharded like one of a module."""
     if isinstance(node, list):
         node = {"type": "list", "items": node}
     if not isinstance(node, dict):

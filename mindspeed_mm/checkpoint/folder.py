@@ -3,7 +3,8 @@
 It holds a safetensors file for each rank, and a manifest that names them.
 
 A save writes files under new names and then replaces the manifest, which is one step. So the folder
-holds a whole checkpoint at every instant. A first save works in a hidden folder and renames that.
+holds a complete checkpoint at every instant. A first save works in a hidden folder and renames
+that.
 
 Internal.
 """

@@ -20,7 +20,7 @@ from mindspeed_mm.parallel.partition import Span
 
 
 class Box(NamedTuple):
-    """Values, and the index of their first corner in the whole tensor."""
+    """Values, and the index of their first corner in the full tensor."""
 
     corner: tuple[int, ...]
     values: Tensor
@@ -43,19 +43,19 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """One rank's share of a tensor. TP cuts it by `shard`; FSDP2 then cuts that, as a DTensor."""
+    """One rank's part of a tensor. TP shards it by `shard`, and FSDP2 may shard that again."""
 
     tensor: Tensor
     shard: Shard | None = None
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of the whole tensor."""
+        """The shape of the full tensor."""
         return self.shard.full_shape(self.tensor.shape) if self.shard else self.tensor.shape
 
     @property
     def is_sharded(self) -> bool:
-        """Whether several ranks divide the tensor. All ranks give the same answer."""
+        """Whether the tensor is sharded over several ranks. All ranks give the same answer."""
         return is_fully_sharded(self.tensor) or (
             self.shard is not None and self.shard.group.size > 1
         )
@@ -65,7 +65,7 @@ class Held:
 
         Args:
             owned: whether to leave rows that several TP ranks hold to the first of them. Two
-                ranks' boxes are then equal or do not meet, however FSDP2 has cut those rows.
+                ranks' boxes are then equal or do not meet, however FSDP2 has sharded those rows.
         """
         return [box for box in self._boxes(owned) if box.values.numel()]
 
@@ -83,21 +83,21 @@ class Held:
 
     @torch.no_grad()
     def fill(self, sources: Sequence[Box]) -> None:
-        """Copy this rank's share out of boxes of the whole tensor. Nothing else is read."""
+        """Copy this rank's part out of boxes of the full tensor. Nothing else is read."""
         for box in self.boxes():
             for source in sources:
                 box.copy_from(source)
 
     @torch.no_grad()
     def gather(self) -> Tensor:
-        """Return the whole tensor on every rank. A collective."""
+        """Return the full tensor on every rank. A collective."""
         tensor: Any = self.tensor.detach()
         if is_fully_sharded(tensor):
             tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
         return self.shard.gather(tensor) if self.shard else tensor
 
     def like(self, tensor: Tensor) -> Held:
-        """Describe a tensor that is cut like this one: a gradient, a moment or an average."""
+        """Describe a tensor that is sharded like this one: a gradient, a moment or an average."""
         return Held(tensor, self.shard)
 
 

@@ -75,7 +75,7 @@ class ModelState:
             )
 
     def note_loaded(self) -> None:
-        """Record that the shards were cut from whole tensors, where no loading hook will."""
+        """Record that the shards were taken from full tensors, where no loading hook will."""
         for weight in weights_of(self._model):
             note_loaded(*weight.owners[0], weight.parameter)
 

@@ -85,7 +85,7 @@ def parts_of(name: str, held: Held, rename: Rename | None) -> list[Part]:
 
 
 def rows_of_parts(name: str, held: Held, count: int) -> Sequence[Span]:
-    """Cut dim 0 into the parts of a fused weight; where it declares none, into equal ones."""
+    """Split dim 0 into the parts of a fused weight; where it declares none, into equal ones."""
     length, shard = held.shape[0] if held.shape else 1, held.shard
     if count <= 1:
         return [Span(0, length)] * count
@@ -117,7 +117,7 @@ def load_weights(
     strict: bool = True,
     assign: bool = False,
 ) -> Mismatch:
-    """Fill `model` from whole tensors, of which each rank reads its own slices. A collective.
+    """Fill `model` from full tensors, of which each rank reads its own slices. A collective.
 
     Whatever does not fit raises on every rank, before any weight has changed.
 

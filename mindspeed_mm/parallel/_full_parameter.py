@@ -65,7 +65,7 @@ def _shard_by_tie(model: nn.Module, parameter: Tensor) -> Shard | None:
 
 
 def gather_pieces(tensor: Any) -> Tensor:
-    """Undo FSDP's cut. As in FSDP, a piece's gradient is the mean over the ranks."""
+    """Undo FSDP's sharding. As in FSDP, a piece's gradient is the mean over the ranks."""
     if not is_fully_sharded(tensor):
         return tensor
     if torch.is_inference_mode_enabled():  # which DTensor does not support

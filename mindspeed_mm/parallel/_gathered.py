@@ -135,13 +135,13 @@ def _modules_around(model: nn.Module, weights: list[Weight]) -> list[nn.Module]:
 def _refuse_forward(module: nn.Module, _: Any) -> NoReturn:
     raise RuntimeError(
         f"{type(module).__name__} was called, or copied, inside gathered_parameters, but it "
-        "computes with shards. Do that outside the block. To compute with a whole weight, use "
+        "computes with shards. Do that outside the block. To compute with a full weight, use "
         "full_parameter(module, name)."
     )
 
 
 def _refuse_gradient(name: str, _: Tensor) -> NoReturn:
     raise RuntimeError(
-        f"{name} was used inside gathered_parameters, so its gradient would be lost. For a whole "
+        f"{name} was used inside gathered_parameters, so its gradient would be lost. For a full "
         "weight with a gradient, use full_parameter(module, name) outside the block."
     )

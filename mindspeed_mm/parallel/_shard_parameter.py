@@ -56,7 +56,7 @@ def shard_parameter(
     if shard.length != length:
         raise ValueError(
             f"{parts} covers {shard.length} indices, but dim {dim} of {name!r} has {length}. "
-            "Pass the whole parameter and a partition of that axis."
+            "Pass the full parameter and a partition of that axis."
         )
     setattr(module, name, nn.Parameter(shard.cut(full.detach()), full.requires_grad))
     declare_shard(module, name, shard)

@@ -1,6 +1,7 @@
-"""Let a call that is wrong on one rank raise on all, through the survey that the call begins with.
+"""Let a call that is wrong on one rank raise on all.
 
-A rank that fails before that survey still takes part in it, and sends its error as its report.
+A layer's call begins by gathering the ranks' reports. A rank that fails before that point still
+takes part, and sends its error as its report.
 
 Internal.
 """
@@ -46,7 +47,7 @@ def raises_on_all_ranks(
     """Decorate a layer's method whose first communication is a `ReplicatedInputs.compare`.
 
     Args:
-        checks: given the layer and a call's keywords, says whether the other ranks will survey.
+        checks: given the layer and a call's keywords, says whether the other ranks will gather.
     """
 
     def decorate(method: Method) -> Method:

@@ -303,7 +303,7 @@ class ParallelContext:
         if layout.length != x.shape[dim]:
             raise ValueError(
                 f"{partition} covers {layout.length} tokens, but dim {dim} of the tensor has "
-                f"{x.shape[dim]}. Pass the whole sequence and its own partition."
+                f"{x.shape[dim]}. Pass the full sequence and its own partition."
             )
         return layout.span.of(x, dim)
 
@@ -375,7 +375,7 @@ class ParallelContext:
 
         reports = self.gather_reports(report)
         self.require_same_along_cp([shape for _, shape in reports])
-        if axes.cp.size == 1:  # each TP group cuts its own chunk, and chunks may differ in length
+        if axes.cp.size == 1:  # each TP group shards its own chunk, whose length may differ
             reports = reports[self.cp_rank * self.tp_size :][: self.tp_size]
         return axes.layout_of_lengths([length for length, _ in reports], self.tp_size, "sequence")
 
@@ -414,7 +414,7 @@ class ParallelContext:
         if self._destroyed:
             raise RuntimeError(f"{self} was destroyed. Build the model again in a live context.")
 
-    # Whole parameters. The shards know their ranks, so these need nothing of the context.
+    # Full parameters. The shards know their ranks, so these need nothing of the context.
 
     @staticmethod
     def gathered_parameters(module: nn.Module) -> AbstractContextManager[None]:
@@ -545,7 +545,7 @@ class ParallelContext:
 
     @cached_property
     def _background_groups(self) -> Groups:
-        """The groups for gradients that travel during backward, beside the layers' own traffic."""
+        """The groups for gradients that are in flight during the layers' own collectives."""
         self.check_usable()
         if self._factory is None or self.mesh is None:
             return self.groups

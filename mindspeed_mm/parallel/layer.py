@@ -1,7 +1,4 @@
-"""What every parallel layer has in common, and how users shard parameters of their own.
-
-Internal.
-"""
+"""What every parallel layer has in common. Internal."""
 
 from __future__ import annotations
 
@@ -49,7 +46,7 @@ class ParallelLayer(nn.Module):
         return self.parallel.token_axes("all", self.sequence_parallel)
 
     def token_layout(self, x: Tensor, partition: Partition | None) -> TokenLayout:
-        """Return where the tokens of `x` are. Without a `partition`, this asks the other ranks."""
+        """Return where the tokens of `x` are. Without a `partition`, this gathers the lengths."""
         if partition is None:
             return self.parallel.gather_layout(x, self.sequence_dim, self.token_axes)
         layout = self.token_axes.layout_of(partition, self.parallel.tp_size)

@@ -22,7 +22,7 @@ Inputs = Mapping[str, Any]
 
 
 class DifferentInputsError(ValueError):
-    """The ranks were given different values of an input that they must share."""
+    """The ranks were given different values of an input that must be replicated."""
 
 
 def can_talk(parallel: ParallelContext) -> bool:
@@ -61,8 +61,9 @@ class ReplicatedInputs:
 
         Args:
             inputs: by name, tensors, scalars, None, and lists and mappings of them.
-            along_cp, along_tp: inputs that only the ranks of each such group must share. All
-                three are read after `report`, which may fill them.
+            along_cp: inputs that must be the same only within each CP group.
+            along_tp: inputs that must be the same only within each TP group. All three mappings are
+                read after `report`, which may fill them.
             only_when_due: whether calls that read no elements send no message either.
             check: is given all reports before the inputs are compared, for a better error.
         """
@@ -101,7 +102,7 @@ class ReplicatedInputs:
 
 
 def _digest(inputs: Inputs, read: bool) -> Checksum | tuple[str]:
-    """Return one checksum of all inputs, short enough to fit into the survey's own message."""
+    """Return one checksum of all inputs, short enough to fit into the report's own message."""
     return checksum(inputs, read).shortened() if inputs else ("",)
 
 

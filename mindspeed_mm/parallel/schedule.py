@@ -1,7 +1,7 @@
-"""What a `Schedule` means for one call: in how many pieces it works, and what it computes twice.
+"""What a `Schedule` means for one call of a layer.
 
 Every choice here follows from the settings and from sizes that all ranks of a group know, so that
-all cut their collectives alike.
+all divide their collectives alike.
 
 Internal.
 """
@@ -47,7 +47,7 @@ def steps_for(
     dim: int,
     width: int,
 ) -> Steps:
-    """Return the steps in which tokens that are `width` wide, and otherwise `like`, travel."""
+    """Return the steps for sending tokens that are `width` wide, and otherwise like `like`."""
     if group.size == 1:
         return Steps(group, partition, dim)
     batch = math.prod([size for d, size in enumerate(like.shape[:-1]) if d != dim % like.dim()])
@@ -92,7 +92,7 @@ def recomputes_head_groups(parallel: ParallelContext) -> bool:
 
 
 def most_head_groups(parallel: ParallelContext, like: Tensor, overlap: bool) -> int:
-    """Return into how many groups attention cuts its heads, if it has enough of them."""
+    """Return into how many groups attention divides its heads, if it has enough of them."""
     recomputes = recomputes_head_groups(parallel)
     if not (recomputes or overlap):
         return 1

@@ -46,8 +46,8 @@ def randn_like(
         raise ValueError(f"Normal noise cannot have the dtype {x.dtype}. Pass a floating tensor.")
     parallel = get_parallel_context() if parallel is None else parallel
     axes = parallel.token_axes(over)
-    cut = Cut(parallel, _REPLICATED if whole else axes, sequence_dim, batch_dim)
-    return to_normal(random_bits(x, cut, partition), x.dtype)
+    sharding = Cut(parallel, _REPLICATED if whole else axes, sequence_dim, batch_dim)
+    return to_normal(random_bits(x, sharding, partition), x.dtype)
 
 
 def rand_per_sample(

@@ -58,7 +58,7 @@ def _device() -> torch.device | None:
 
 
 def get_current_random_state() -> RandomState:
-    """Return a snapshot of Python's, numpy's, torch's and the device's generator, without a draw."""
+    """Return a snapshot of the generators of Python, numpy, torch and the device."""
     numpy_state: Any = np.random.get_state()
     device_state = backends.device_rng_state(_device())
     return RandomState(random.getstate(), numpy_state, torch.get_rng_state(), device_state)

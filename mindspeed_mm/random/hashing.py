@@ -1,9 +1,9 @@
 """Random bits as a function of (seed, global sample, global position, feature).
 
-Each token and each feature gets two well-mixed words. An element's bits then cost two products
-and an exclusive or, so time and memory follow this rank's share of the tensor. Only integer
-sums, products and bitwise operations are used, which give the same bits on any device. Shifts are
-not, because an NPU runs them on its slow AI CPU.
+Each token and each feature gets two well-mixed words. An element's bits then cost two
+multiplications and an exclusive or, so time and memory follow this rank's shard of the tensor. Only
+integer sums, multiplications and bitwise operations are used, which give the same bits on any
+device. Shifts are not, because an NPU runs them on its slow AI CPU.
 
 Internal.
 """
@@ -42,11 +42,11 @@ class Cut(NamedTuple):
     features: Partition | None = None  # of the last dim, over the TP ranks
 
 
-def random_bits(x: Tensor, cut: Cut, partition: Partition | None) -> Tensor:
+def random_bits(x: Tensor, sharding: Cut, partition: Partition | None) -> Tensor:
     """Return this rank's part of a global tensor of uniform int32, in the shape of `x`."""
-    tokens = _find_tokens(x, cut, partition)
-    sequence_dim, batch_dim = _dims(x, cut)
-    parallel = cut.parallel
+    tokens = _find_tokens(x, sharding, partition)
+    sequence_dim, batch_dim = _dims(x, sharding)
+    parallel = sharding.parallel
     home = _home_of_words(x, {sequence_dim, batch_dim})
     # A tensor, so that the draw is part of a compiled graph. Recomputation replays it.
     seed = torch.randint(2**62, (), device="cpu") + parallel.pp_rank * 2**40
@@ -65,7 +65,7 @@ def random_bits(x: Tensor, cut: Cut, partition: Partition | None) -> Tensor:
     columns = torch.zeros([1] * x.dim(), dtype=torch.int64, device=home)
     for dim in range(x.dim()):
         if dim not in (sequence_dim, batch_dim):
-            start, size = _feature_range(x, dim, cut)
+            start, size = _feature_range(x, dim, sharding)
             columns = columns * size + indices(dim, start)
 
     row_factor, row_mask = _words(rows)
@@ -97,41 +97,41 @@ def high_half(x: Tensor) -> Tensor:
     return x.view(-1, 1).view(torch.int32).select(1, 1).view(x.shape)
 
 
-def _dims(x: Tensor, cut: Cut) -> tuple[int, int]:
+def _dims(x: Tensor, sharding: Cut) -> tuple[int, int]:
     """Return the sequence and batch dims. In a vector or matrix, each row is a sample."""
-    given = [dim for dim in (cut.sequence_dim, cut.batch_dim) if dim is not None]
+    given = [dim for dim in (sharding.sequence_dim, sharding.batch_dim) if dim is not None]
     if any(not -x.dim() <= dim < x.dim() for dim in given):
         raise ValueError(
-            f"sequence_dim={cut.sequence_dim} and batch_dim={cut.batch_dim} must be dims of the "
+            f"sequence_dim={sharding.sequence_dim} and batch_dim={sharding.batch_dim} must be dims of the "
             f"tensor, whose shape is {list(x.shape)}."
         )
-    sequence_dim = cut.sequence_dim % x.dim()
-    if cut.batch_dim is not None:
-        return sequence_dim, cut.batch_dim % x.dim()
+    sequence_dim = sharding.sequence_dim % x.dim()
+    if sharding.batch_dim is not None:
+        return sequence_dim, sharding.batch_dim % x.dim()
     return sequence_dim, 1 if sequence_dim == 0 and x.dim() > 2 else 0
 
 
-def _feature_range(x: Tensor, dim: int, cut: Cut) -> tuple[int, int]:
-    """Return where this rank's part of a feature dim starts, and that dim's whole size."""
-    if cut.features is None or dim != x.dim() - 1:
+def _feature_range(x: Tensor, dim: int, sharding: Cut) -> tuple[int, int]:
+    """Return where this rank's part of a feature dim starts, and that dim's full size."""
+    if sharding.features is None or dim != x.dim() - 1:
         return 0, x.shape[dim]
-    span = cut.features.span(cut.parallel.tp_rank)
+    span = sharding.features.span(sharding.parallel.tp_rank)
     if span.size != x.shape[dim]:
         raise ValueError(
-            f"The input has {x.shape[dim]} features here, but {cut.features} gives this rank "
-            f"{span.size}. Pass the partition that the features were cut by."
+            f"The input has {x.shape[dim]} features here, but {sharding.features} gives this rank "
+            f"{span.size}. Pass the partition that the features were sharded by."
         )
-    return span.start, cut.features.total
+    return span.start, sharding.features.total
 
 
-def _find_tokens(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayout:
+def _find_tokens(x: Tensor, sharding: Cut, partition: Partition | None) -> TokenLayout:
     """Find this rank's tokens. Without a partition, the ranks also compare their seeds."""
-    parallel, axes, dim = cut.parallel, cut.axes, cut.sequence_dim
+    parallel, axes, dim = sharding.parallel, sharding.axes, sharding.sequence_dim
     alone = axes.size == 1 and (
         parallel.groups.replica_host.size == 1 or torch.compiler.is_compiling()
     )
     if partition is not None or alone:
-        length = x.shape[_dims(x, cut)[0]]
+        length = x.shape[_dims(x, sharding)[0]]
         if partition is None or axes.size == 1:
             return axes.balanced(length)
         tokens = axes.layout_of(partition, parallel.tp_size)
@@ -139,8 +139,8 @@ def _find_tokens(x: Tensor, cut: Cut, partition: Partition | None) -> TokenLayou
         return tokens
 
     def report() -> tuple[int, dict[str, str]]:
-        _dims(x, cut)
-        facts = describe_tokens(x if cut.features is None else x[..., :0], dim)
+        _dims(x, sharding)
+        facts = describe_tokens(x if sharding.features is None else x[..., :0], dim)
         return x.shape[dim], facts | {RANDOM_STATE: generator_fingerprint()}
 
     return axes.layout_of_lengths(gather_with_history(parallel, report), parallel.tp_size, "input")

@@ -41,7 +41,7 @@ def spot_check_generator(parallel: ParallelContext) -> None:
 
 
 def note_seed(parallel: ParallelContext, seed: torch.Tensor) -> None:
-    """Have the replica's next survey compare a seed, for a draw that must send nothing."""
+    """Have the replica's next gather compare a seed, for a draw that must send nothing."""
     if _draws_with_the_others(parallel) and (value := host_values(seed)) is not None:
         parallel.history.note_seed(value.tobytes())
 

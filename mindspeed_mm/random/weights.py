@@ -1,4 +1,4 @@
-"""Initial weights that are the same in every layout, without any rank building a whole one.
+"""Initial weights that are the same in every layout, without any rank building a full one.
 
 Internal.
 """
@@ -25,7 +25,7 @@ _TILES_IN_A_PIECE = 64  # 64 MiB in float32, for one copy to the device
 
 
 def init_normal_(module: nn.Module, name: str, std: float) -> None:
-    """Fill what this rank stores of a matrix with its part of one whole normal draw."""
+    """Fill what this rank stores of a matrix with its part of one full normal draw."""
     weight, shard = getattr(module, name), shards_of(module).get(name)
     if weight.is_meta or is_fake(weight):
         return  # as in torch, nothing is drawn: a later reset gives the weights of an eager build
@@ -35,7 +35,7 @@ def init_normal_(module: nn.Module, name: str, std: float) -> None:
 
 
 class _NormalMatrix(NamedTuple):
-    """A whole matrix whose tiles have a seed each. The host draws them, whatever the device."""
+    """A full matrix whose tiles have a seed each. The host draws them, whatever the device."""
 
     shard: Shard
     shape: torch.Size

@@ -113,7 +113,7 @@ def test_a_checkpoint_whose_folder_alone_cannot_be_renamed_is_not_lost(tmp_path)
         if operation == "rename" and subject.is_dir() and any(subject.iterdir()):
             raise OSError(errno.EMFILE, "Too many open files")
 
-    named = pytest.raises(OSError, match=r"is whole in .*\.run\.partial")
+    named = pytest.raises(OSError, match=r"is complete in .*\.run\.partial")
     with before_each_operation(tmp_path, only_empty_folders), named:
         Job(1, alone=True).save(tmp_path / "run")
     assert Job(9, alone=True).load(tmp_path / ".run.partial") == 1

@@ -53,7 +53,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def fuses_swiglu(x: Tensor) -> bool:
-    """Say whether `stacked_swiglu` pays for products of tokens like these."""
+    """Say whether `stacked_swiglu` pays for matmuls of tokens like these."""
     return fuses_on_npu(x) and npu.takes_swiglu(x) and not torch.compiler.is_compiling()
 
 

@@ -1,4 +1,4 @@
-"""Ring attention: queries stay, blocks of keys and values go round, and partial results merge."""
+"""Ring attention. Each rank keeps its queries, while the keys and values go round the ranks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from mindspeed_mm.parallel.recomputation import Kept
 
 Assignment = Sequence[Sequence[Span]]  # for each rank, the spans of the sequence that it works on
 
-_WORTH_BALANCING = 0.92  # dealing costs exchanges, so it must spare the busiest rank this much
+_WORTH_BALANCING = 0.92  # a zigzag costs exchanges, so the most work must fall to this fraction
 
 
 class Ring:
@@ -71,7 +71,7 @@ class Ring:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of a block follow it round the ring, one step behind, and end at home."""
+        """The gradients of a block follow it round the ring, one step behind, to its owner."""
         dq: Tensor | None = None
         arriving: Sequence[Pending] = ()
         for step, keys, values in self._circulate(k, v):
@@ -87,7 +87,7 @@ class Ring:
                 value_terms.append((columns, value_term))
             dk, dv = [wait() for wait in arriving] or (None, None)
             totals = _accumulated(dk, keys, key_terms), _accumulated(dv, values, value_terms)
-            # Sums travel in float32, until the last step brings them home.
+            # The sums are sent in float32, except in the last step, which returns them.
             last = step == self.group.size - 1
             arriving = [self._pass_on(step, x.to(k.dtype) if last else _wide(x)) for x in totals]
         dq = _accumulated(dq, q, []).to(q.dtype)
@@ -107,7 +107,7 @@ class Ring:
         return Shift(self.group, self._held[(rank - step - 1) % self.group.size]).start(x)
 
     def _circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Yield each step's keys and values, while those of the next step travel."""
+        """Yield each step's keys and values, while those of the next step are in flight."""
         for step in range(self.group.size - 1):
             arriving = [self._pass_on(step, x) for x in (k, v)]
             yield step, k, v
@@ -173,8 +173,8 @@ def ring_attention(
 ) -> Tensor:
     """Attend across `group`, whose ranks hold contiguous chunks, before and after.
 
-    Where that evens out the work, as under a causal mask, the tokens are dealt out in between so
-    that each rank has an early span and a late one.
+    Where that evens out the work, as under a causal mask, the tokens are redistributed in between
+    so that each rank has an early span and a late one.
     """
     held, zigzag = _as_held(queries), _zigzag(queries)
     if _busiest(zigzag, mask, keys.total) >= _WORTH_BALANCING * _busiest(held, mask, keys.total):

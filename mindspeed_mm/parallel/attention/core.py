@@ -1,6 +1,8 @@
-"""Attention over a sequence that is cut over the CP ranks: Ulysses within, a ring across.
+"""Attention over a sequence that is sharded over the CP ranks.
 
-This file says what is sent and computed for a run of heads. `route` says when.
+Ulysses works within a group of consecutive ranks, and a ring works across those groups.
+
+This file says what is sent and computed for a slice of the heads. `route` says when.
 
 Internal.
 """
@@ -47,9 +49,9 @@ class SoftmaxCore(Core):
 
     Args:
         heads: the heads of this TP rank.
-        queries: the CP ranks' chunks of the query; a single run if each rank has all of it.
+        queries: the CP ranks' chunks of the query; a single slice if it is replicated.
         keys: the same for keys and values.
-        mask: over the whole sequence and all heads.
+        mask: over the full sequence and all heads.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class SoftmaxCore(Core):
         self._kept_results = kept_results()
 
     def in_groups(self, like: Tensor, per_token: int, key_value_heads: int) -> SoftmaxCore:
-        """Cut the heads into as many groups as the schedule wants, and return this core.
+        """Divide the heads into as many groups as the schedule wants, and return this core.
 
         Args:
             per_token: the elements of one position's queries.

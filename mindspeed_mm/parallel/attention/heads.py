@@ -1,4 +1,4 @@
-"""Which attention heads a rank holds, and which key/value heads those read. Internal."""
+"""The attention heads that a rank holds. Internal."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from mindspeed_mm.parallel.partition import Partition, Span
 
 @dataclass(frozen=True)
 class Heads:
-    """A run of query heads. Query head i reads key/value head i // `ratio`."""
+    """A slice of the query heads. Query head i reads key/value head i // `ratio`."""
 
     query: Span
     ratio: int = 1
 
     @classmethod
     def joined(cls, slices: Sequence[Heads]) -> Heads:
-        """Return consecutive runs as one."""
+        """Return consecutive slices as one."""
         return cls(Span(slices[0].query.start, slices[-1].query.stop), slices[0].ratio)
 
     def static(self) -> Heads:
@@ -46,7 +46,7 @@ class Heads:
         return self.divided(Partition.balanced(self.query.size, ranks))
 
     def grouped(self, count: int, ranks: int) -> tuple[Heads, ...]:
-        """Cut into `count` runs that share no KV head. All but the last deal evenly to `ranks`."""
+        """Return `count` slices that share no KV head. `ranks` divides all but the last."""
         rounds = Partition.balanced(-(-self.key_value.size // ranks), count)
         spans = (span.shifted(self.key_value.start) for span in rounds.scaled(ranks).spans)
         sizes = (span.scaled(self.ratio).within(self.query).size for span in spans)
@@ -55,7 +55,7 @@ class Heads:
     def for_kernel(self, x: Tensor) -> Tensor:
         """Return keys or values [..., h, e] in which each head serves equally many query heads.
 
-        Kernels know no other grouping. It fails where a rank's border cuts through a group.
+        Kernels know no other grouping. It fails where a rank holds only a part of a group.
         """
         first, last = self.key_value
         readers = [Span(i, i + 1).scaled(self.ratio).within(self.query) for i in range(first, last)]

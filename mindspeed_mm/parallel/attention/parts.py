@@ -34,7 +34,7 @@ class Matmuls(NamedTuple):
     Attributes:
         full: `Projections.project`, for use after the gathers' waits.
         pieces: for each role, a matmul for each group of heads or one for all. None if a module has
-            to be called on its whole input, as one with a hook has.
+            to be called on its full input, as one with a hook has.
     """
 
     full: Callable[..., Sequence[Tensor]]
@@ -87,7 +87,7 @@ class Core:
     """From queries, keys and values to attention's result. This one sends nothing by the route.
 
     Attributes:
-        groups: the runs of this rank's heads that are attended one after another.
+        groups: the slices of this rank's heads that are attended one after another.
         recomputes: whether backward computes each group again.
     """
 

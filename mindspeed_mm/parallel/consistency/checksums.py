@@ -19,8 +19,8 @@ from torch import Tensor
 
 from mindspeed_mm.backends.host import is_readable
 
-# Floats differ in their last bits where each rank has run an encoder of its own. These are shares
-# of a tensor's norm. That of float32 allows for matmuls in TF32.
+# Floats differ in their last bits where each rank has run an encoder of its own. These are
+# fractions of a tensor's norm. That of float32 allows for matmuls in TF32.
 _TOLERANCES = {torch.float64: 2.0**-26, torch.float32: 2.0**-10, torch.float16: 2.0**-7}
 _COARSEST_TOLERANCE = 2.0**-5
 _MOST_FLOATS, _MOST_INTEGERS = 2**22, 2**24

@@ -13,7 +13,7 @@ from .spot_checks import SpotCheck
 
 @dataclass
 class History:
-    """One context's count of surveys, and the seeds and inputs that no survey has compared yet."""
+    """One context's count of gathers, with the seeds and inputs that none has compared yet."""
 
     gathers: int = 0
     draws: int = 0

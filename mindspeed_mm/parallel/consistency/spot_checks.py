@@ -1,4 +1,4 @@
-"""Which calls run a check that is too dear for every call, since it waits for the device.
+"""Which calls run a check that is too expensive for every call, since it waits for the device.
 
 Internal.
 """

@@ -1,4 +1,4 @@
-"""A collective as two autograd nodes, one that starts it and one that waits for it.
+"""A collective as two autograd nodes. One starts it, and the other waits for it.
 
 In backward the two swap roles, so whatever overlaps a collective in forward overlaps its adjoint.
 Backward therefore sends in the reverse order of forward's waits: all ranks must wait, as well as

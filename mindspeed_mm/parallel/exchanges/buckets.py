@@ -26,7 +26,7 @@ def split_large(tensor: Tensor, elements: int) -> Iterator[Tensor]:
 
 
 def fill_buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Group the indices of tensors that can travel together. Empty tensors are left out."""
+    """Group the indices of tensors that can be sent together. Empty tensors are left out."""
     filling: dict[tuple, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
         if not tensor.numel():
@@ -42,7 +42,7 @@ def fill_buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 
 
 class Average:
-    """The mean over a group of copies of some tensors, on its way."""
+    """The mean over a group of copies of some tensors, while it is in flight."""
 
     def __init__(self, tensors: Sequence[Tensor], group: Group, device: torch.device) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device)
@@ -63,7 +63,7 @@ class Average:
 
 
 def average_(tensors: Sequence[Tensor], group: Group, device: torch.device) -> None:
-    """Replace each tensor by its mean over the group. One bucket travels while the next fills."""
+    """Replace each tensor by its mean over the group. Filling a bucket overlaps sending one."""
     in_flight: list[tuple[list[Tensor], Average]] = []
 
     def receive() -> None:

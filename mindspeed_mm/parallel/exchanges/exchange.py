@@ -1,8 +1,8 @@
 """The one way in which activations move between ranks.
 
-An exchange cuts the local tensor into a piece per rank, sends them, and joins the pieces that it
+An exchange splits the local tensor into a piece per rank, sends them, and joins the pieces that it
 receives, adding where they overlap. All-gather, reduce-scatter and the Ulysses all-to-all differ
-only in their pieces. The adjoint of an exchange swaps its cut and its join.
+only in their pieces. The adjoint of an exchange swaps its split and its join.
 
 Internal.
 """

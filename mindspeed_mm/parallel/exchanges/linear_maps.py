@@ -1,7 +1,4 @@
-"""A linear function and its backward as one autograd node, with derivatives of every kind.
-
-Internal.
-"""
+"""A linear function as an autograd node that has derivatives of every kind. Internal."""
 
 from __future__ import annotations
 

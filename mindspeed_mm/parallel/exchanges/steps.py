@@ -1,7 +1,4 @@
-"""Sequence parallelism in a few steps, so that some tokens travel while others are multiplied.
-
-Internal.
-"""
+"""Sequence parallelism in a few steps, so that its collectives overlap the matmuls. Internal."""
 
 from __future__ import annotations
 
@@ -25,10 +22,10 @@ def concatenated(pieces: Sequence[Tensor], dim: int) -> Tensor:
 
 
 class Steps:
-    """The all-gather or reduce-scatter of a CP chunk over the TP ranks, cut into `count` of them.
+    """The all-gather or reduce-scatter of a CP chunk over the TP ranks, in `count` steps.
 
     Step i moves the i-th slice of every rank's tokens, so that it is an even collective if the
-    whole one is. Where the library has no such collective, a rank's own tokens do not travel at
+    undivided one is. Where the library has no such collective, a rank's own tokens are not sent at
     all: they are a further step, which is multiplied first in a gather and last in a scatter.
 
     Attributes:
@@ -70,7 +67,7 @@ class Steps:
         return total if own is None else total + own
 
     def split(self, chunk: Tensor) -> list[Tensor]:
-        """Return each step's rows of the whole chunk."""
+        """Return each step's rows of the full chunk."""
         if not self.overlaps:
             return [chunk]
         places = self._places()
@@ -111,7 +108,7 @@ class Steps:
 
 
 class Gathering:
-    """A CP chunk that is on its way to this TP rank, and the functions that are to read it."""
+    """A CP chunk that is in flight to this TP rank, and the functions that are to read it."""
 
     def __init__(self, steps: Steps, x: Tensor) -> None:
         self.steps, self._waits = steps, steps.start_gather(x)
@@ -119,7 +116,7 @@ class Gathering:
         self._readers: list[tuple[TokenWise, list[Tensor]]] = []
 
     def reader(self, function: TokenWise) -> Callable[[], Tensor]:
-        """Return a call for `function` of the whole chunk, to be made once and after `wait`."""
+        """Return a call for `function` of the full chunk, to be made once and after `wait`."""
         results: list[Tensor] = []
         self._readers.append((function, results))
 

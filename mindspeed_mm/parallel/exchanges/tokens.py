@@ -1,4 +1,10 @@
-"""Where the tokens of one sequence are: cut over CP, and each CP chunk cut over TP. Internal."""
+"""Where the tokens of one sequence are.
+
+The sequence is sharded over the CP ranks into chunks. Each chunk is sharded again over the TP
+ranks.
+
+Internal.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +21,7 @@ from .collectives import all_gather
 
 @dataclass(frozen=True)
 class TokenAxes:
-    """The groups that a sequence is cut over. Over an axis with a lone group it is whole."""
+    """The groups that a sequence is sharded over. Along a group of one, it is replicated."""
 
     cp: Group
     tp: Group
@@ -28,7 +34,7 @@ class TokenAxes:
         return TokenLayout(self, Partition.balanced(length, self.cp.size).subdivided(self.tp.size))
 
     def layout_of(self, partition: Partition, tp_size: int) -> TokenLayout:
-        """Read a caller's partition, which has a run per CP rank or one per CP and TP rank."""
+        """Read a caller's partition, which has a slice per CP rank or one per CP and TP rank."""
         if not isinstance(partition, Partition):
             raise TypeError(
                 f"A partition must be a Partition, got {partition!r}. "
@@ -43,7 +49,7 @@ class TokenAxes:
         if len(partition) == self.cp.size * tp_size:
             return TokenLayout(self, partition.merged(tp_size))
         raise ValueError(
-            f"{partition} has {len(partition)} runs, but these tokens are cut over "
+            f"{partition} has {len(partition)} slices, but these tokens are sharded over "
             f"{self.cp.size} context-parallel x {self.tp.size} tensor-parallel ranks. "
             "Get one from parallel.partition(length) or parallel.partition_of(x, dim)."
         )
@@ -57,16 +63,16 @@ class TokenAxes:
                 if length != sizes[c % self.cp.size * self.tp.size + t % self.tp.size]:
                     raise ValueError(
                         f"The {what} has the lengths {list(lengths)} on the ranks of this replica, "
-                        f"but it is cut over {self.cp.size} context-parallel x {self.tp.size} "
-                        "tensor-parallel ranks and must be whole otherwise. "
-                        "Cut it with parallel.split_sequence, or check sequence_parallel."
+                        f"but it is sharded over {self.cp.size} context-parallel x {self.tp.size} "
+                        "tensor-parallel ranks and must be replicated otherwise. "
+                        "Shard it with parallel.split_sequence, or check sequence_parallel."
                     )
         return TokenLayout(self, Partition(tuple(sizes)))
 
 
 @dataclass(frozen=True)
 class TokenLayout:
-    """A partition with exactly one run for each rank of `axes`."""
+    """A partition with exactly one slice for each rank of `axes`."""
 
     axes: TokenAxes
     partition: Partition
@@ -83,28 +89,28 @@ class TokenLayout:
 
     @property
     def over_tp(self) -> Partition:
-        """The cut of this rank's chunk among the TP ranks."""
+        """The partition of this rank's chunk over the TP ranks."""
         return self.partition.section(self.axes.cp.rank, self.axes.tp.size)
 
     @property
     def chunk(self) -> Span:
-        """This rank's CP chunk in the whole sequence."""
+        """This rank's CP chunk in the full sequence."""
         return self.over_cp.span(self.axes.cp.rank)
 
     @property
     def span(self) -> Span:
-        """This rank's tokens in the whole sequence."""
+        """This rank's tokens in the full sequence."""
         return self.partition.span(self.axes.cp.rank * self.axes.tp.size + self.axes.tp.rank)
 
     def check(self, length: int, what: str) -> None:
         if length != self.span.size:
             raise ValueError(
                 f"The {what} has {length} tokens here, but {self.partition} gives this rank "
-                f"{self.span.size}. Pass the partition that it was cut by, or none."
+                f"{self.span.size}. Pass the partition that it was sharded by, or none."
             )
 
     def gather_chunk(self, x: Tensor, dim: int) -> Tensor:
-        """Return this rank's whole CP chunk."""
+        """Return this rank's full CP chunk."""
         return all_gather(x, dim, self.axes.tp, self.over_tp)
 
     def gather(self, x: Tensor, dim: int) -> Tensor:

@@ -1,4 +1,7 @@
-"""The calls into NCCL, HCCL and gloo that move activations. Each starts, and returns its wait.
+"""The calls into the collective library that move activations.
+
+The library is NCCL, HCCL or gloo. Each call starts a collective, and returns a function that waits
+for it.
 
 Buffers are flat. Nothing here knows of autograd, but the operators that compiled code takes have
 derivatives of their own.

@@ -44,7 +44,7 @@ def warn_of_drift(weights: Sequence[Weight], groups: Groups, device: torch.devic
         warnings.warn(
             f"The initialisation gave the ranks' shards of {len(names)} parameter(s) the same "
             f"random values, such as {names[0]}, so this run is not that of one device. nn.init "
-            "takes a shard for the whole weight. Initialise inside "
+            "takes a shard for the full weight. Initialise inside "
             "`with gathered_parameters(model):`.",
             stacklevel=5,
         )
@@ -126,7 +126,7 @@ def _may_be_a_draw(weight: Weight, values: list[Any]) -> bool:
 
 
 def _start_in_full(weight: Weight) -> int:
-    """Return the flat index in the whole parameter of this rank's first element."""
+    """Return the flat index in the full parameter of this rank's first element."""
     corner = [span.start for span in local_spans(weight.parameter)]
     if (shard := weight.shard) is not None:
         run = next(run for run in shard.runs if corner[shard.dim] < run.local.stop)

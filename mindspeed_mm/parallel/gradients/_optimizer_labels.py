@@ -27,5 +27,5 @@ def require_own_state(optimizer: Optimizer, state: Mapping[str, Any], tp: Group)
             f"This state of {type(optimizer).__name__} is that of the shards of tensor-parallel "
             f"rank {rank} of {size}, but this is rank {tp.rank} of {tp.size}. Save and load with "
             "mindspeed_mm.checkpoint, or let each rank keep a file of its own. "
-            "parallel.gathered_parameters makes only the model's state dict whole."
+            "parallel.gathered_parameters gives full tensors only in the model's state dict."
         )

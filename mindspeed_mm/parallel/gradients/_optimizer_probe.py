@@ -1,4 +1,4 @@
-"""What an optimizer cannot know: that some of its parameters are one rank's shards."""
+"""Warn of an optimizer that would take a shard for a full matrix."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Torch's DDP and FSDP2, applied over the ranks that hold the same shards. Internal."""
+"""Apply torch's DDP over the ranks that hold the same shards. Internal."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ def fully_shard(
     for weight in weights:
         for owner, name in weight.owners:
             guard_state_dict(owner)
-            if weight.shard is None:  # its pieces are cut from a whole tensor, and not drawn
+            if weight.shard is None:  # its pieces are taken from a full tensor, and not drawn
                 note_loaded(owner, name, weight.parameter)
     form_communicator(group, groups.stage_host, device)
     mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=("dp_cp",))
@@ -72,7 +72,7 @@ def _unfit_for_fsdp(weights: list[Weight]) -> set[nn.Parameter]:
     """FSDP takes no empty tensor, no scalar, and trains one dtype. The rest stays as it is."""
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights:
-        if weight.parameter.requires_grad:  # whole sizes, so that all TP ranks choose alike
+        if weight.parameter.requires_grad:  # full sizes, so that all TP ranks choose alike
             sizes[weight.parameter.dtype] += math.prod(weight.full_shape)
     rare = {dtype for dtype, _ in sizes.most_common()[1:]}
     parameters = (weight.parameter for weight in weights)

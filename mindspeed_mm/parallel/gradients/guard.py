@@ -1,7 +1,7 @@
 """Stop mistakes that would otherwise train on without a sign.
 
 They are an optimizer step on gradients that nobody averaged, or on parameters that the model no
-longer uses; an optimizer that takes a shard for a whole matrix, or loads another rank's state; and
+longer uses; an optimizer that takes a shard for a full matrix, or loads another rank's state; and
 stock DDP around tensor-parallel shards, which overwrites one rank's with another's.
 
 torch offers only process-wide hooks for these. They read the parameters' records and decide nothing
@@ -111,7 +111,7 @@ class Guard:
         weights = self._weights_in(optimizer).values()
         if any(weight.shard for weight in weights):
             optimizer.register_state_dict_post_hook(partial(label_state, self._groups.tp))
-        pieces = [w for w in weights if w.shard or self._is_spread(w.parameter)]
+        pieces = [w for w in weights if w.shard or self._is_sharded_by_fsdp(w.parameter)]
         warn_of_full_matrices(optimizer, pieces)
 
     def _checked(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
@@ -155,7 +155,7 @@ class Guard:
             return True
         return left != Left.NOTHING and self._groups.tp.size > 1
 
-    def _is_spread(self, parameter: Tensor) -> bool:
+    def _is_sharded_by_fsdp(self, parameter: Tensor) -> bool:
         return is_fully_sharded(parameter) and self._groups.dp_cp.size > 1
 
     def _weights_in(self, optimizer: Optimizer) -> dict[Tensor, Weight]:

@@ -1,4 +1,4 @@
-"""Norms and means over all ranks, in float32 or wider. Internal."""
+"""The norm of gradients over all ranks, in float32 or wider. Internal."""
 
 from __future__ import annotations
 

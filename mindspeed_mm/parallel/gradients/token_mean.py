@@ -28,7 +28,7 @@ def token_mean(losses: Tensor, weights: Tensor | None, group: Group) -> Tensor:
     if weights.dim() != losses.dim() or any(size not in (1, full) for size, full in pairs):
         raise ValueError(
             f"The weights have the shape {list(weights.shape)} and the losses "
-            f"{list(losses.shape)}. Cut both in the same way, and give the weights an axis of "
+            f"{list(losses.shape)}. Shard both in the same way, and give the weights an axis of "
             "size 1 where they are shared."
         )
     dtype = statistics_dtype([losses])

@@ -1,4 +1,1 @@
-"""The ranks of a job: their process groups, with the messages that their hosts exchange.
-
-Internal.
-"""
+"""The process groups of a job. Internal."""

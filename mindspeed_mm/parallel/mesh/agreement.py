@@ -29,7 +29,7 @@ def gather_results(
 ) -> list[T]:
     """Run `compute` on each rank and return all results, in the group's order.
 
-    If it raises on any rank, this raises on all. Results travel as JSON, in one collective.
+    If it raises on any rank, this raises on all. Results go as JSON, in one collective.
     """
     if group.size == 1:
         return [compute()]
@@ -67,7 +67,7 @@ def all_reduce_(x: torch.Tensor, group: Group, operation: Any = dist.ReduceOp.SU
 
 
 def require_same(group: Group, facts: Sequence[Mapping[str, Any]], remedy: str) -> None:
-    """Raise if the ranks, which have shared their `facts`, differ in any of them."""
+    """Raise if the ranks, which have gathered their `facts`, differ in any of them."""
     for name in dict.fromkeys(name for fact in facts for name in fact):
         values = [fact.get(name) for fact in facts]
         if any(value != values[0] for value in values):

@@ -1,4 +1,4 @@
-"""A set of ranks that communicate, and how such sets are made from a grid of ranks. Internal."""
+"""A set of ranks that communicate. Internal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What torch has no public call for: read a process group's progress, and really let go of it.
+"""Release the connections of a process group, for which torch has no public call.
 
 `destroy_process_group` leaves a gloo group's threads and sockets to the last reference, and a model
 that was built on the group holds one.

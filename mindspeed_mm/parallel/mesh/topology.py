@@ -81,7 +81,7 @@ def _groups(factory: GroupFactory, grid: Tensor, ring: int) -> Groups:
     def along(axes: str, host: bool = False, lane: str = "") -> Group:
         return factory.along(grid, axes, ring=ring, host=host, lane=lane)
 
-    # A communicator takes device memory once it is used. Only gradients travel over DP x CP, so
+    # A communicator takes device memory once it is used. Only gradients are sent over DP x CP, so
     # unless it can share that of CP or of the stage, it shares the one that DDP and FSDP use.
     _, dp, _, tp = grid.shape
     gradient_lane = "background" if dp > 1 and tp > 1 else ""

@@ -35,7 +35,8 @@ class ParameterState:
     A weak reference to a parameter or its gradient would stop `Module.to` from swapping them.
 
     Attributes:
-        is_clipped, is_spent: whether clipping, or an optimizer, has used the reduced gradient.
+        is_clipped: whether clipping has used the reduced gradient.
+        is_spent: whether an optimizer has used it.
         is_placeholder: whether the gradient is only zeros that a wrapper needs for an unused one.
         is_held_back: whether FSDP holds a gradient that it was told not to reduce yet.
         overflowed: says if this rank's shard was not finite before any overflow was spread.

@@ -37,5 +37,5 @@ def local_spans(tensor: Any) -> list[Span]:
 
 
 def cut_like(full: Tensor, tensor: Tensor) -> Tensor:
-    """Return the view of `whole` that corresponds to `local_piece(tensor)`."""
+    """Return the view of `full` that corresponds to `local_piece(tensor)`."""
     return full[tuple(slice(*span) for span in local_spans(tensor))]

@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
     local: Span
     full: Span
-    holders: tuple[int, ...]  # indices in the TP group; the first one counts and saves the run
+    holders: tuple[int, ...]  # indices in the TP group; the first one counts and saves them
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Shard:
     length: int
     spans: tuple[tuple[Span, ...], ...]
     group: Group
-    runs: tuple[Run, ...]  # this rank's spans, cut where their holders change
-    shared: tuple[Span, ...]  # every run that several ranks hold, on any rank
+    runs: tuple[Run, ...]  # this rank's spans, split where their holders change
+    shared: tuple[Span, ...]  # every slice that several ranks hold, on any rank
 
     @classmethod
     def of(cls, dim: int, parts: Sequence[Part], group: Group) -> Shard:
-        """Describe a weight that stacks `parts` along `dim`, each cut over `group` on its own."""
+        """Describe a weight that stacks `parts` along `dim`. Each is sharded over `group`."""
         stacked, length = [], 0
         for part in parts:
             spans = part.spans if isinstance(part, Partition) else [Span(*span) for span in part]
@@ -80,7 +80,7 @@ class Shard:
 
     @property
     def owned_runs(self) -> tuple[Run, ...]:
-        """The runs that this rank answers for. Over all ranks they cover each index once."""
+        """The slices that this rank counts and saves. Over all ranks they cover each index once."""
         return tuple(run for run in self.runs if run.holders[0] == self.group.rank)
 
     def on_one_rank(self) -> Shard:
@@ -95,12 +95,12 @@ class Shard:
         return torch.Size(self.length if d == self.dim else n for d, n in enumerate(local_shape))
 
     def cut(self, full: Tensor, dim: int | None = None) -> Tensor:
-        """Return a copy of this rank's share of a whole tensor."""
+        """Return a copy of this rank's shard of a full tensor."""
         dim = self.dim if dim is None else dim
         return torch.cat([span.of(full, dim) for span in self.local_spans], dim)
 
     def gather(self, local: Tensor, dim: int | None = None) -> Tensor:
-        """Return the whole tensor on every rank. A collective, with a gradient."""
+        """Return the full tensor on every rank. A collective, with a gradient."""
         dim = self.dim if dim is None else dim
         sizes = Partition(tuple(sum(span.size for span in spans) for spans in self.spans))
         gathered = all_gather(local, dim, self.group, sizes)

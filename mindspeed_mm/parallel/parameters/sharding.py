@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def declare_shard(module: nn.Module, name: str, shard: Shard) -> None:
-    """Record that `module`'s parameter `name` is this rank's share. Use it by `local_parameter`."""
+    """Record that `module`'s parameter `name` is this rank's shard. Use it by `local_parameter`."""
     module.__dict__.setdefault("_shards", {})[name] = shard
     guard_state_dict(module)
 

@@ -1,4 +1,4 @@
-"""How a module that holds shards behaves in `state_dict` and `load_state_dict`.
+"""The state dicts of modules that hold shards.
 
 A state dict's `_metadata`, which `torch.save` keeps, says which part of each tensor it holds.
 
@@ -30,13 +30,13 @@ def guard_state_dict(module: nn.Module) -> None:
 
 
 def refuse_renamed(module: nn.Module) -> None:
-    """Raise if a shard has moved to another name, under which it would pass for a whole tensor."""
+    """Raise if a shard has moved to another name, under which it would pass for a full tensor."""
     for name, shard in shards_of(module).items():
         if shard.group.size > 1 and name not in module._parameters and name not in module._buffers:
             raise RuntimeError(
                 f"{name!r} of {type(module).__name__} is sharded over {shard.group.size} "
                 "tensor-parallel ranks, but is no longer a parameter. weight_norm, spectral_norm, "
-                "prune and parametrize rename it, and would take the shard for the whole. Apply "
+                "prune and parametrize rename it, and would take the shard for the full weight. Apply "
                 "them to a plain nn.Linear, or compute the weight from full_parameter(module, "
                 "name). To change the values once, apply and remove them inside "
                 "gathered_parameters(module)."
@@ -44,7 +44,7 @@ def refuse_renamed(module: nn.Module) -> None:
 
 
 def note_loaded(module: nn.Module, name: str, values: Tensor) -> None:
-    """Remember how a shard starts that was not drawn on its own, for `drift` to recognise."""
+    """Remember the first values of a shard that was not drawn, for the drift check to skip."""
     piece = local_piece(values)
     if not piece.is_meta and not is_fake(piece):
         first = piece.detach().flatten()[:FIRST_VALUES].tolist()
@@ -56,15 +56,15 @@ def loaded_values(module: nn.Module, name: str) -> list[float]:
 
 
 def _part_held(module: nn.Module, name: str, tensor: Any) -> dict[str, list]:
-    """Say which part of the whole `tensor` is, in types that `torch.load` accepts."""
+    """Say which part of the full tensor this is, in types that `torch.load` accepts."""
     part: dict[str, list] = {}
     shard = shards_of(module).get(name)
     if shard is not None and shard.local_length != shard.length:
         part["spans"] = [list(span) for span in shard.local_spans if span.size]
     if hasattr(tensor, "device_mesh") and tensor.device_mesh.size() > 1:
         mesh = tensor.device_mesh
-        cuts = zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True)
-        part["piece"] = [[index, count] for cut, index, count in cuts if cut.is_shard()]
+        axes = zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+        part["piece"] = [[index, count] for placement, index, count in axes if placement.is_shard()]
     return part
 
 
@@ -97,7 +97,7 @@ def _refuse_stock_dcp(key: str, _: Any) -> None:
 def _take_own_shards(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any
 ) -> None:
-    """Let `load_state_dict` take whole tensors and this rank's shards, but no other rank's."""
+    """Let `load_state_dict` take full tensors and this rank's shards, but no other rank's."""
     refuse_renamed(module)
     errors, shards = rest[-1], shards_of(module)
     if shards:
@@ -116,9 +116,9 @@ def _take_own_shards(
             note_loaded(module, name, state[key])
         elif shard is not None and shard.group.size > 1:
             errors.append(
-                f"{key} has shape {list(given.shape)}, which is neither the whole "
+                f"{key} has shape {list(given.shape)}, which is neither the full "
                 f"{list(full)} nor {list(own.shape)}, the shard of tensor-parallel rank "
-                f"{shard.group.rank} of {shard.group.size}. Load whole tensors of this model, "
+                f"{shard.group.rank} of {shard.group.size}. Load full tensors of this model, "
                 "or shards that were saved in this layout."
             )
 
@@ -126,18 +126,18 @@ def _take_own_shards(
 def _refuse_foreign(
     key: str, given: Tensor, label: Any, module: nn.Module, name: str, own: Tensor
 ) -> None:
-    # A label is stale if the caller has put a whole tensor in the place of the shard.
+    # A label is stale if the caller has put a full tensor in the place of the shard.
     if label is None or label["shape"] != list(given.shape):
         return
     saved = {
-        cut: where
-        for cut, where in label["part"].items()
-        if cut == "spans" or hasattr(given, "device_mesh")
+        kind: where
+        for kind, where in label["part"].items()
+        if kind == "spans" or hasattr(given, "device_mesh")
     }
     if saved and saved != _part_held(module, name, own):
         raise RuntimeError(
             f"{key} in this state dict is only the shard that rank {label['rank']} held, and this "
-            "rank holds another part of the parameter. Save whole tensors: call state_dict() "
+            "rank holds another part of the parameter. Save full tensors: call state_dict() "
             "inside `with gathered_parameters(model):`, which all ranks enter, and load it there "
             "too. Or use mindspeed_mm.checkpoint.save."
         )

@@ -1,4 +1,6 @@
-"""The one record of what a parameter needs: its shard, its copies, and its gradient's reduction.
+"""The one record of what a parameter needs.
+
+It gives the parameter's shard, the ranks that hold copies, and how far the gradient is reduced.
 
 Reduction, clipping, the guard, the drift check and checkpoints all read it.
 
@@ -79,7 +81,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
 
 
 def check_layout(weights: list[Weight], groups: Groups) -> None:
-    """Raise if a parameter is spread over other ranks than `groups` assumes."""
+    """Raise if a parameter is sharded over other ranks than `groups` assumes."""
     meshes = {}
     for weight in weights:
         if weight.shard is not None and weight.shard.group.ranks != groups.tp.ranks:
@@ -93,7 +95,7 @@ def check_layout(weights: list[Weight], groups: Groups) -> None:
         ranks = sorted(mesh.mesh.flatten().tolist())
         if ranks != sorted(groups.dp_cp.ranks):
             raise ValueError(
-                f"FSDP has spread {name} over the ranks {ranks}, but the ranks that hold the same "
+                f"FSDP has sharded {name} over the ranks {ranks}, but the ranks that hold the same "
                 f"shards are {sorted(groups.dp_cp.ranks)}. Use parallel.fully_shard(model)."
             )
 

@@ -1,7 +1,7 @@
 """The one route through attention: project, attend, project out.
 
 This is where the parts' collectives are started and waited for. Their order follows from shapes,
-settings and the layer's structure alone. A rank whose modules have hooks calls them on whole
+settings and the layer's structure alone. A rank whose modules have hooks calls them on full
 tensors, so it multiplies at other times, but starts and waits exactly as the others do:
 
 1. For each stream: start the steps of the all-gather, wait for each, and reduce for the QK norm.

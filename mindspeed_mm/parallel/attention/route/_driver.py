@@ -1,4 +1,4 @@
-"""The route from end to end, and its first two stages alone."""
+"""The entry points of the route through attention."""
 
 from __future__ import annotations
 

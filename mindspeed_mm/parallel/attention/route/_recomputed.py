@@ -47,7 +47,7 @@ def defer(source: Input, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tens
         if not regathers:
             inputs = tokens[0], tokens[-1], tokens[-1]
             return [part.prepare(role, heads, matmuls[role](inputs[role])) for role in ROLES]
-        # In steps, so that neither the chunk nor its gradient exists whole.
+        # In steps, so that neither the chunk nor its gradient exists in full.
         gatherings = start_gathering(part, tokens, in_steps=True)
         readers = [gatherings[0 if role == QUERY else -1].reader(matmuls[role]) for role in ROLES]
         for gathering in gatherings[::-1]:

@@ -1,4 +1,6 @@
-"""When a job stops, name the rank that the others wait for, and the step that they wait in.
+"""When a job stops, name the rank that the others wait for.
+
+The message also names the step that they wait in.
 
 No collective is timed or announced. A thread reads the counts that the process groups keep anyway,
 and leaves them in the rendezvous store, where they are read only once something is overdue.

@@ -1,4 +1,7 @@
-"""The thread that reports this rank's progress, and looks into a wait that is overdue."""
+"""The thread that watches for a wait that is overdue.
+
+It posts this rank's progress, so that the threads of other ranks can compare theirs with it.
+"""
 
 from __future__ import annotations
 
@@ -222,7 +225,7 @@ class Monitor:
         def is_ahead(reports: dict[int, Report]) -> bool:
             return any(each.counts.get(channel.name, count) < count for each in reports.values())
 
-        # One stop makes many groups overdue at once, and one roll call serves them all.
+        # One stop makes many groups overdue at once, and one round of reports serves them all.
         if is_ahead(store.reports(channel.ranks)) and store.claim(question := f"{self._news}"):
             if is_ahead(reports := self._fresh_reports(store)):
                 store.post_verdict(question, diagnose(reports, self._rank))

@@ -1,7 +1,4 @@
-"""From what each rank last reported, find the ranks at the root of a wait, and put it in words.
-
-Internal.
-"""
+"""Explain from the ranks' last reports which of them are at the root of a wait. Internal."""
 
 from __future__ import annotations
 
