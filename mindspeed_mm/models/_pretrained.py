@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from mindspeed_mm.checkpoint.file_keys import matches
 from mindspeed_mm.checkpoint.files import open_together, open_weights
-from mindspeed_mm.checkpoint.model_state import host_group
+from mindspeed_mm.checkpoint.ranks import host_group
 from mindspeed_mm.checkpoint.weight_files import WeightNames, find_weights
 from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.mesh.agreement import require_same

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_mm.checkpoint.json_files import read_config
-from mindspeed_mm.checkpoint.model_state import host_group
+from mindspeed_mm.checkpoint.ranks import host_group
 from mindspeed_mm.parallel import ParallelContext
 
 from ._base import ModelBase

@@ -70,16 +70,12 @@ class ParallelContext:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings = settings
-        """Internal. The arguments of `initialize_model_parallel`."""
         self.device = device
         self.groups = Groups()
-        """Internal. This rank's group along each axis."""
         self.mesh: DeviceMesh | None = None
         self.timeout = DEFAULT_TIMEOUT
-        self.on_destroy = ExitStack()
-        """Internal. What must end while the groups are still alive."""
+        self.on_destroy = ExitStack()  # what must end while the groups are still alive
         self.history = History()
-        """Internal. What the ranks of the replica have yet to compare."""
         self._factory: GroupFactory | None = None
         self._guard: Guard | None = None
         self._monitor: Monitor | None = None

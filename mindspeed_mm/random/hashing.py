@@ -102,8 +102,8 @@ def _dims(x: Tensor, sharding: Cut) -> tuple[int, int]:
     given = [dim for dim in (sharding.sequence_dim, sharding.batch_dim) if dim is not None]
     if any(not -x.dim() <= dim < x.dim() for dim in given):
         raise ValueError(
-            f"sequence_dim={sharding.sequence_dim} and batch_dim={sharding.batch_dim} must be dims of the "
-            f"tensor, whose shape is {list(x.shape)}."
+            f"sequence_dim={sharding.sequence_dim} and batch_dim={sharding.batch_dim} must be "
+            f"dims of the tensor, whose shape is {list(x.shape)}."
         )
     sequence_dim = sharding.sequence_dim % x.dim()
     if sharding.batch_dim is not None:

@@ -36,10 +36,10 @@ def refuse_renamed(module: nn.Module) -> None:
             raise RuntimeError(
                 f"{name!r} of {type(module).__name__} is sharded over {shard.group.size} "
                 "tensor-parallel ranks, but is no longer a parameter. weight_norm, spectral_norm, "
-                "prune and parametrize rename it, and would take the shard for the full weight. Apply "
-                "them to a plain nn.Linear, or compute the weight from full_parameter(module, "
-                "name). To change the values once, apply and remove them inside "
-                "gathered_parameters(module)."
+                "prune and parametrize rename it, and would take the shard for the full weight. "
+                "Apply them to a plain nn.Linear, or compute the weight from "
+                "full_parameter(module, name). To change the values once, apply and remove them "
+                "inside gathered_parameters(module)."
             )
 
 
