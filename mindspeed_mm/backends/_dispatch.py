@@ -1,70 +1,17 @@
-"""Choose a kernel, and speak up when the choice is the quadratic one."""
-
-import os
-import warnings
-from types import ModuleType
+"""Choose the attention kernel for a call."""
 
 import torch
 
-from . import cpu, cuda, npu
+from ._fallback import report_fallback
 from ._quadratic import QUADRATIC
 from .derivatives import is_transformed, plain_operators_enabled
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Scores
 from .mask import AttentionMask
 from .padding import plan_padded
-from .tracing import run_when_traced
-
-# Each module has `choose_kernel`, `attend_to_pages` and `PAGE_SIZE`.
-BACKENDS: dict[str, ModuleType] = {"npu": npu, "cuda": cuda, "cpu": cpu, "meta": cpu}
+from .registry import BACKENDS
 
 _TYPICAL_LENGTH = 1024
-_FORBID_VARIABLE = "MINDSPEED_MM_FORBID_FALLBACK"
-_forbidden: bool | None = None
-_reported: set[str] = set()
-
-
-class FallbackWarning(UserWarning):
-    """Attention runs on the quadratic path, or copies the KV cache in every step."""
-
-
-class FallbackError(RuntimeError):
-    """Attention would run on the quadratic path, and that is forbidden."""
-
-
-def forbid_fallback(enabled: bool | None = True) -> None:
-    """Make a fall to the quadratic path an error in this process.
-
-    False allows it, with a warning. None leaves the choice to MINDSPEED_MM_FORBID_FALLBACK.
-    """
-    global _forbidden
-    _forbidden = enabled
-
-
-def _is_forbidden() -> bool:
-    if _forbidden is not None:
-        return _forbidden
-    value = os.environ.get(_FORBID_VARIABLE, "")
-    return value.strip().lower() not in ("", "0", "false", "no", "off")
-
-
-@run_when_traced
-def _report_fallback(reason: str) -> None:
-    problem = f"Attention has to hold all Sq x Sk scores in memory, because {reason}."
-    if _is_forbidden():
-        raise FallbackError(
-            f"{problem} Avoid that case, or allow it: call forbid_fallback(False) or unset "
-            f"{_FORBID_VARIABLE}."
-        )
-    warn_once(problem, stacklevel=5)
-
-
-def warn_once(problem: str, stacklevel: int) -> None:
-    """Issue a `FallbackWarning`, unless this process has had it."""
-    if problem not in _reported:
-        _reported.add(problem)
-        message = f"{problem} The result is the same."
-        warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
 
 
 def fused_kernel(case: Case, trains_mask: bool = False) -> Kernel | str:
@@ -90,7 +37,7 @@ def choose_kernel(case: Case, trains_mask: bool = False) -> Kernel:
         return QUADRATIC
     choice = fused_kernel(case, trains_mask)
     if isinstance(choice, str):
-        _report_fallback(choice)
+        report_fallback(choice)
         return QUADRATIC
     return choice
 
@@ -104,9 +51,19 @@ def kernel_for(
     *,
     num_heads: int = 1,
 ) -> str:
-    """Name the kernel that `attention` would take: "cuda_flash", say, or "quadratic (why)".
+    """Return the name of the kernel that `attention` would use, such as "cuda_flash".
 
-    Where the mask does not give the lengths, the answer is for long self-attention.
+    Where no fused kernel applies, the name is "quadratic", followed by the reason in parentheses.
+    Nothing is computed, and no warning is issued.
+
+    Args:
+        device: The device of the queries, such as "cuda".
+        dtype: The dtype of the queries.
+        head_dim: The width of one head.
+        mask: The mask of the call. Unless it has a tensor that gives the lengths, the answer is for
+            self-attention over 1024 tokens.
+        dropout: The dropout probability of the call.
+        num_heads: The number of query heads on this rank.
     """
     mask = mask or AttentionMask()
     tensor = mask.tensor

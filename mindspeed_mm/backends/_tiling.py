@@ -1,10 +1,10 @@
-"""Compute a mask that a kernel lacks as blocks that it has, and skip what the mask hides.
+"""Compute a mask that a kernel lacks as tiles that it takes. What the mask hides is skipped.
 
-| The mask has                          | It is cut into                                      |
+| The mask has                          | It is split into                                    |
 |---------------------------------------|-----------------------------------------------------|
 | rows or columns that are all hidden   | the box around the rest                             |
 | segments                              | the largest packs that the kernel takes, or singles |
-| a band, and more rows than columns    | runs of rows between the band's corners             |
+| a band, and more rows than columns    | slices of rows between the band's corners           |
 | a causal edge that misses the corner  | a full rectangle and a triangle, merged by their LSE |
 | anything else                         | strips of rows, each with a small mask written out  |
 """
@@ -27,7 +27,7 @@ from .mask import (
     may_have_blind_rows,
     visible_boxes,
 )
-from .tracing import profiler_range
+from .profiling import profiler_range
 
 
 @dataclass(frozen=True)  # torch 2.9 cannot compile the properties of a NamedTuple
@@ -78,14 +78,14 @@ Strip = list[Tile]
 
 def plan_strips(kernel: Kernel, mask: AttentionMask, sq: int, sk: int, batch: int) -> list[Strip]:
     """Cover the visible scores, of which there are some rows and columns, with tiles."""
-    whole = Tile(Box(0, sq, 0, sk), mask)
+    full = Tile(Box(0, sq, 0, sk), mask)
     if kernel.takes(mask, sq, sk, batch):
-        return [[whole]]
-    return plan_tile(kernel, whole.part(whole.box), batch)
+        return [[full]]
+    return plan_tile(kernel, full.part(full.box), batch)
 
 
 def plan_tile(kernel: Kernel, tile: Tile | None, batch: int) -> list[Strip]:
-    """Cut a tile of `batch` samples into tiles that the kernel takes."""
+    """Split a tile of `batch` samples into tiles that the kernel takes."""
     if tile is None:
         return []
     mask, (sq, sk) = tile.mask, tile.size
@@ -156,7 +156,7 @@ def _row_at_a_corner(mask: AttentionMask, sq: int, sk: int) -> int:
 
 
 def _rectangle_and_triangle(kernel: Kernel, tile: Tile, batch: int) -> Strip:
-    """Cut off the keys that a causal tile shows to all rows, if the kernel takes both parts."""
+    """Split off the keys that a causal tile shows to all rows, if the kernel takes both parts."""
     sq, sk = tile.size
     if tile.mask.before is not None or tile.mask.after is None:
         return []
@@ -171,7 +171,7 @@ def _covers(box: Box, sq: int, sk: int) -> bool:
 
 
 def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
-    """Return the tile of a plan that is one call on the whole tensors."""
+    """Return the tile of a plan that is one call on the full tensors."""
     if len(strips) != 1 or strips[0][0].samples is not None:
         return None
     return strips[0][0] if _covers(strips[0][0].box, sq, sk) else None
@@ -180,11 +180,18 @@ def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
 def merge_blocks(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, b_may_be_blind: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Combine the results of the same queries over two sets of keys, in at least float32.
+    """Combine two results of `block_forward`, for the same queries over different keys.
 
-    Each `out` is [Sq, B, N, D]. Each `lse` is [Sq, B, N], and -inf where `out` is zero for want
-    of a visible key. If every query sees a key of the second set, `b_may_be_blind=False` saves
-    three kernels.
+    It returns the output and the log-sum-exp over both sets of keys, in at least float32. They can
+    be merged again.
+
+    Args:
+        out_a: `[sq, b, h, e]`, the output over the first set of keys.
+        lse_a: `[sq, b, h]`, its log-sum-exp. It is -inf where a query sees no key.
+        out_b: The output over the second set of keys.
+        lse_b: Its log-sum-exp.
+        b_may_be_blind: Whether some query may see no key of the second set. False saves three
+            kernel launches.
     """
     dtype = at_least_float32(out_a.dtype)
     lse_a, lse_b = lse_a.to(dtype), lse_b.to(dtype)
@@ -222,8 +229,8 @@ def tiled_forward(
         for tile, result in zip(strip[1:], results[1:], strict=True):
             blind = may_have_blind_rows(tile.mask, *tile.size)
             merged = merge_blocks(*merged, result.out, result.lse, b_may_be_blind=blind)
-        for whole, part in zip((out, lse), merged, strict=True):
-            strip[0].rows(whole).copy_(part)
+        for full, part in zip((out, lse), merged, strict=True):
+            strip[0].rows(full).copy_(part)
         states += [result.state for result in results]
     return Result(out, lse, states)
 
@@ -253,7 +260,7 @@ def tiled_backward(
 
     if only_tile(strips, q.shape[0], k.shape[0]) is not None:
         return of_tile(tiles[0], states[0])
-    # Only a sum of several shares needs the wide dtype.
+    # Only a sum of several terms needs the wide dtype.
     shares_rows = len(tiles) > len(strips)
     shares_keys = any(
         a.samples == b.samples and b.box.left < a.box.right for a, b in pairwise(tiles)
@@ -262,6 +269,6 @@ def tiled_backward(
     dk, dv = (x.new_zeros(x.shape, dtype=wide if shares_keys else x.dtype) for x in (k, v))
     for tile, state in zip(tiles, states, strict=True):
         totals = tile.rows(dq), tile.keys(dk), tile.keys(dv)
-        for total, share in zip(totals, of_tile(tile, state), strict=True):
-            total.add_(share)
+        for total, term in zip(totals, of_tile(tile, state), strict=True):
+            total.add_(term)
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

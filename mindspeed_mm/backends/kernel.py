@@ -11,6 +11,8 @@ from torch import Tensor
 from .mask import AttentionMask, has_band, is_top_left_causal
 
 KERNEL_LAYOUTS = ("sbh", "bsnd", "bnsd", "tnd")
+"""The layouts that the NPU's attention kernel can use internally. Other devices ignore them."""
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 # A log-sum-exp that turns every probability of its row into zero in a backward kernel.
@@ -93,7 +95,7 @@ class Kernel(ABC):
         options: Options,
         result: Result,
     ) -> Gradients:
-        """Return this block's share of the gradients, given the finite result over all keys."""
+        """Return this block's term of the gradients, given the finite result over all keys."""
 
 
 def is_packed_window(mask: AttentionMask, sq: int, sk: int) -> bool:

@@ -1,33 +1,21 @@
-"""Working beside the profiler, the compiler and fake tensors. Internal."""
+"""Helpers for code that may be traced, by the compiler or on fake tensors. Internal."""
 
 import functools
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .torch_internals import is_fake, is_profiling
+from .torch_internals import is_fake, mark_constant
 from .transfer import to_device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def profiler_range(name: str) -> AbstractContextManager[Any]:
-    """Name a range in the profiler's trace. Next to free when no profiler runs."""
-    if torch.compiler.is_compiling() or not is_profiling():
-        return nullcontext()
-    return torch.profiler.record_function(name)
-
-
 def run_when_traced(function: _Function) -> _Function:
-    """Have torch.compile call the function while it traces, and keep the result.
-
-    This is `torch.compiler.assume_constant_result` without its import of the whole compiler,
-    which would cost every process a second or more.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    """Have torch.compile call the function while it traces, and keep the result."""
+    mark_constant(function)
     return function
 
 

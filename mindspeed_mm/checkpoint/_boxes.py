@@ -1,4 +1,7 @@
-"""How boxes of tensors lie in a checkpoint's safetensors files."""
+"""How boxes of tensors are stored in a checkpoint's safetensors files.
+
+A box is a rectangular part of a full tensor.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +15,23 @@ import torch
 from torch import Tensor
 
 from ._snapshot import Snapshot
-from .files import DTYPE_CODES, Spec, bytes_of, safetensors_header
 from .folder import write_data_file
 from .held import Box, Held
+from .safetensors_format import DTYPE_CODES, Spec, bytes_of, safetensors_header
 
 _READ_BYTES = 16 * 2**20  # about what a load holds in host memory at a time
 
 
-class Offer(NamedTuple):
-    """The boxes of one whole tensor that this rank could write."""
+class LocalBoxes(NamedTuple):
+    """The boxes of one full tensor that this rank could write."""
 
     shape: torch.Size
     boxes: list[Box]
 
-    def snapshot(self) -> Offer:
+    def snapshot(self) -> LocalBoxes:
         """Return a copy in host memory, which training can no longer change."""
         options: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
-        return Offer(
+        return LocalBoxes(
             self.shape, [Box(at, values.to("cpu", **options)) for at, values in self.boxes]
         )
 
@@ -72,7 +75,7 @@ class BoxReader:
 
     @torch.no_grad()
     def fill(self, held: Held, key: str, dtype: torch.dtype) -> None:
-        """Fill this rank's share of a tensor that was saved under `key` with `dtype`."""
+        """Fill this rank's shard of a tensor that was saved under `key` with `dtype`."""
         for box in held.boxes():
             for saved in self._boxes[key]:
                 if box.overlap(saved.corner, saved.shape).numel():

@@ -1,4 +1,7 @@
-"""A save as Distributed Checkpoint runs it: it deals out replicated boxes, and checks the cover.
+"""Run a save through torch's Distributed Checkpoint.
+
+It distributes the writing of replicated boxes over the ranks, and checks that the boxes cover each
+tensor.
 
 Its stock writer pickles both the tensors and their index, so the files are written by our own.
 """
@@ -19,19 +22,21 @@ from torch.futures import Future
 
 from mindspeed_mm.parallel.mesh.group import Group
 
-from ._boxes import Offer, write_boxes
+from ._boxes import LocalBoxes, write_boxes
 from .held import Box
 
 Commit = Callable[[dict[str, Any]], None]
 
 
-def write_all(offers: Mapping[str, Offer], file: Path, group: Group, commit: Commit) -> None:
+def write_all(
+    boxes_by_key: Mapping[str, LocalBoxes], file: Path, group: Group, commit: Commit
+) -> None:
     """Have each rank write its `file`. Then the first one commits, given the records of all."""
     if group.size == 1:  # a filter that lasts, since `catch_warnings` is not safe in a thread
         warnings.filterwarnings("ignore", ".*assuming the intent is to save in a single process")
     try:
         dcp.save(
-            dict(offers),
+            dict(boxes_by_key),
             planner=_Planner(flatten_state_dict=False, flatten_sharded_tensors=False),
             storage_writer=_Writer(file, commit),
             process_group=group.process_group,
@@ -42,15 +47,15 @@ def write_all(offers: Mapping[str, Offer], file: Path, group: Group, commit: Com
     except RuntimeError as error:  # from the messages between the steps
         raise RuntimeError(
             f"The save to {file.parent} was cut off, since another rank has died or does not "
-            f"answer. Restart the job from the last whole checkpoint. {error}"
+            f"answer. Restart the job from the last complete checkpoint. {error}"
         ) from error
 
 
 class _Planner(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
-        offers = self.state_dict.items()
+        boxes_by_key = self.state_dict.items()
         self.plan = dcp.SavePlan(
-            [_item(key, offer.shape, box) for key, offer in offers for box in offer.boxes]
+            [_item(key, local.shape, box) for key, local in boxes_by_key for box in local.boxes]
         )
         return self.plan
 

@@ -1,4 +1,4 @@
-"""Loading a run in any layout. Everything is checked on every rank before anything changes."""
+"""Load a checkpoint in any layout. Everything is checked on every rank before anything changes."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch import nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.random import RandomState, set_random_state
 
@@ -23,7 +24,9 @@ from ._optimizer import Optimizers, as_list, decode_optimizer, merge_optimizer
 from ._snapshot import Snapshot
 from ._values import Node, ValueReader, entries
 from .files import READ_ATTEMPTS, PathLike, replaced_too_often
-from .model_state import ModelState, context_of, layout_of, listed, require_one_stage
+from .messages import listed
+from .model_state import ModelState
+from .ranks import layout_of, require_one_stage
 from .weights import require_fit
 
 
@@ -35,16 +38,20 @@ def load(
     into: Mapping[str, Any] | None = None,
     random_states: bool = True,
 ) -> Any:
-    """Restore what `save` wrote, in this or another layout, and return its `extra`. A collective.
+    """Restore what `save` wrote, in the same or another layout, and return its `extra`.
 
-    A damaged checkpoint, or one of another model, raises on every rank and changes nothing.
-    While another job saves to `path`, all ranks get the same whole checkpoint, old or new.
+    All ranks must call it. A damaged checkpoint, or one of another model, raises on every rank and
+    changes nothing. While another job saves to `path`, all ranks get the same complete checkpoint,
+    either the old or the new one.
 
     Args:
-        optimizer: of the saved class and with the saved groups; it need not have taken a step.
-        into: objects to restore in place from the entries of `extra` that have the same keys:
-            modules, and anything else that has a `load_state_dict`.
-        random_states: whether to restore the global generators.
+        path: The folder that `save` wrote.
+        model: The model to fill in place. It may be wrapped by `ddp` or `fully_shard`.
+        optimizer: An optimizer, or a list of them, with the class and the parameter groups that
+            were saved. It need not have taken a step. With None, the saved state is ignored.
+        into: Objects to restore in place from the entries of `extra` with the same keys. Each is a
+            module or has a `load_state_dict`. The result holds these objects under those keys.
+        random_states: Whether to restore the generators of Python, numpy and torch.
     """
     context = context_of(model)
     require_one_stage(context)
@@ -166,7 +173,7 @@ class _Load:
         pointers, origin = self._manifest["documents"]["optimizers"], str(self._path)
         distinct = {pointer["key"]: pointer for pointer in pointers}
         documents = {key: self._decoder.document(pointer) for key, pointer in distinct.items()}
-        own = documents[pointers[self._predecessor()]["key"]]
+        own = documents[pointers[self._source_rank()]["key"]]
         if len(own) != len(optimizers):
             raise ValueError(
                 f"{origin} was saved with {len(own)} optimizer(s), but {len(optimizers)} were "
@@ -210,7 +217,7 @@ class _Load:
     def _same_layout(self) -> bool:
         return self._manifest["layout"] == layout_of(self._context)
 
-    def _predecessor(self) -> int:
+    def _source_rank(self) -> int:
         """Return the saving rank whose own values this rank takes over."""
         if self._same_layout():
             return self._group.rank
@@ -221,7 +228,7 @@ class _Load:
         pointers = self._manifest["documents"][name]
         if not self._same_layout():
             self._note_lost_values(name, pointers)
-        return self._decoder.document(pointers[self._predecessor()])
+        return self._decoder.document(pointers[self._source_rank()])
 
     def _note_lost_values(self, name: str, pointers: list[Node]) -> None:
         then = self._manifest["layout"]

@@ -1,4 +1,4 @@
-"""What a mounted file system may lack, and what it may put into a folder by itself."""
+"""Find out whether a mounted file system can rename, before a save depends on it."""
 
 from __future__ import annotations
 
@@ -8,23 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# By ext4 and XFS, Windows, macOS, and network storage. The others' names start with a dot.
-_SYSTEM_NAMES = frozenset(
-    {
-        "lost+found",
-        "system volume information",
-        "$recycle.bin",
-        "thumbs.db",
-        "desktop.ini",
-        "__macosx",
-        "~snapshot",
-        "#snapshot",
-        "#recycle",
-        "@eadir",
-        "@recycle",
-        "@recently-snapshot",
-    }
-)
 # The disk is full, or another job has tidied up. Neither says that renames do not work.
 _INCONCLUSIVE = (errno.ENOSPC, errno.EDQUOT, errno.ENOENT)
 _COPY_INSTEAD = (
@@ -32,13 +15,8 @@ _COPY_INSTEAD = (
 )
 
 
-def is_clutter(name: str) -> bool:
-    """Say whether a folder's entry is hidden or the system's, and so nobody's data."""
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
-
-
 def partial_name(file: Path) -> Path:
-    """Return an unused path beside `file`, for what is not yet whole."""
+    """Return an unused path next to `file`, for what is not yet complete."""
     return file.with_name(f"{file.name}.{uuid.uuid4().hex[:12]}.partial")
 
 
@@ -56,9 +34,9 @@ def require_file_rename(file: Path) -> None:
         _try_rename(source, target, what, file, _COPY_INSTEAD)
 
 
-def require_folder_rename(beside: Path, folder: Path) -> None:
-    """Try on an empty folder, next to the file `beside`, the rename that will create `folder`."""
-    source, target = partial_name(beside), partial_name(beside)
+def require_folder_rename(sibling: Path, folder: Path) -> None:
+    """Try on an empty folder, next to the file `sibling`, the rename that will create `folder`."""
+    source, target = partial_name(sibling), partial_name(sibling)
     with _removing(source, target):
         try:
             source.mkdir()

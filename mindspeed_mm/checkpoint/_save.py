@@ -1,4 +1,4 @@
-"""Saving a run: each rank writes its own share, and one rename makes it the checkpoint."""
+"""Save a checkpoint. Each rank writes its own shards, and one rename then commits them all."""
 
 from __future__ import annotations
 
@@ -12,18 +12,21 @@ from torch import nn
 
 from mindspeed_mm import __version__, backends
 from mindspeed_mm.parallel import ParallelContext
-from mindspeed_mm.parallel.context import NO_CONTEXT
+from mindspeed_mm.parallel.context import NO_CONTEXT, context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.random import get_current_random_state
 
 from . import _background
 from ._background import BackgroundSave
-from ._boxes import Offer
+from ._boxes import LocalBoxes
+from ._draft import Draft
 from ._optimizer import Optimizers, as_list, encode_optimizer
-from ._values import ValueWriter, undivided_tensors
+from ._values import ValueWriter, unsharded_tensors
 from .files import PathLike
-from .folder import Draft, data_file
-from .model_state import ModelState, context_of, layout_of, listed, require_one_stage
+from .folder import data_file
+from .messages import listed
+from .model_state import ModelState
+from .ranks import layout_of, require_one_stage
 
 
 def save(
@@ -34,16 +37,20 @@ def save(
     extra: Any = None,
     background: bool = False,
 ) -> BackgroundSave | None:
-    """Save a model, its optimizer and the random states for `load` in any layout. A collective.
+    """Save a model, its optimizer and the random states, so that `load` works in any layout.
 
-    A checkpoint that is already at `path` stays whole until the new one is.
+    All ranks must call it with the same arguments. Each rank writes its own shards, so nothing is
+    gathered. A checkpoint that is already at `path` stays intact until the new one is complete. The
+    result is a `BackgroundSave` if `background` is set, and otherwise None.
 
     Args:
-        path: a folder that all ranks see. It must be new, empty or a checkpoint.
-        optimizer: one over the model's parameters, or a list of them.
-        extra: nested plain values, tensors and arrays; modules, such as a moving average of the
-            model; and other objects that have a `state_dict()`.
-        background: whether to copy everything to host memory, and write it while training goes on.
+        path: A folder that all ranks see. It must be new, empty or a checkpoint.
+        model: The model, which may be wrapped by `ddp` or `fully_shard`.
+        optimizer: An optimizer over the model's parameters, or a list of them.
+        extra: What `load` will return. It may nest plain values, tensors and arrays. It may also
+            hold modules, such as a moving average of the model, and other objects that have a
+            `state_dict()`. Nothing is pickled.
+        background: Whether to copy everything to host memory, and write it while training goes on.
             An error is raised by the result's `wait()`, or else by the next save or load.
     """
     path, context = Path(path), context_of(model)
@@ -70,15 +77,15 @@ class _Save:
         self._context = context
         self._background = background
         self._group = context.groups.stage_host
-        self._offers: dict[str, Offer] = {}
+        self._boxes_by_key: dict[str, LocalBoxes] = {}
         self._draft: Draft | None = None  # on the first rank
 
     def collect(self, model: nn.Module, optimizer: Optimizers, extra: Any) -> None:
         reports = gather_results(self._group, lambda: self._encode(model, optimizer, extra))
-        facts, undivided, self._documents = zip(*reports, strict=True)
+        facts, unsharded, self._documents = zip(*reports, strict=True)
         remedy = "Call save on every rank, with the same model and the same arguments."
         require_same(self._group, facts, remedy)
-        _require_no_shards(undivided, self._context.tp_size)
+        _require_no_shards(unsharded, self._context.tp_size)
 
     def _encode(self, model: nn.Module, optimizer: Optimizers, extra: Any) -> tuple[Any, ...]:
         _background.finish_latest()
@@ -93,19 +100,23 @@ class _Save:
             "random": encoder.encode(get_current_random_state(), "random"),
         }
         pointers = {name: encoder.store(document) for name, document in documents.items()}
-        self._offers = encoder.offers
+        self._boxes_by_key = encoder.boxes_by_key
         if self._background:
-            self._offers = {key: offer.snapshot() for key, offer in encoder.offers.items()}
+            self._boxes_by_key = {
+                key: local.snapshot() for key, local in encoder.boxes_by_key.items()
+            }
         facts = {
             "checkpoint's path": str(self._path),
             "value of `background`": bool(self._background),
             "number of optimizers": len(optimizers),
-            "checksum of the parameters' names, shapes and dtypes": _outline(encoder.model),
+            "checksum of the parameters' names, shapes and dtypes": _structure_checksum(
+                encoder.model
+            ),
         }
-        undivided = undivided_tensors(documents["extra"], "extra")
+        unsharded = unsharded_tensors(documents["extra"], "extra")
         return (
             facts,
-            {at: node["key"] for at, node in undivided if "float" in node["dtype"]},
+            {at: node["key"] for at, node in unsharded if "float" in node["dtype"]},
             pointers,
         )
 
@@ -127,7 +138,7 @@ class _Save:
 
     def write(self) -> None:
         try:
-            self._write_all(self._offers, self._file, self._group, self._commit)
+            self._write_all(self._boxes_by_key, self._file, self._group, self._commit)
         finally:
             self._release()
 
@@ -146,7 +157,7 @@ class _Save:
         self._release()  # before the other ranks return, and perhaps copy the folder
 
     def _release(self) -> None:
-        self._offers.clear()
+        self._boxes_by_key.clear()
         if self._draft is not None:
             self._draft.close()
             self._draft = None
@@ -161,7 +172,7 @@ def _require_layout(context: ParallelContext) -> None:
         )
 
 
-def _outline(model: ModelState) -> int:
+def _structure_checksum(model: ModelState) -> int:
     tensors = model.tensors.items()
     parameters = [
         (n, h.shape, h.tensor.dtype) for n, h in tensors if isinstance(h.tensor, nn.Parameter)
@@ -170,7 +181,7 @@ def _outline(model: ModelState) -> int:
 
 
 def _require_no_shards(keys_by_rank: Sequence[dict[str, str]], tp_size: int) -> None:
-    """Refuse tensors in `extra` that differ between TP ranks, as nothing says how they are cut."""
+    """Refuse tensors in `extra` that differ between TP ranks, as their sharding is unknown."""
     for rank, keys in enumerate(keys_by_rank):
         first = keys_by_rank[rank - rank % tp_size]
         if differing := [place for place, key in keys.items() if first.get(place, key) != key]:

@@ -1,4 +1,4 @@
-"""Between a sharded model and files of whole tensors, whose names and shapes may differ.
+"""Fill a sharded model from files of full tensors. Their names and shapes may differ from ours.
 
 Internal.
 """
@@ -15,11 +15,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.partition import Partition, Span
 
-from .files import PathLike, Spec, open_together, open_weights
+from .files import PathLike, open_together, open_weights
 from .held import Box, Held
-from .model_state import ModelState, context_of, listed
+from .messages import listed
+from .model_state import ModelState
+from .safetensors_format import Spec
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def parts_of(name: str, held: Held, rename: Rename | None) -> list[Part]:
 
 
 def rows_of_parts(name: str, held: Held, count: int) -> Sequence[Span]:
-    """Cut dim 0 into the parts of a fused weight; where it declares none, into equal ones."""
+    """Split dim 0 into the parts of a fused weight; where it declares none, into equal ones."""
     length, shard = held.shape[0] if held.shape else 1, held.shard
     if count <= 1:
         return [Span(0, length)] * count
@@ -114,7 +117,7 @@ def load_weights(
     strict: bool = True,
     assign: bool = False,
 ) -> Mismatch:
-    """Fill `model` from whole tensors, of which each rank reads its own slices. A collective.
+    """Fill `model` from full tensors, of which each rank reads its own slices. A collective.
 
     Whatever does not fit raises on every rank, before any weight has changed.
 

@@ -1,4 +1,4 @@
-"""Write a sharded model as whole tensors, gathering one at a time. Internal."""
+"""Write a sharded model as full tensors, gathering one at a time. Internal."""
 
 from __future__ import annotations
 
@@ -11,19 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from .files import (
-    DTYPE_CODES,
-    PathLike,
-    Spec,
-    bytes_of,
-    replacing,
-    safetensors_header,
-    write_durably,
-)
+from .atomic_writes import replacing, write_durably
+from .files import PathLike
 from .held import Held
-from .model_state import ModelState, context_of, require_one_stage
+from .model_state import ModelState
+from .ranks import require_one_stage
+from .safetensors_format import DTYPE_CODES, Spec, bytes_of, safetensors_header
 from .weights import Part, Rename, file_shapes, parts_of
 
 
@@ -35,15 +31,20 @@ def export(
     rename: Rename | None = None,
     amend: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
 ) -> None:
-    """Write the whole model to one safetensors file, gathering a tensor at a time. A collective.
+    """Write the full model to one safetensors file, which other tools can read.
 
-    The file appears in one step. A tied weight is written once, under its first name.
+    All ranks must call it. They gather one tensor at a time, and the first rank writes. The file
+    appears only once it is complete. A tied weight is written once, under its first name.
 
     Args:
-        dtype: what to cast floating-point tensors to. None keeps each one's own.
-        rename: gives the name in the file for a name in the model; for a fused weight, a list with
-            a name per part; None to leave the tensor out.
-        amend: by a name in the model, what turns the whole tensor into the one to write.
+        path: The file to write. Its name must end in ".safetensors".
+        model: The model, which may be wrapped by `ddp` or `fully_shard`.
+        dtype: What to cast floating-point tensors to. With None, each keeps its own dtype.
+        rename: A function from a name in the model to the name in the file. It may return None to
+            leave the tensor out. For a fused weight, it may return a list with a name for each
+            part.
+        amend: For some names in the model, a function that turns the full tensor into the one to
+            write. It must keep the shape.
     """
 
     def one_file(specs: Mapping[str, Spec]) -> dict[str, Path]:
@@ -87,8 +88,8 @@ def write_weights(
     def write() -> None:
         try:
             if group.rank == 0:
-                for path, run in groupby(parts, key=lambda part: files[part.stored.key]):
-                    keys = [part.stored.key for part in run]
+                for path, in_file in groupby(parts, key=lambda part: files[part.stored.key]):
+                    keys = [part.stored.key for part in in_file]
                     header = safetensors_header({key: specs[key] for key in keys})
                     path.parent.mkdir(parents=True, exist_ok=True)
                     with replacing(path) as partial:
@@ -130,8 +131,8 @@ def _gathered(
     specs: Mapping[str, Spec],
     changes: Mapping[Held, Callable[[Tensor], Tensor]],
 ) -> Iterator[Tensor]:
-    for held, run in groupby(parts, key=lambda part: part.held):
-        whole = changes[held](held.gather()) if held in changes else held.gather()
-        for part in run:
-            rows = part.rows.of(whole, 0) if whole.dim() else whole
+    for held, of_tensor in groupby(parts, key=lambda part: part.held):
+        full = changes[held](held.gather()) if held in changes else held.gather()
+        for part in of_tensor:
+            rows = part.rows.of(full, 0) if full.dim() else full
             yield rows.to(specs[part.stored.key].dtype)

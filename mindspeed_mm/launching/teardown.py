@@ -6,8 +6,8 @@ from multiprocessing.connection import Connection
 import torch.distributed as dist
 
 from mindspeed_mm.backends.torch_internals import open_groups, reset_compiler
-from mindspeed_mm.parallel.context import destroy_all, finish_all
 from mindspeed_mm.parallel.mesh.process_groups import disconnect
+from mindspeed_mm.parallel.open_contexts import destroy_all, finish_all
 from mindspeed_mm.parallel.parameters.fsdp_internals import forget_meshes
 
 _LINGER = 1.0  # seconds for which a rank that has returned keeps its connections

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_mm.backends.pages import PagedCache, PagedPlan
+from mindspeed_mm.backends.paged_cache import PagedCache
+from mindspeed_mm.backends.paged_plan import PagedPlan
 
 _Attend = Callable[[Tensor, PagedCache, float], Tensor]
 # Below this many cached tokens, the gather is cheaper than the sparse path's further operators.
@@ -42,10 +43,10 @@ def _prepare(q: Tensor, cache: PagedCache, plan: PagedPlan, before: int | None) 
     if len(seen) > 1:
         return _sparse(slots, q.shape[1], cache)
     first, last = int(slots[0][0]), int(slots[0][-1])
-    return _one_run(first, seen[0], cache) if last - first + 1 == seen[0] else None
+    return _one_slice(first, seen[0], cache) if last - first + 1 == seen[0] else None
 
 
-def _one_run(first: int, count: int, cache: PagedCache) -> _Attend:
+def _one_slice(first: int, count: int, cache: PagedCache) -> _Attend:
     """A lone sequence in consecutive slots. Query heads become rows of their key head."""
     _, _, kv_heads, width = cache.keys.shape
     slot = kv_heads * width

@@ -1,4 +1,4 @@
-"""Ring attention: queries stay, blocks of keys and values go round, and partial results merge."""
+"""Ring attention. Each rank keeps its queries, while the keys and values go round the ranks."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.partition import Partition, Span
 from mindspeed_mm.parallel.recomputation import Kept
 
-Hands = Sequence[Sequence[Span]]  # for each rank, the spans of the sequence that it works on
+Assignment = Sequence[Sequence[Span]]  # for each rank, the spans of the sequence that it works on
 
-_WORTH_DEALING = 0.92  # dealing costs exchanges, so it must spare the busiest rank this much
+_WORTH_BALANCING = 0.92  # a zigzag costs exchanges, so the most work must fall to this fraction
 
 
 class Ring:
@@ -37,8 +37,8 @@ class Ring:
     def __init__(
         self,
         group: Group,
-        queries: Hands,
-        keys: Hands,
+        queries: Assignment,
+        keys: Assignment,
         mask: AttentionMask,
         scale: float | None,
         layout: str,
@@ -63,7 +63,7 @@ class Ring:
                 merged[rows] = result
         outs, lses = [], []
         for _, rows in _with_local(self.queries[self.group.rank]):
-            out, lse = merged.get(rows) or _unseeing(rows.of(q, 0))
+            out, lse = merged.get(rows) or _blind_result(rows.of(q, 0))
             outs.append(out.to(q.dtype))
             lses.append(lse)
         return concatenated(outs, 0), concatenated(lses, 0)
@@ -71,7 +71,7 @@ class Ring:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of a block follow it round the ring, one step behind, and end at home."""
+        """The gradients of a block follow it round the ring, one step behind, to its owner."""
         dq: Tensor | None = None
         arriving: Sequence[Pending] = ()
         for step, keys, values in self._circulate(k, v):
@@ -87,7 +87,7 @@ class Ring:
                 value_terms.append((columns, value_term))
             dk, dv = [wait() for wait in arriving] or (None, None)
             totals = _accumulated(dk, keys, key_terms), _accumulated(dv, values, value_terms)
-            # Sums travel in float32, until the last step brings them home.
+            # The sums are sent in float32, except in the last step, which returns them.
             last = step == self.group.size - 1
             arriving = [self._pass_on(step, x.to(k.dtype) if last else _wide(x)) for x in totals]
         dq = _accumulated(dq, q, []).to(q.dtype)
@@ -107,7 +107,7 @@ class Ring:
         return Shift(self.group, self._held[(rank - step - 1) % self.group.size]).start(x)
 
     def _circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Yield each step's keys and values, while those of the next step travel."""
+        """Yield each step's keys and values, while those of the next step are in flight."""
         for step in range(self.group.size - 1):
             arriving = [self._pass_on(step, x) for x in (k, v)]
             yield step, k, v
@@ -173,41 +173,41 @@ def ring_attention(
 ) -> Tensor:
     """Attend across `group`, whose ranks hold contiguous chunks, before and after.
 
-    Where that evens out the work, as under a causal mask, the tokens are dealt out in between so
-    that each rank has an early span and a late one.
+    Where that evens out the work, as under a causal mask, the tokens are redistributed in between
+    so that each rank has an early span and a late one.
     """
-    held, dealt = _as_held(queries), _zigzag(queries)
-    if _busiest(dealt, mask, keys.total) >= _WORTH_DEALING * _busiest(held, mask, keys.total):
+    held, zigzag = _as_held(queries), _zigzag(queries)
+    if _busiest(zigzag, mask, keys.total) >= _WORTH_BALANCING * _busiest(held, mask, keys.total):
         q, k, v = qkv
         return Ring(group, held, _as_held(keys), mask, scale, layout).attend(q, k, v, kept)
-    ring = Ring(group, dealt, _zigzag(keys), mask, scale, layout)
-    for_query, for_key = _dealing(group, queries), _dealing(group, keys)
+    ring = Ring(group, zigzag, _zigzag(keys), mask, scale, layout)
+    for_query, for_key = _to_zigzag(group, queries), _to_zigzag(group, keys)
     arriving = [
         [half.start(x) for half in halves]
         for x, halves in zip(qkv, (for_query, for_key, for_key), strict=True)
     ]
     q, k, v = (torch.cat([wait() for wait in halves]) for halves in arriving)
-    halves = ring.attend(q, k, v, kept).split([span.size for span in dealt[group.rank]])
+    halves = ring.attend(q, k, v, kept).split([span.size for span in zigzag[group.rank]])
     early, late = (e.adjoint().start(half) for e, half in zip(for_query, halves, strict=True))
     return early() + late()
 
 
-def _as_held(partition: Partition) -> Hands:
+def _as_held(partition: Partition) -> Assignment:
     return [[span] for span in partition.spans]
 
 
-def _zigzag(partition: Partition) -> Hands:
+def _zigzag(partition: Partition) -> Assignment:
     spans = Partition.balanced(partition.total, 2 * len(partition)).spans
     return [[spans[rank], spans[-1 - rank]] for rank in range(len(partition))]
 
 
-def _dealing(group: Group, partition: Partition) -> list[Exchange]:
+def _to_zigzag(group: Group, partition: Partition) -> list[Exchange]:
     return [
         moving(0, group, partition.spans, half) for half in zip(*_zigzag(partition), strict=True)
     ]
 
 
-def _busiest(queries: Hands, mask: AttentionMask, sk: int) -> int:
+def _busiest(queries: Assignment, mask: AttentionMask, sk: int) -> int:
     """Count the scores of the rank that has the most."""
     sq = _sizes(queries).total
 
@@ -215,22 +215,22 @@ def _busiest(queries: Hands, mask: AttentionMask, sk: int) -> int:
         block = mask.block(range(*rows), range(sk), sq, sk)
         return 0 if block is None else block.visible(rows.size, sk)
 
-    return max(sum(scores(rows) for rows in hand) for hand in queries)
+    return max(sum(scores(rows) for rows in spans) for spans in queries)
 
 
-def _sizes(hands: Hands) -> Partition:
-    return Partition(tuple(sum(span.size for span in hand) for hand in hands))
+def _sizes(assignment: Assignment) -> Partition:
+    return Partition(tuple(sum(span.size for span in spans) for spans in assignment))
 
 
-def _with_local(hand: Sequence[Span]) -> Iterator[tuple[Span, Span]]:
-    return zip(hand, Partition(tuple(span.size for span in hand)).spans, strict=True)
+def _with_local(spans: Sequence[Span]) -> Iterator[tuple[Span, Span]]:
+    return zip(spans, Partition(tuple(span.size for span in spans)).spans, strict=True)
 
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(at_least_float32(x.dtype))
 
 
-def _unseeing(q: Tensor) -> tuple[Tensor, Tensor]:
+def _blind_result(q: Tensor) -> tuple[Tensor, Tensor]:
     """Return the result and the log-sum-exp of queries that see no key."""
     wide = at_least_float32(q.dtype)
     return torch.zeros_like(q), q.new_full(q.shape[:3], -torch.inf, dtype=wide)

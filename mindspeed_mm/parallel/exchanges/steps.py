@@ -1,7 +1,4 @@
-"""Sequence parallelism in a few steps, so that some tokens travel while others are multiplied.
-
-Internal.
-"""
+"""Sequence parallelism in a few steps, so that its collectives overlap the matmuls. Internal."""
 
 from __future__ import annotations
 
@@ -25,34 +22,36 @@ def concatenated(pieces: Sequence[Tensor], dim: int) -> Tensor:
 
 
 class Steps:
-    """The all-gather or reduce-scatter of a CP chunk over the TP ranks, cut into `count` of them.
+    """The all-gather or reduce-scatter of a CP chunk over the TP ranks, in `count` steps.
 
     Step i moves the i-th slice of every rank's tokens, so that it is an even collective if the
-    whole one is. Where the library has no such collective, a rank's own tokens do not travel at
+    undivided one is. Where the library has no such collective, a rank's own tokens are not sent at
     all: they are a further step, which is multiplied first in a gather and last in a scatter.
 
     Attributes:
         rows: for each step, its tokens' places in the chunk.
     """
 
-    def __init__(self, group: Group, cut: Partition, dim: int, count: int = 1) -> None:
-        self.group, self.cut, self.dim = group, cut, dim
+    def __init__(self, group: Group, partition: Partition, dim: int, count: int = 1) -> None:
+        self.group, self.partition, self.dim = group, partition, dim
         self.overlaps = count > 1
-        self.rows: list[list[Span]] = [[Span(0, cut.total)]]
+        self.rows: list[list[Span]] = [[Span(0, partition.total)]]
         if not self.overlaps:
             return
-        slices = cut.subdivided(count).spans
+        slices = partition.subdivided(count).spans
         self._slices = [slices[i::count] for i in range(count)]  # by step, then by rank
-        self._keeps_own = not (transport.has_native_collectives(group) and len(set(cut.sizes)) == 1)
+        self._keeps_own = not (
+            transport.has_native_collectives(group) and len(set(partition.sizes)) == 1
+        )
         skipped = group.rank if self._keeps_own else None
         self.rows = [[s for rank, s in enumerate(step) if rank != skipped] for step in self._slices]
         if self._keeps_own:
-            self.rows.insert(0, [cut.span(group.rank)])
+            self.rows.insert(0, [partition.span(group.rank)])
 
     def start_gather(self, x: Tensor) -> list[transport.Pending]:
         """Start all steps for this rank's tokens, and return a wait for each."""
         if not self.overlaps:
-            return [gathering(self.dim, self.group, self.cut).start(x)]
+            return [gathering(self.dim, self.group, self.partition).start(x)]
         own = x.split([step[self.group.rank].size for step in self._slices], self.dim)
         waits = [gather.start(piece) for gather, piece in zip(self._gathers(), own, strict=True)]
         return [lambda: x, *waits] if self._keeps_own else waits
@@ -60,7 +59,7 @@ class Steps:
     def reduce_scatter(self, term: Callable[[int], Tensor]) -> Tensor:
         """Return this rank's tokens of a sum over the ranks. `term(i)` computes step i's rows."""
         if not self.overlaps:
-            return gathering(self.dim, self.group, self.cut).adjoint()(term(0))
+            return gathering(self.dim, self.group, self.partition).adjoint()(term(0))
         scatters = enumerate((gather.adjoint() for gather in self._gathers()), self._keeps_own)
         waits = [scatter.start(term(step)) for step, scatter in scatters]
         own = term(0) if self._keeps_own else None
@@ -68,7 +67,7 @@ class Steps:
         return total if own is None else total + own
 
     def split(self, chunk: Tensor) -> list[Tensor]:
-        """Return each step's rows of the whole chunk."""
+        """Return each step's rows of the full chunk."""
         if not self.overlaps:
             return [chunk]
         places = self._places()
@@ -109,7 +108,7 @@ class Steps:
 
 
 class Gathering:
-    """A CP chunk that is on its way to this TP rank, and the functions that are to read it."""
+    """A CP chunk that is in flight to this TP rank, and the functions that are to read it."""
 
     def __init__(self, steps: Steps, x: Tensor) -> None:
         self.steps, self._waits = steps, steps.start_gather(x)
@@ -117,14 +116,14 @@ class Gathering:
         self._readers: list[tuple[TokenWise, list[Tensor]]] = []
 
     def reader(self, function: TokenWise) -> Callable[[], Tensor]:
-        """Return a call for `function` of the whole chunk, to be made once and after `wait`."""
+        """Return a call for `function` of the full chunk, to be made once and after `wait`."""
         results: list[Tensor] = []
         self._readers.append((function, results))
 
         def finish() -> Tensor:
-            whole = self.steps.join([*results, function(self._arrived[-1])])
+            full = self.steps.join([*results, function(self._arrived[-1])])
             results.clear()
-            return whole
+            return full
 
         return finish
 

@@ -18,15 +18,12 @@ from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.parameter_state import Left
-from mindspeed_mm.parallel.parameters.weights import (
-    Weight,
-    check_layout,
-    is_fully_sharded,
-    weights_of,
-)
+from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import Weight, check_layout, weights_of
 
 from ._arrivals import Arrival, arrivals_of, in_step
-from .reduction import host_maximum, require_same_model, spread_overflow
+from .overflow import spread_overflow
+from .reduction import host_maximum, require_same_model
 
 
 @contextmanager
@@ -126,7 +123,7 @@ class _Queue:
                 parameter.grad.copy_(means[weight])
         spread_overflow(done, self._groups.stage, self._device)
         for weight in done:
-            weight.state.mark(weight.parameter, Left.NOTHING)
+            weight.state.record_progress(weight.parameter, Left.NOTHING)
 
     def _buckets(self, group: Group) -> Iterator[_Bucket]:
         # TP ranks may fill their buckets of shards differently. A bucket therefore waits for all

@@ -16,6 +16,8 @@ from typing import Any
 
 from torch import Tensor
 
+from mindspeed_mm.backends.torch_internals import has_gradient_hook, sparse_values, version_of
+
 from .pieces import local_piece
 
 
@@ -33,7 +35,8 @@ class ParameterState:
     A weak reference to a parameter or its gradient would stop `Module.to` from swapping them.
 
     Attributes:
-        is_clipped, is_spent: whether clipping, or an optimizer, has used the reduced gradient.
+        is_clipped: whether clipping has used the reduced gradient.
+        is_spent: whether an optimizer has used it.
         is_placeholder: whether the gradient is only zeros that a wrapper needs for an unused one.
         is_held_back: whether FSDP holds a gradient that it was told not to reduce yet.
         overflowed: says if this rank's shard was not finite before any overflow was spread.
@@ -62,13 +65,13 @@ class ParameterState:
 
     def watch(self, tensor: Tensor) -> None:
         """Notice new gradients of the parameter, or of FSDP's gathered copy, frozen or not."""
-        if self not in (tensor._backward_hooks or {}).values():
+        if not has_gradient_hook(tensor, self):
             trains = tensor.requires_grad
             tensor.requires_grad_().register_hook(self)
             tensor.register_post_accumulate_grad_hook(self._after_accumulation)
             tensor.requires_grad_(trains)
 
-    def mark(self, parameter: Tensor, left: Left) -> None:
+    def record_progress(self, parameter: Tensor, left: Left) -> None:
         """Record that the parameter's present gradient, if any, has only `left` to be averaged."""
         self.watch(parameter)
         self._left = left
@@ -106,8 +109,8 @@ def state_of(parameter: Tensor) -> ParameterState:
 
 
 def _storage(grad: Tensor) -> Any:
-    return (grad._values() if grad.is_sparse else local_piece(grad)).untyped_storage()
+    return (sparse_values(grad) if grad.is_sparse else local_piece(grad)).untyped_storage()
 
 
 def _version(grad: Tensor) -> int:
-    return grad._version + local_piece(grad)._version
+    return version_of(grad) + version_of(local_piece(grad))

@@ -32,8 +32,8 @@ class Run(NamedTuple):
     """Consecutive indices of a shard that the same ranks hold."""
 
     local: Span
-    whole: Span
-    holders: tuple[int, ...]  # indices in the TP group; the first one counts and saves the run
+    full: Span
+    holders: tuple[int, ...]  # indices in the TP group; the first one counts and saves them
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Shard:
     length: int
     spans: tuple[tuple[Span, ...], ...]
     group: Group
-    runs: tuple[Run, ...]  # this rank's spans, cut where their holders change
-    shared: tuple[Span, ...]  # every run that several ranks hold, on any rank
+    runs: tuple[Run, ...]  # this rank's spans, split where their holders change
+    shared: tuple[Span, ...]  # every slice that several ranks hold, on any rank
 
     @classmethod
     def of(cls, dim: int, parts: Sequence[Part], group: Group) -> Shard:
-        """Describe a weight that stacks `parts` along `dim`, each cut over `group` on its own."""
+        """Describe a weight that stacks `parts` along `dim`. Each is sharded over `group`."""
         stacked, length = [], 0
         for part in parts:
             spans = part.spans if isinstance(part, Partition) else [Span(*span) for span in part]
@@ -62,12 +62,12 @@ class Shard:
             length += max(span.stop for span in spans)
         by_rank = tuple(zip(*stacked, strict=True))
         runs, shared, held = [], [], 0
-        for whole, holders in _holders(by_rank):
+        for full, holders in _holders(by_rank):
             if len(holders) > 1:
-                shared.append(whole)
+                shared.append(full)
             if group.rank in holders:
-                runs.append(Run(Span(held, held + whole.size), whole, holders))
-                held += whole.size
+                runs.append(Run(Span(held, held + full.size), full, holders))
+                held += full.size
         return cls(dim, length, by_rank, group, tuple(runs), tuple(shared))
 
     @property
@@ -80,7 +80,7 @@ class Shard:
 
     @property
     def owned_runs(self) -> tuple[Run, ...]:
-        """The runs that this rank answers for. Over all ranks they cover each index once."""
+        """The slices that this rank counts and saves. Over all ranks they cover each index once."""
         return tuple(run for run in self.runs if run.holders[0] == self.group.rank)
 
     def on_one_rank(self) -> Shard:
@@ -91,16 +91,16 @@ class Shard:
         )
         return Shard.of(self.dim, [Partition((length,)) for length in lengths], Group())
 
-    def whole_shape(self, local_shape: Sequence[int]) -> torch.Size:
+    def full_shape(self, local_shape: Sequence[int]) -> torch.Size:
         return torch.Size(self.length if d == self.dim else n for d, n in enumerate(local_shape))
 
-    def cut(self, whole: Tensor, dim: int | None = None) -> Tensor:
-        """Return a copy of this rank's share of a whole tensor."""
+    def cut(self, full: Tensor, dim: int | None = None) -> Tensor:
+        """Return a copy of this rank's shard of a full tensor."""
         dim = self.dim if dim is None else dim
-        return torch.cat([span.of(whole, dim) for span in self.local_spans], dim)
+        return torch.cat([span.of(full, dim) for span in self.local_spans], dim)
 
     def gather(self, local: Tensor, dim: int | None = None) -> Tensor:
-        """Return the whole tensor on every rank. A collective, with a gradient."""
+        """Return the full tensor on every rank. A collective, with a gradient."""
         dim = self.dim if dim is None else dim
         sizes = Partition(tuple(sum(span.size for span in spans) for spans in self.spans))
         gathered = all_gather(local, dim, self.group, sizes)
@@ -129,10 +129,10 @@ class Shard:
 
     def _true_gradient(self, grad: Tensor) -> Tensor:
         grad = grad / self.group.size
-        return self._sum_shared_runs(grad) if self.shared else grad
+        return self._sum_shared_slices(grad) if self.shared else grad
 
-    def _sum_shared_runs(self, grad: Tensor) -> Tensor:
-        mine = {run.whole: run.local.of(grad, self.dim) for run in self.runs}
+    def _sum_shared_slices(self, grad: Tensor) -> Tensor:
+        mine = {run.full: run.local.of(grad, self.dim) for run in self.runs}
         shapes = [
             [s.size if d == self.dim else n for d, n in enumerate(grad.shape)] for s in self.shared
         ]
@@ -173,3 +173,11 @@ def named_shards(model: nn.Module) -> dict[str, Shard]:
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name, shard in shards_of(module).items()
     }
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself: "
+            "only modules know which of their tensors are shards."
+        )

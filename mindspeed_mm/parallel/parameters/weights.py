@@ -1,4 +1,6 @@
-"""The one record of what a parameter needs: its shard, its copies, and its gradient's reduction.
+"""The one record of what a parameter needs.
+
+It gives the parameter's shard, the ranks that hold copies, and how far the gradient is reduced.
 
 Reduction, clipping, the guard, the drift check and checkpoints all read it.
 
@@ -18,10 +20,8 @@ from mindspeed_mm.parallel.mesh.topology import ALONE, Groups
 
 from .fsdp_internals import is_unit
 from .parameter_state import Left, ParameterState, state_of
-from .pieces import cut_like as cut_like
 from .pieces import is_fully_sharded as is_fully_sharded
 from .pieces import local_piece as local_piece
-from .pieces import local_spans as local_spans
 from .shard import Shard, shards_of
 
 
@@ -35,9 +35,9 @@ class Weight:
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
 
     @property
-    def whole_shape(self) -> tuple[int, ...]:
+    def full_shape(self) -> tuple[int, ...]:
         shape = self.parameter.shape
-        return tuple(shape if self.shard is None else self.shard.whole_shape(shape))
+        return tuple(shape if self.shard is None else self.shard.full_shape(shape))
 
     @property
     def state(self) -> ParameterState:
@@ -81,7 +81,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
 
 
 def check_layout(weights: list[Weight], groups: Groups) -> None:
-    """Raise if a parameter is spread over other ranks than `groups` assumes."""
+    """Raise if a parameter is sharded over other ranks than `groups` assumes."""
     meshes = {}
     for weight in weights:
         if weight.shard is not None and weight.shard.group.ranks != groups.tp.ranks:
@@ -95,7 +95,7 @@ def check_layout(weights: list[Weight], groups: Groups) -> None:
         ranks = sorted(mesh.mesh.flatten().tolist())
         if ranks != sorted(groups.dp_cp.ranks):
             raise ValueError(
-                f"FSDP has spread {name} over the ranks {ranks}, but the ranks that hold the same "
+                f"FSDP has sharded {name} over the ranks {ranks}, but the ranks that hold the same "
                 f"shards are {sorted(groups.dp_cp.ranks)}. Use parallel.fully_shard(model)."
             )
 

@@ -12,22 +12,22 @@ from dataclasses import asdict
 
 import torch.distributed as dist
 
-from mindspeed_mm.parallel.mesh.process_groups import rendezvous_store
+from mindspeed_mm.backends.torch_internals import default_store
 
 from .diagnosis import Report, Verdict
 
 HOSTED_APART = "mindspeed_mm/hosted apart"  # set by a launcher whose store outlives its ranks
 
 
-class Board:
+class ReportStore:
     def __init__(self, store: dist.Store, size: int, host: int | None = None) -> None:
         """`host` is the rank in whose process the store lives, if there is one."""
         self._store, self.size, self.host = store, size, host
 
     @classmethod
-    def connect(cls, name: str) -> Board | None:
+    def connect(cls, name: str) -> ReportStore | None:
         """Return None for a store in a file, which would grow with every report."""
-        store, root = rendezvous_store()
+        store, root = _rendezvous_store()
         if not isinstance(root, dist.TCPStore):
             return None
         apart = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -80,3 +80,11 @@ class Board:
 
     def all_signed_off(self) -> bool:
         return self._store.add("signed off", 0) >= self.size
+
+
+def _rendezvous_store() -> tuple[dist.Store, dist.Store]:
+    """Return the default group's store, and the store underneath all its prefixes."""
+    store = root = default_store()
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    return store, root

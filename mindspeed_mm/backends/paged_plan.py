@@ -1,7 +1,4 @@
-"""The paged KV cache of one layer, and the plan of one generation step over such caches.
-
-Internal.
-"""
+"""The plan of one generation step over paged KV caches. Internal."""
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -17,53 +14,19 @@ from .devices import Device
 from .transfer import to_device
 
 
-class PagedCache:
-    """One layer's `keys` and `values`, each [num_blocks, block_size, Nk, D].
-
-    Token `i` of block `b` is in slot `b * block_size + i`.
-    """
-
-    def __init__(
-        self,
-        num_blocks: int,
-        block_size: int,
-        num_key_value_heads: int,
-        head_dim: int,
-        *,
-        dtype: torch.dtype,
-        device: Device,
-    ) -> None:
-        self.num_blocks, self.block_size = num_blocks, block_size
-        shape = (num_blocks, block_size, num_key_value_heads, head_dim)
-        # A device kernel may load the unused end of a block, where a NaN would spread. The CPU
-        # reads only what was written, and untouched memory costs it nothing.
-        allocate = torch.empty if torch.device(device).type == "cpu" else torch.zeros
-        self.keys = allocate(shape, dtype=dtype, device=device)
-        self.values = allocate(shape, dtype=dtype, device=device)
-        self._key_slots, self._value_slots = self.keys.flatten(0, 1), self.values.flatten(0, 1)
-
-    def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        """Store [T, Nk, D] keys and values."""
-        self._key_slots.index_copy_(0, slots, k)
-        self._value_slots.index_copy_(0, slots, v)
-
-    def read(self, slots: Tensor | slice) -> tuple[Tensor, Tensor]:
-        """Return [T, Nk, D] keys and values. A slice gives views."""
-        if isinstance(slots, slice):
-            return self._key_slots[slots], self._value_slots[slots]
-        return self._key_slots.index_select(0, slots), self._value_slots.index_select(0, slots)
-
-
 class PagedPlan:
-    """Where one step's tokens go and what they see. Build it once, and give it to every layer.
+    """Where the new tokens of one generation step are stored, and which tokens they see.
 
-    The new tokens are packed in the order of the sequences. Each sees the tokens of its own
-    sequence up to itself, so decoding, prefill and chunks of a prefill mix freely.
+    Build one for each step, and give it to `paged_attention` in every layer. The new tokens are
+    packed in the order of the sequences. Each sees the tokens of its own sequence up to itself. So
+    one step can mix decoding, prefill and chunks of a prefill.
 
     Args:
-        new_tokens: how many tokens each sequence adds in this step, at least one.
-        lengths: each sequence's length, the new tokens included.
-        block_tables: each sequence's cache blocks in order, enough for that length.
+        new_tokens: How many tokens each sequence adds in this step, at least one.
+        lengths: The length of each sequence, the new tokens included.
+        block_tables: The ids of each sequence's cache blocks in order, enough for that length.
+        block_size: The tokens in one block of the caches.
+        device: The device of the caches.
     """
 
     def __init__(
@@ -91,7 +54,13 @@ class PagedPlan:
         self.prepared: dict[Hashable, Any] = {}
 
     def slots(self, sequences: Any, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Return the cache slots of positions in sequences; the two broadcast."""
+        """Return the cache slot of each position, as an array on the host.
+
+        Args:
+            sequences: The index of a sequence in this step, or an array of indices that broadcasts
+                with `positions`.
+            positions: The positions of tokens within their sequences.
+        """
         blocks, offsets = np.divmod(positions, self.block_size)
         return self._table[sequences, blocks] * self.block_size + offsets
 
@@ -110,22 +79,27 @@ class PagedPlan:
 
     @cached_property
     def all_slots(self) -> Tensor:
+        """The slots of all tokens of all sequences, end to end, in int64 on the device."""
         return self._last_slots(self.lengths)
 
     @cached_property
     def block_table(self) -> Tensor:
+        """`[sequences, most blocks]` in int32, the block tables padded with zeros."""
         return self._int32(self._table)
 
     @cached_property
     def query_offsets(self) -> Tensor:
+        """`[sequences + 1]` in int32, the cumulative counts of new tokens, starting with 0."""
         return self._int32(self.query_bounds)
 
     @cached_property
     def key_offsets(self) -> Tensor:
+        """`[sequences + 1]` in int32, the cumulative lengths, starting with 0."""
         return self._int32([0, *accumulate(self.lengths)])
 
     @cached_property
     def key_counts(self) -> Tensor:
+        """`[sequences]` in int32, the length of each sequence."""
         return self._int32(self.lengths)
 
 
