@@ -15,8 +15,8 @@ from ._block_checks import Tokens, block_checks, partitions_of
 from .activations import get_activation_layer
 from .attention import AttnType, JointAttention, ParallelAttention
 from .attention.added_key import AddedKeyAttention
+from .attention.argument_types import Rope, Side
 from .attention.options import layout_name, projection_options
-from .attention.projections import Rope, Side
 from .attention.single_stream import SingleStreamAttention
 from .ffn import FeedForward
 from .linear import ColumnParallelLinear, RowParallelLinear

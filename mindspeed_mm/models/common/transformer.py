@@ -9,10 +9,8 @@ from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from .attention import ParallelAttention
+from .attention.argument_types import CumulativeLengths, KeyValueCache, Rope
 from .attention.call import attention_checks
-from .attention.masks import CumulativeLengths
-from .attention.parallel import KeyValueCache
-from .attention.projections import Rope
 from .dropout import Dropout
 from .ffn import FeedForward
 from .normalize import normalize

@@ -7,8 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from mindspeed_mm.models._blocks import Blocks
-from mindspeed_mm.models.common.attention.masks import CumulativeLengths
-from mindspeed_mm.models.common.attention.parallel import KeyValueCache
+from mindspeed_mm.models.common.attention.argument_types import CumulativeLengths, KeyValueCache
 from mindspeed_mm.models.common.normalize import RMSNorm
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding, VocabParallelHead

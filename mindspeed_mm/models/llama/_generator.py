@@ -13,7 +13,7 @@ from mindspeed_mm.models._base import PretrainedModel
 from mindspeed_mm.models._inputs import hidden_keys
 from mindspeed_mm.models._labels import IGNORED
 from mindspeed_mm.models.common.attention import ParallelAttention
-from mindspeed_mm.models.common.attention.parallel import KeyValueCache
+from mindspeed_mm.models.common.attention.argument_types import KeyValueCache
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 
 from ._decoder import Decoder

@@ -2,8 +2,8 @@
 
 from ._flash import FlashAttention
 from ._joint import JointAttention
+from ._parallel import AttnType, ParallelAttention
 from ._sparse import MultiHeadSparseAttentionSBH
-from .parallel import AttnType, ParallelAttention
 
 __all__ = [
     "AttnType",

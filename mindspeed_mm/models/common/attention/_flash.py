@@ -19,6 +19,8 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Span
 
+from ._masks import Scores, build_mask, describe_mask, note_masks
+from .argument_types import CumulativeLengths
 from .call import (
     Held,
     Replicated,
@@ -29,7 +31,6 @@ from .call import (
     kernel_settings,
     layouts_of,
 )
-from .masks import CumulativeLengths, Scores, build_mask, describe_mask, note_masks
 
 
 class FlashAttention(ParallelLayer):

@@ -20,6 +20,9 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 
 from ._inputs import Call, inspect_inputs, swapped
+from ._masks import Scores, build_mask
+from ._parallel import ParallelAttention
+from .argument_types import Rope
 from .call import (
     Held,
     Replicated,
@@ -30,10 +33,7 @@ from .call import (
     layouts_of,
     table_facts,
 )
-from .masks import Scores, build_mask
 from .options import layout_name, projection_options
-from .parallel import ParallelAttention
-from .projections import Rope
 
 
 class JointAttention(ParallelLayer):

@@ -10,7 +10,7 @@ from torch import Tensor
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
 from ._flash import FlashAttention
-from .masks import CumulativeLengths
+from .argument_types import CumulativeLengths
 
 # The modules that only some layers have, each with what makes a layer call it.
 OPTIONAL_MODULES: dict[str, tuple[str, Callable[[Any], bool]]] = {

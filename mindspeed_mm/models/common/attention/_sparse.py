@@ -25,10 +25,10 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
 
 from ._inputs import Rotary
+from ._masks import Scores, build_mask, describe_mask
+from ._parallel import AttnType, ParallelAttention
+from .argument_types import CumulativeLengths, Rope
 from .call import attention_checks
-from .masks import CumulativeLengths, Scores, build_mask, describe_mask
-from .parallel import AttnType, ParallelAttention
-from .projections import Rope
 
 _UNSTATED_GRID = (8, 16, 16)
 

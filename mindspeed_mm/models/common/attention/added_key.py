@@ -15,9 +15,9 @@ from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.partition import Span
 
 from ._inputs import Call, Rotary, swapped
+from ._parallel import ParallelAttention
+from .argument_types import CumulativeLengths, KeyValueCache
 from .call import attention_checks
-from .masks import CumulativeLengths
-from .parallel import KeyValueCache, ParallelAttention
 
 
 class _TwoSoftmaxes(Core):

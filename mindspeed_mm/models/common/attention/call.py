@@ -20,7 +20,8 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random.seeds import generator_fingerprint
 
-from .masks import CumulativeLengths, describe_mask, host_lengths
+from ._masks import describe_mask, host_lengths
+from .argument_types import CumulativeLengths
 
 
 class Stream(NamedTuple):

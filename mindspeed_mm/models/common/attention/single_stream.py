@@ -15,8 +15,8 @@ from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.random.seeds import draw_seed
 
 from ._output import OutputProjection
-from .parallel import ParallelAttention
-from .projections import Side
+from ._parallel import ParallelAttention
+from .argument_types import Side
 
 
 class SingleStreamAttention(ParallelAttention):

@@ -1,16 +1,13 @@
-"""The first part of an attention layer: the input projections, with the QK norm and RoPE.
-
-Internal.
-"""
+"""The first part of an attention layer: the input projections, with the QK norm and RoPE."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindspeed_mm.backends.reads import note_read
 from mindspeed_mm.models.common.hooks import is_plain
@@ -23,20 +20,7 @@ from mindspeed_mm.parallel.parameters.sharding import FixedUses
 
 from ._inputs import Call, rotary_pair, swapped
 from ._qk_norm import RMSNormAcrossHeads
-
-
-class Rope(Protocol):
-    """One that sets `same_for_all_heads = True` may be given a few heads at a time."""
-
-    def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor, /) -> Tensor:
-        """Rotate [s/cp, b, h/tp, e] by a table that has the positions on dim 0."""
-
-
-class Side(NamedTuple):
-    """A feed-forward branch that reads attention's gathered tokens, and shares its `proj_out`."""
-
-    linear: ColumnParallelLinear
-    activation: nn.Module
+from .argument_types import Side
 
 
 class InputProjections:

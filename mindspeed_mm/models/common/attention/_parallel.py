@@ -1,8 +1,6 @@
 """`ParallelAttention`: projections cut over TP ranks, around attention cut over CP ranks.
 
 Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's share.
-
-Internal.
 """
 
 from __future__ import annotations
@@ -10,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +27,13 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Span
 
 from ._inputs import Call, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
+from ._masks import Scores, build_mask, note_masks
 from ._output import OutputProjection, OverriddenOutput, project_out
 from ._overrides import OPTIONAL_MODULES, overridden_core, refuse_uncalled
+from ._projections import InputProjections, OverriddenProjections
 from ._qk_norm import build_qk_norm
 from ._structure import compare_structure
+from .argument_types import CumulativeLengths, KeyValueCache, Rope, Side
 from .call import (
     Held,
     Replicated,
@@ -45,18 +46,11 @@ from .call import (
     layouts_of,
     table_facts,
 )
-from .masks import CumulativeLengths, Scores, build_mask, note_masks
-from .projections import InputProjections, OverriddenProjections, Rope, Side
 
 
 class AttnType(Enum):
     self_attn = 1
     cross_attn = 2
-
-
-class KeyValueCache(Protocol):
-    def attend(self, layer: ParallelAttention, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
-        """Store `layer`'s new keys and values, and attend to all. Shapes are [s, b, h/tp, e]."""
 
 
 class ParallelAttention(ParallelLayer):

@@ -1,8 +1,7 @@
-"""From the masks that users pass to the symbolic form that kernels take. Internal."""
+"""From the masks that users pass to the symbolic form that kernels take."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.backends.host import host_values, note_reader
 from mindspeed_mm.backends.padding import read_padding
 
-CumulativeLengths = Sequence[int] | Tensor
+from .argument_types import CumulativeLengths
 
 
 class Scores(NamedTuple):

@@ -1,0 +1,31 @@
+"""The types that appear in the signatures of attention layers. Internal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from mindspeed_mm.models.common.linear import ColumnParallelLinear
+
+CumulativeLengths = Sequence[int] | Tensor
+
+
+class Rope(Protocol):
+    """One that sets `same_for_all_heads = True` may be given a few heads at a time."""
+
+    def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor, /) -> Tensor:
+        """Rotate [s/cp, b, h/tp, e] by a table that has the positions on dim 0."""
+
+
+class KeyValueCache(Protocol):
+    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
+        """Store `layer`'s new keys and values, and attend to all. Shapes are [s, b, h/tp, e]."""
+
+
+class Side(NamedTuple):
+    """A feed-forward branch that reads attention's gathered tokens, and shares its `proj_out`."""
+
+    linear: ColumnParallelLinear
+    activation: nn.Module
