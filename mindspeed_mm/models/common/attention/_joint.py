@@ -22,6 +22,7 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 from ._inputs import Call, inspect_inputs, swapped
 from ._masks import Scores, build_mask
 from ._parallel import ParallelAttention
+from ._parts import build_core, build_input, build_output
 from .argument_types import Rope
 from .call import (
     Held,
@@ -162,9 +163,9 @@ class JointAttention(ParallelLayer):
         if (mask := build_mask(mask, scores).tensor) is not None:
             mask = in_rank_order(mask, 3, first, second)
             mask = mask if mask.shape[2] == 1 else in_rank_order(mask, 2, first, second)
-        inputs = [layer._projections(call) for layer, call in streams]
-        outputs = [layer._output(call) for layer, call in streams]
-        results = route.run(inputs, self.image._core(like, both, both, mask), outputs)
+        inputs = [build_input(layer, call) for layer, call in streams]
+        outputs = [build_output(layer, call) for layer, call in streams]
+        results = route.run(inputs, build_core(self.image, like, both, both, mask), outputs)
         return [output.finish(out) for output, out in zip(outputs, results, strict=True)]
 
     def _locate(

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
+from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._flash import FlashAttention
 from .argument_types import CumulativeLengths
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Our own implementation of each stage, by its name.
+STAGES: dict[str, Callable[..., Any]] = {}
 
 # The modules that only some layers have, each with what makes a layer call it.
 OPTIONAL_MODULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
@@ -27,6 +33,41 @@ OPTIONAL_MODULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         ),
     ),
 }
+
+
+def stage_method(method: F) -> F:
+    """Register a method as a stage that users may replace."""
+    STAGES[method.__name__] = method
+    return method
+
+
+class Overridable(ParallelLayer):
+    """A layer that knows which of its stages or modules a user has replaced."""
+
+    _added_modules: tuple[str, ...] = ()  # optional ones that were assigned after building
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in OPTIONAL_MODULES and name not in self._modules:
+            self._added_modules += (name,)
+        super().__setattr__(name, value)
+        if name in STAGES and name in self._modules:
+            # Python finds a method of the class before torch looks among the submodules.
+            self.__dict__.pop(name, None)
+            if isinstance(value, nn.Module):
+                self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self.__dict__.pop(name, None)
+
+    def _replaces(self, stage: str) -> bool:
+        """Say whether a subclass, the instance or a patch of this class has replaced a stage."""
+        return stage in self.__dict__ or getattr(type(self), stage) is not STAGES[stage]
+
+    def _is_as_shipped(self) -> bool:
+        """Say whether no code of the user's could call a module that we do not."""
+        ours = type(self).__module__.startswith(f"{__package__}.")
+        return ours and not any(self._replaces(stage) for stage in STAGES)
 
 
 def refuse_uncalled(layer: Any, added: tuple[str, ...]) -> None:

@@ -5,46 +5,38 @@ Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindspeed_mm.models.common.dropout import Dropout
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.attention import route
-from mindspeed_mm.parallel.attention.core import QKV, KernelOptions, SoftmaxCore
+from mindspeed_mm.parallel.attention.core import QKV, SoftmaxCore
 from mindspeed_mm.parallel.attention.heads import Heads
-from mindspeed_mm.parallel.attention.parts import Core, Input
+from mindspeed_mm.parallel.attention.parts import Core
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
-from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
-from mindspeed_mm.parallel.layer import ParallelLayer
-from mindspeed_mm.parallel.mesh.topology import ALONE
+from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
 
-from ._inputs import Call, Rotary, check_layout, inspect_inputs, rotary_pair, swapped
-from ._masks import Scores, build_mask, note_masks
-from ._output import OutputProjection, OverriddenOutput, project_out
-from ._overrides import OPTIONAL_MODULES, overridden_core, refuse_uncalled
-from ._projections import InputProjections, OverriddenProjections
+from ._call_layouts import check_call, check_core_call, recall_partition
+from ._inputs import Rotary, check_layout, swapped
+from ._masks import Scores, build_mask
+from ._output import project_out
+from ._overrides import (
+    Overridable,
+    stage_method,
+)
+from ._parts import build_core, in_head_groups, run_route
+from ._projections import InputProjections
 from ._qk_norm import build_qk_norm
-from ._structure import compare_structure
-from .argument_types import CumulativeLengths, KeyValueCache, Rope, Side
+from .argument_types import CumulativeLengths, KeyValueCache, Rope
 from .call import (
-    Held,
-    Replicated,
-    Stream,
     attention_checks,
     check_kernel_options,
-    common_facts,
-    inspect_heads,
-    kernel_settings,
-    layouts_of,
-    table_facts,
 )
 
 
@@ -53,7 +45,7 @@ class AttnType(Enum):
     cross_attn = 2
 
 
-class ParallelAttention(ParallelLayer):
+class ParallelAttention(Overridable):
     """Multi-head attention that gives one device's numbers in any layout.
 
     Any length and any head count will do; a rank may be left without tokens or heads.
@@ -76,8 +68,6 @@ class ParallelAttention(ParallelLayer):
         qk_norm_across_heads: whether the RMS norm spans all heads, not each head alone.
         softmax_scale: what the scores are multiplied by; 1/sqrt(head size) if None.
     """
-
-    _added_modules: tuple[str, ...] = ()  # optional ones that were assigned after building
 
     def __init__(
         self,
@@ -145,20 +135,6 @@ class ParallelAttention(ParallelLayer):
         self._build_output(q, proj_out_bias, dropout)
         self._added_modules = ()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in OPTIONAL_MODULES and name not in self._modules:
-            self._added_modules += (name,)
-        super().__setattr__(name, value)
-        if name in _STAGES and name in self._modules:
-            # Python finds a method of the class before torch looks among the submodules.
-            self.__dict__.pop(name, None)
-            if isinstance(value, nn.Module):
-                self.__dict__[name] = value
-
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        self.__dict__.pop(name, None)
-
     def _build_output(self, features: list[Span], bias: bool, dropout: float) -> None:
         self.proj_out = RowParallelLinear(
             self.hidden_size, self.query_dim, bias, parts=[features], **self.layer_options
@@ -221,15 +197,16 @@ class ParallelAttention(ParallelLayer):
             key_partition: the same for `key`.
         """
         inputs = (query, key, input_layout, rotary_pos_emb)
-        call = self._check(*inputs, partition, key_partition, mask, cu_seqlens, cache)
+        call = check_call(self, *inputs, partition, key_partition, mask, cu_seqlens, cache)
         if cache is None:
-            core = self._core(call.x, call.queries, call.keys, mask, cu_seqlens)
+            core = build_core(self, call.x, call.queries, call.keys, mask, cu_seqlens)
         else:
             core = Core(self.local_heads, partial(cache.attend, self))
-        return self._run(call, core)
+        return run_route(self, call, core)
 
     # MindSpeed-MM's stages, which subclasses override. Each runs one part of the route.
 
+    @stage_method
     @raises_on_all_ranks(attention_checks)
     def function_before_core_attention(
         self,
@@ -243,10 +220,11 @@ class ParallelAttention(ParallelLayer):
     ) -> QKV:
         """Project, split heads, normalise and rotate. The results are [s/cp, b, h/tp, e]."""
         inputs = (query, key, input_layout, rotary_pos_emb, partition, key_partition)
-        call = self._check(*inputs, method="function_before_core_attention")
+        call = check_call(self, *inputs, method="function_before_core_attention")
         overridden = self._replaces("get_query_key_value_tensors")
         return route.project(InputProjections(self, call, overridden).reading(call))
 
+    @stage_method
     def get_query_key_value_tensors(
         self, hidden_states: Tensor, key_value_states: Tensor | None = None
     ) -> QKV:
@@ -262,6 +240,7 @@ class ParallelAttention(ParallelLayer):
             return q, k, v
         return q, self.proj_k(source), self.proj_v(source)
 
+    @stage_method
     @raises_on_all_ranks(attention_checks)
     def core_attention_flash(
         self,
@@ -279,32 +258,12 @@ class ParallelAttention(ParallelLayer):
         The partitions are those of the layer's inputs, or of their CP chunks.
         """
 
-        def inspect() -> list[Held]:
-            held = inspect_heads(query, key, value)
-            expected = self.local_heads.query.size, self.local_heads.key_value.size
-            if (query.shape[2], key.shape[2]) != expected:
-                raise ValueError(
-                    f"Query and key have {query.shape[2]} and {key.shape[2]} heads, but this rank "
-                    f"holds {expected}. Pass the results of function_before_core_attention."
-                )
-            return held
-
-        def common(shared: Replicated) -> dict[str, Any]:
-            shared.everywhere.update(kernel_settings(self), mask=mask)
-            return common_facts(query, query.shape[1], mask, cu_seqlens, self._draws)
-
-        note_masks(self, "core", mask, cu_seqlens)
-        query_axes, key_axes = (TokenAxes(a.cp, ALONE) for a in (self.token_axes, self._key_axes))
-        queries, keys = layouts_of(
-            self,
-            "core_attention_flash",
-            [Stream("query", query_axes, partition), Stream("key", key_axes, key_partition)],
-            inspect,
-            common,
-        )
+        inputs = (query, key, value, mask, cu_seqlens, partition, key_partition)
+        queries, keys = check_core_call(self, *inputs)
         core = self._softmax_core(query, queries, keys, mask, cu_seqlens)
         return route.attend(core, query, key, value)
 
+    @stage_method
     def function_after_core_attention(
         self,
         core_attn_out: Tensor,
@@ -318,39 +277,9 @@ class ParallelAttention(ParallelLayer):
         """
         check_layout(output_layout)
         if partition is None and self.token_axes.tp.size > 1:
-            partition = self._recall_partition(core_attn_out)
+            partition = recall_partition(self, core_attn_out)
         out = project_out(self.proj_out, core_attn_out.flatten(2), self.token_axes, partition)
         return swapped(self.dropout(out, partition=partition), output_layout)
-
-    # The three parts
-
-    def _run(self, call: Call, core: Core) -> Tensor:
-        output = self._output(call)
-        (out,) = route.run([self._projections(call)], core, [output])
-        return output.finish(out)
-
-    def _projections(self, call: Call, side: Side | None = None) -> Input:
-        if self._added_modules and self._is_as_shipped():
-            refuse_uncalled(self, self._added_modules)
-        compare_structure(self, call, lambda: [name for name in _STAGES if self._replaces(name)])
-        if self._replaces("function_before_core_attention"):
-            return OverriddenProjections(self, call, side).reading(call)
-        overridden = self._replaces("get_query_key_value_tensors")
-        return InputProjections(self, call, overridden, side).reading(call)
-
-    def _core(
-        self,
-        like: Tensor,
-        queries: TokenLayout,
-        keys: TokenLayout,
-        mask: Tensor | None,
-        cu_seqlens: CumulativeLengths | None = None,
-    ) -> Core:
-        """Return the core for tokens with the batch and the device of `like`, [s, b, ...]."""
-        if not self._replaces("core_attention_flash"):
-            return self._softmax_core(like, queries, keys, mask, cu_seqlens)
-        attend = overridden_core(self.core_attention_flash, queries, keys, mask, cu_seqlens)
-        return Core(self.local_heads, attend)
 
     def _softmax_core(
         self,
@@ -364,125 +293,11 @@ class ParallelAttention(ParallelLayer):
         hidden = build_mask(
             mask, scores, causal=self.causal, window=self.sliding_window, cu_seqlens=cu_seqlens
         )
-        return self._in_groups(SoftmaxCore, like, queries.over_cp, keys.over_cp, hidden)
-
-    def _in_groups(
-        self, build: Callable[..., SoftmaxCore], like: Tensor, *args: Any
-    ) -> SoftmaxCore:
-        """Build a core with this layer's heads and options, in the groups that suit its size."""
-        dropout, tp = self.attention_dropout if self.training else 0.0, self.parallel.tp_size
-        options = KernelOptions(self.softmax_scale, dropout, self.fa_layout)
-        core = build(self.parallel, self.local_heads, *args, options)
-        per_token = like.shape[1] * self.hidden_size // tp
-        return core.in_groups(like, per_token, -(-self.num_key_value_heads // tp))
-
-    def _output(self, call: Call) -> OutputProjection:
-        if self._replaces("function_after_core_attention"):
-            if call.queries.axes.tp.size > 1 and not torch.compiler.is_compiling():
-                self._last_partition = call.queries.partition  # for the stage that it calls
-            return OverriddenOutput(self.function_after_core_attention, call)
-        return OutputProjection(self.proj_out, self.dropout, call, self.head_dim)
-
-    def _replaces(self, stage: str) -> bool:
-        """Say whether a subclass, the instance or a patch of this class has replaced a stage."""
-        return stage in self.__dict__ or getattr(type(self), stage) is not _STAGES[stage]
-
-    def _is_as_shipped(self) -> bool:
-        """Say whether no code of the user's could call a module that we do not."""
-        ours = type(self).__module__.startswith(f"{__package__}.")
-        return ours and not any(self._replaces(stage) for stage in _STAGES)
-
-    # Checking a call
-
-    def _recall_partition(self, chunk: Tensor) -> Partition:
-        """Return the cut of the tokens whose CP chunks the ranks hold now."""
-        chunks, last = self.parallel.partition_of(chunk, 0, over="cp"), self._last_partition
-        tp = self.parallel.tp_size
-        return last if last is not None and last.merged(tp) == chunks else chunks.subdivided(tp)
-
-    @property
-    def _key_axes(self) -> TokenAxes:
-        if self.whole_key:
-            return TokenAxes(ALONE, ALONE)
-        axes = self.token_axes
-        return axes if self.split_kv_in_forward else TokenAxes(ALONE, axes.tp)
+        return in_head_groups(self, SoftmaxCore, like, queries.over_cp, keys.over_cp, hidden)
 
     @property
     def _draws(self) -> bool:
         return self.training and max(self.attention_dropout, self.dropout.p) > 0
-
-    def _check(
-        self,
-        query: Tensor,
-        key: Tensor | None,
-        layout: str,
-        rotary: Rotary,
-        partition: Partition | None,
-        key_partition: Partition | None,
-        mask: Tensor | None = None,
-        cu_seqlens: CumulativeLengths | None = None,
-        cache: KeyValueCache | None = None,
-        *,
-        method: str = "forward",
-        replicated: Mapping[str, Any] | None = None,
-        grid: Sequence[int] | None = None,
-    ) -> Call:
-        """Check a call on all ranks, and find where its queries and keys are.
-
-        Args:
-            replicated: further inputs that all ranks must share.
-            grid: the frames, height and width that the caller states for the queries.
-        """
-        if cache is not None and (mask is not None or cu_seqlens is not None or self.cp_size > 1):
-            raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
-        if cache is not None and self._replaces("core_attention_flash"):
-            raise ValueError(
-                "This layer's core_attention_flash is overridden, but a cache takes the place of "
-                "the core. Call the layer without cache=, or move the change into "
-                "function_before_core_attention or function_after_core_attention."
-            )
-        note_masks(self, "forward", mask, cu_seqlens)
-        axes = self.token_axes
-        if key is None:
-            keys = Stream("key", axes, partition if key_partition is None else key_partition)
-        else:
-            keys = Stream("key", self._key_axes, key_partition)
-
-        def inspect() -> list[Held]:
-            held = inspect_inputs(self, query, key, layout, rotary)
-            return held if grid is None else [held[0]._replace(grid=grid), held[1]]
-
-        def common(shared: Replicated) -> dict[str, Any]:
-            batch, tables = swapped(query, layout).shape[1], rotary_pair(rotary)
-            shared.everywhere.update(kernel_settings(self), mask=mask, **replicated or {})
-            shared.add("query", query, axes)
-            shared.add("key", key, keys.axes)
-            facts = common_facts(query, batch, mask, cu_seqlens, self._draws) | {
-                "presence of a key": key is not None,
-                "key's dtype": None if key is None else str(key.dtype),
-                "input_layout": layout,
-            }
-            facts |= table_facts("query", tables[0], self.rope, axes, shared)
-            if tables[1] is tables[0]:
-                return facts
-            return facts | table_facts("key", tables[1], self.rope, keys.axes, shared)
-
-        streams = [Stream("query", axes, partition), keys]
-        layouts = layouts_of(self, method, streams, inspect, common if cache is None else None)
-        if axes.tp.size > 1 and not torch.compiler.is_compiling():
-            self._last_partition = layouts[0].partition
-        return Call(query, key, layout, rotary, *layouts)
-
-
-_STAGES = {
-    stage.__name__: stage
-    for stage in (
-        ParallelAttention.function_before_core_attention,
-        ParallelAttention.get_query_key_value_tensors,
-        ParallelAttention.core_attention_flash,
-        ParallelAttention.function_after_core_attention,
-    )
-}
 
 
 def _attention_type(value: Any) -> AttnType:

@@ -24,9 +24,11 @@ from mindspeed_mm.parallel.exchanges.collectives import repartition
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
 
+from ._call_layouts import check_call
 from ._inputs import Rotary
 from ._masks import Scores, build_mask, describe_mask
 from ._parallel import AttnType, ParallelAttention
+from ._parts import build_core, in_head_groups, run_route
 from .argument_types import CumulativeLengths, Rope
 from .call import attention_checks
 
@@ -191,12 +193,13 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         """
         self._check_pattern()
         grid = (frames, height, width)
-        call = self._check(
+        call = check_call(
+            self,
             *(query, key, input_layout, rotary_pos_emb, partition, key_partition, mask),
             replicated={"sparse pattern": (self.sparse1d, self.sparse_n, self.sparse_group)},
             grid=grid if self.sparse1d and grid != _UNSTATED_GRID else None,
         )
-        return self._run(call, self._core(call.x, call.queries, call.keys, mask))
+        return run_route(self, call, build_core(self, call.x, call.queries, call.keys, mask))
 
     def _softmax_core(
         self,
@@ -226,7 +229,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             causal=self.causal,
         )
         build = partial(_SparseCore, self._pattern)
-        return self._in_groups(build, like, queries.over_cp, keys.over_cp, hidden)
+        return in_head_groups(self, build, like, queries.over_cp, keys.over_cp, hidden)
 
     def _is_regrouped(self, mask: Tensor | None, batch: int) -> bool:
         describe_mask(mask)  # refuses what is no mask

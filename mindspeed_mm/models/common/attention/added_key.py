@@ -14,8 +14,10 @@ from mindspeed_mm.parallel.attention.parts import Core
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.partition import Span
 
+from ._call_layouts import check_call
 from ._inputs import Call, Rotary, swapped
 from ._parallel import ParallelAttention
+from ._parts import build_core, run_route
 from .argument_types import CumulativeLengths, KeyValueCache
 from .call import attention_checks
 
@@ -72,15 +74,17 @@ class AddedKeyAttention(ParallelAttention):
         if cache is not None:
             raise ValueError("Attention with an added key takes no cache.")
         inputs = (query, key, input_layout, rotary_pos_emb, partition, key_partition)
-        call = self._check(*inputs, mask, cu_seqlens, replicated={"added_key": added_key})
-        core = self._core(call.x, call.queries, call.keys, mask, cu_seqlens)
+        call = check_call(self, *inputs, mask, cu_seqlens, replicated={"added_key": added_key})
+        core = build_core(self, call.x, call.queries, call.keys, mask, cu_seqlens)
         if added_key is not None:
             core = self._with_added_key(core, call, swapped(added_key, input_layout))
-        return self._run(call, core)
+        return run_route(self, call, core)
 
     def _with_added_key(self, core: Core, call: Call, source: Tensor) -> Core:
         heads = (self.num_attention_heads_per_partition, self.head_dim)
         k, v = (linear(source).unflatten(2, heads) for linear in (self.added_k, self.added_v))
         k = self.added_k_norm(k).to(v.dtype) if self.use_qk_norm else k
-        added = self._core(call.x, call.queries, call.keys.axes.balanced(source.shape[0]), None)
+        added = build_core(
+            self, call.x, call.queries, call.keys.axes.balanced(source.shape[0]), None
+        )
         return _TwoSoftmaxes(core, added, k, v)

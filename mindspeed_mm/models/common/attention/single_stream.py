@@ -14,8 +14,10 @@ from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.random.seeds import draw_seed
 
+from ._call_layouts import check_call
 from ._output import OutputProjection
 from ._parallel import ParallelAttention
+from ._parts import build_core, build_input
 from .argument_types import Side
 
 
@@ -48,8 +50,8 @@ class SingleStreamAttention(ParallelAttention):
                 "branch, so its attention has no function_after_core_attention and no proj_out. "
                 "Hook or replace the block's proj_out instead."
             )
-        call = self._check(x, None, layout, rotary, partition, None, mask)
-        core = self._core(call.x, call.queries, call.keys, mask)
+        call = check_call(self, x, None, layout, rotary, partition, None, mask)
+        core = build_core(self, call.x, call.queries, call.keys, mask)
         output = OutputProjection(proj_out, None, call, self.head_dim, layout)
-        (out,) = route.run([self._projections(call, side)], core, [output])
+        (out,) = route.run([build_input(self, call, side)], core, [output])
         return output.finish(out)
