@@ -3,12 +3,12 @@ from unittest import mock
 import pytest
 import torch
 
-from mindspeed_mm.models.common import vocabulary
 from mindspeed_mm.models.common.vocabulary import (
     VocabParallelEmbedding,
     VocabParallelHead,
     vocab_parallel_cross_entropy,
 )
+from mindspeed_mm.models.common.vocabulary import _head as vocabulary
 from tests.dry_run import counting, run_dry
 
 

@@ -15,8 +15,8 @@ from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._block_checks import Tokens, partitions_of
 from .activations import ACTIVATIONS, get_activation_layer
+from .block_checks import Tokens, partitions_of
 from .dropout import Dropout
 from .hooks import is_plain
 from .linear import ColumnParallelLinear, RowParallelLinear

@@ -2,6 +2,8 @@
 
 It compares all arguments between the ranks. Any later check thus raises on all ranks or on none,
 and the block's layers, which get the partition, need no message of their own.
+
+Internal.
 """
 
 from __future__ import annotations
