@@ -23,7 +23,7 @@ from mindspeed_mm.parallel.mesh.agreement import gather_results
 from ._building import build_fresh
 from ._registry import ARCHITECTURES, model_type_of
 from ._source import CONFIG, GENERATION_CONFIG
-from .common.lora.saving import claim_for_merged, merges
+from .common.lora.merging import claim_for_merged, merges
 
 if TYPE_CHECKING:
     from ._base import PretrainedModel

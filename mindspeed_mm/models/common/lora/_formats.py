@@ -16,7 +16,7 @@ from torch import Tensor
 from mindspeed_mm.checkpoint.files import open_weights
 from mindspeed_mm.checkpoint.json_files import read_config
 
-from ._editing import scale_of
+from ._adding import scale_of
 from .adapters import Options
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"

@@ -18,7 +18,7 @@ from mindspeed_mm.checkpoint.weights import Part, parts_of, require_fit
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from ._editing import adapt, refuse_adapted, refuse_fsdp, untie
+from ._adding import adapt, refuse_adapted, refuse_fsdp, untie
 from ._formats import DOWN, UP, AdapterFile, read_adapter
 from ._layers import Choice, Layer, layers_of, unwrapped
 from .adapters import Options, adapters_of

@@ -193,3 +193,8 @@ def merged_weight(weight: Tensor, term: LowRank) -> Tensor:
     wide = torch.promote_types(weight.dtype, torch.float32)
     with torch.autocast(weight.device.type, enabled=False):
         return torch.addmm(weight.to(wide), term.up.to(wide), term.down.to(wide), alpha=term.scale)
+
+
+def full_term(adapter: Adapter) -> LowRank:
+    """Return an adapter as one device holds it. A collective."""
+    return LowRank(adapter.held("down").gather(), adapter.held("up").gather(), adapter.scale)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mindspeed_mm.random.weights import init_normal_
 
-from ._editing import adapt, refuse_adapted, refuse_fsdp
+from ._adding import adapt, refuse_adapted, refuse_fsdp
 from ._formats import DOWN, AdapterFile, of_component, unsupported_option
 from ._layers import Choice, Layer, layers_of
 from ._loading import load

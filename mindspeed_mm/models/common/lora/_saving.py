@@ -1,4 +1,4 @@
-"""Write a model's adapters as the files that PEFT or diffusers loads. Internal."""
+"""Write a model's adapters as the files that PEFT or diffusers loads."""
 
 from __future__ import annotations
 
@@ -6,27 +6,24 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mindspeed_mm.checkpoint.file_keys import module_keys
 from mindspeed_mm.checkpoint.files import replacing, write_durably
 from mindspeed_mm.checkpoint.model_state import ModelState, listed, require_one_stage
 from mindspeed_mm.checkpoint.weights import rows_of_parts
-from mindspeed_mm.models.common.matmul import LowRank
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
-from mindspeed_mm.parallel.partition import Span
 
-from ._editing import is_saved_with_adapter
-from ._formats import DOWN, PEFT_CONFIG, UP, AdapterFile, files_of
+from ._adding import is_saved_with_adapter
+from ._formats import DOWN, UP, AdapterFile, files_of
 from ._layers import Layer, layers_of, unwrapped
-from .adapters import Adapter, adapters_of, merged_weight
+from .adapters import Adapter, adapters_of, full_term
+from .merging import applied_twice
 
 
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -44,12 +41,12 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     target = Path(folder).expanduser()
     gather_results(group, lambda: _check(state, layers, trained, library))
     if library != "diffusers" and target.resolve() in vars(root).get("_merged_into", ()):
-        raise _applied_twice(target)
+        raise applied_twice(target)
 
     tensors, adapters = {}, {}
     for layer in layers:
         for adapter in adapters_of(layer.linear):
-            term = whole_term(adapter)
+            term = full_term(adapter)
             for part in layer.parts:
                 if (rows := part.rows.within(adapter.rows)).size:
                     tensors[part.name + DOWN] = term.down
@@ -73,11 +70,6 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 write_durably(file, [content])
 
     gather_results(group, write)
-
-
-def whole_term(adapter: Adapter) -> LowRank:
-    """Return an adapter as one device holds it. A collective."""
-    return LowRank(adapter.held("down").gather(), adapter.held("up").gather(), adapter.scale)
 
 
 def _trained_weights(root: nn.Module, state: ModelState) -> dict[str, tuple[str, ...]]:
@@ -164,34 +156,3 @@ def _base_model(root: nn.Module) -> dict[str, Any]:
 
 def _plain(number: float) -> float:
     return round(number) if math.isclose(number, round(number), rel_tol=1e-12) else number
-
-
-def claim_for_merged(model: nn.Module, folder: Path) -> None:
-    """Keep weights with merged adapters, and an adapter, out of one folder."""
-    if any(adapters_of(m) or "holds_merged_adapter" in vars(m) for m in model.modules()):
-        if (folder / PEFT_CONFIG).exists():
-            raise _applied_twice(folder)
-        vars(model).setdefault("_merged_into", set()).add(folder.resolve())
-
-
-def _applied_twice(folder: Path) -> ValueError:
-    return ValueError(
-        f"{folder} would hold both an adapter and weights with a merged adapter, and transformers "
-        "would add the one to the other. Give each a folder of its own."
-    )
-
-
-def merges(model: nn.Module) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Return, by a weight's name, what adds its adapters to the whole of it. A collective."""
-
-    def merge(terms: list[tuple[Span, LowRank]], weight: Tensor) -> Tensor:
-        merged = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-        for rows, term in terms:
-            rows.of(merged, 0).copy_(merged_weight(rows.of(merged, 0), term))
-        return merged
-
-    return {
-        f"{layer.plain}.weight": partial(merge, [(a.rows, whole_term(a)) for a in adapters])
-        for layer in layers_of(model)
-        if (adapters := adapters_of(layer.linear))
-    }

@@ -14,17 +14,9 @@ from mindspeed_mm.checkpoint.model_state import ModelState, plain_name
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
-from ._layers import (
-    Choice,
-    Layer,
-    is_target,
-    layers_of,
-    no_match,
-    pattern_value,
-    select,
-    unwrapped,
-)
-from .adapters import Adapter, Options, adapters_of, detach, merged_weight
+from ._layers import Choice, Layer, layers_of, unwrapped
+from ._targets import is_target, no_match, pattern_value, select
+from .adapters import Adapter, Options
 
 
 def add_lora(
@@ -109,32 +101,6 @@ def adapt(
 
 def is_saved_with_adapter(module: nn.Module) -> bool:
     return vars(module).get("saved_with_adapter", False)
-
-
-@torch.no_grad()
-def merge_lora(model: nn.Module) -> list[str]:
-    """Add each adapter into its layer's weight and remove it. Return those layers' names."""
-    refuse_fsdp(model, "Save a checkpoint, and load it into a model without FSDP to merge.")
-    adapted: dict[str, Any] = {name: m for name, m in model.named_modules() if adapters_of(m)}
-    tied = {id(weight.parameter) for weight in weights_of(model) if len(weight.owners) > 1}
-    if shared := [name for name, linear in adapted.items() if id(linear.weight) in tied]:
-        raise ValueError(
-            f"The weight of {shared[0]!r} is tied to another layer, which merging would change "
-            "too. Give it a copy of its own first, or leave it out of the targets."
-        )
-    computed = [n for n, m in adapted.items() if "weight" not in m._parameters | m._buffers]
-    if computed:
-        raise ValueError(
-            f"The weight of {computed[0]!r} is computed from other parameters, as by weight_norm "
-            "or prune, so the merge would be lost. Remove that first."
-        )
-    for linear in adapted.values():
-        linear.weight.copy_(merged_weight(linear.weight, linear.adapter.low_rank()))
-        detach(linear)
-        linear.holds_merged_adapter = True
-    for module in model.modules():
-        vars(module).pop("saved_with_adapter", None)
-    return list(adapted)
 
 
 def refuse_adapted(layers: Iterable[Layer]) -> None:

@@ -1,0 +1,77 @@
+"""Merge adapters into the weights that they adapt. Internal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_mm.models.common.matmul import LowRank
+from mindspeed_mm.parallel.parameters.weights import weights_of
+from mindspeed_mm.parallel.partition import Span
+
+from ._adding import refuse_fsdp
+from ._formats import PEFT_CONFIG
+from ._layers import layers_of
+from .adapters import adapters_of, detach, full_term, merged_weight
+
+
+@torch.no_grad()
+def merge_lora(model: nn.Module) -> list[str]:
+    """Add each adapter into its layer's weight and remove it. Return those layers' names."""
+    refuse_fsdp(model, "Save a checkpoint, and load it into a model without FSDP to merge.")
+    adapted: dict[str, Any] = {name: m for name, m in model.named_modules() if adapters_of(m)}
+    tied = {id(weight.parameter) for weight in weights_of(model) if len(weight.owners) > 1}
+    if shared := [name for name, linear in adapted.items() if id(linear.weight) in tied]:
+        raise ValueError(
+            f"The weight of {shared[0]!r} is tied to another layer, which merging would change "
+            "too. Give it a copy of its own first, or leave it out of the targets."
+        )
+    computed = [n for n, m in adapted.items() if "weight" not in m._parameters | m._buffers]
+    if computed:
+        raise ValueError(
+            f"The weight of {computed[0]!r} is computed from other parameters, as by weight_norm "
+            "or prune, so the merge would be lost. Remove that first."
+        )
+    for linear in adapted.values():
+        linear.weight.copy_(merged_weight(linear.weight, linear.adapter.low_rank()))
+        detach(linear)
+        linear.holds_merged_adapter = True
+    for module in model.modules():
+        vars(module).pop("saved_with_adapter", None)
+    return list(adapted)
+
+
+def merges(model: nn.Module) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Return, by a weight's name, what adds its adapters to the whole of it. A collective."""
+
+    def merge(terms: list[tuple[Span, LowRank]], weight: Tensor) -> Tensor:
+        merged = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+        for rows, term in terms:
+            rows.of(merged, 0).copy_(merged_weight(rows.of(merged, 0), term))
+        return merged
+
+    return {
+        f"{layer.plain}.weight": partial(merge, [(a.rows, full_term(a)) for a in adapters])
+        for layer in layers_of(model)
+        if (adapters := adapters_of(layer.linear))
+    }
+
+
+def claim_for_merged(model: nn.Module, folder: Path) -> None:
+    """Keep weights with merged adapters, and an adapter, out of one folder."""
+    if any(adapters_of(m) or "holds_merged_adapter" in vars(m) for m in model.modules()):
+        if (folder / PEFT_CONFIG).exists():
+            raise applied_twice(folder)
+        vars(model).setdefault("_merged_into", set()).add(folder.resolve())
+
+
+def applied_twice(folder: Path) -> ValueError:
+    return ValueError(
+        f"{folder} would hold both an adapter and weights with a merged adapter, and transformers "
+        "would add the one to the other. Give each a folder of its own."
+    )
