@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mindspeed_mm.inference import InferenceConfig, InferenceEngine
-from mindspeed_mm.inference.prompts import load_processor
+from mindspeed_mm.inference.processors import load_processor
 from mindspeed_mm.models import PretrainedModel, from_pretrained
 from mindspeed_mm.parallel import ParallelContext
 

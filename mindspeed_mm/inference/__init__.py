@@ -2,8 +2,9 @@
 
 from ._config import InferenceConfig
 from ._engine import InferenceEngine
+from ._requests import PreparedRequest, RefusedRequests
+from ._results import Completion, Update
 from .images import read_image
-from .requests import Completion, PreparedRequest, RefusedRequests, Update
 
 __all__ = [
     "Completion",

@@ -11,16 +11,17 @@ from torch import Tensor
 from mindspeed_mm import backends
 from mindspeed_mm.models.llama import TextGenerator
 
-from ._blocks import BlockManager, SequenceState
+from ._blocks import BlockManager
 from ._config import InferenceConfig, check_layout, limits_of
 from ._drafts import DraftModel, look_up
 from ._generation import Generation, Pick
 from ._penalties import Context
 from ._ranks import Ranks
-from ._runner import Feed, ModelRunner, bytes_per_token
+from ._results import Update
+from ._runner import ModelRunner, bytes_per_token
 from ._sampling import choose
 from ._scheduler import Chunk, Scheduler
-from .requests import Update
+from ._sequence import Feed, SequenceState
 
 
 class Batcher:

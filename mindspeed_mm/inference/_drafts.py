@@ -10,9 +10,10 @@ import torch.nn.functional as F
 
 from ._generation import Generation
 from ._ranks import Ranks
-from ._runner import Feed, ModelRunner
+from ._runner import ModelRunner
 from ._sampling import choose
 from ._scheduler import Chunk
+from ._sequence import Feed
 
 _LONGEST_MATCH = 8
 

@@ -14,10 +14,11 @@ from ._checks import listed
 from ._config import InferenceConfig
 from ._generation import Generation
 from ._models import as_generator
+from ._prompts import PromptReader
+from ._requests import PreparedRequest, RefusedRequests, RequestId
+from ._results import Completion, Update
 from ._settings import given_fields
 from .conversations import Conversation, is_conversation
-from .prompts import PromptReader
-from .requests import Completion, PreparedRequest, RefusedRequests, RequestId, Update
 
 _LOOKUP_TOKENS = 15
 _DRAFT_MODEL_TOKENS = 4

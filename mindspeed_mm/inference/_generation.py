@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._blocks import SequenceState
 from ._penalties import Context
+from ._requests import PreparedRequest, RequestId
+from ._results import Completion, FinishReason, Update
+from ._sequence import SequenceState
 from ._text import TextStream, completes_stop_string
-from .requests import Completion, FinishReason, PreparedRequest, RequestId, Update
 
 
 class Pick(NamedTuple):

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.models import PretrainedModel, from_transformers
@@ -39,42 +36,3 @@ def _unwrapped(model: Any) -> Any:
     if isinstance(model, DistributedDataParallel | SingleProcessDDP):
         return _unwrapped(model.module)
     return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn autograd and dropout off for a while."""
-    training = [module for module in model.modules() if module.training] if model.training else []
-    for module in training:
-        module.training = False
-    try:
-        with torch.inference_mode():
-            yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-class WeightWatch:
-    """Tells whether a model was trained or loaded meanwhile, which makes its caches stale."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._seen: tuple[list[tuple[int, int]], Tensor] | None = None
-
-    @torch.no_grad()
-    def changed(self) -> bool:
-        parameters = list(self._model.parameters())
-        versions = [(id(p), 0 if p.is_inference() else p._version) for p in parameters]
-        # Fused optimizers and writes through `.data` leave the version as it is.
-        sample = torch.cat([edge for p in parameters if p.numel() for edge in _edges(p)])
-        seen, self._seen = self._seen, (versions, sample)
-        return seen is None or seen[0] != versions or not torch.equal(seen[1], sample)
-
-
-def _edges(parameter: Tensor) -> tuple[Tensor, ...]:
-    """Return a value of every row and of every column."""
-    if parameter.dim() < 2:
-        return (parameter.flatten(),)
-    matrix = parameter.flatten(1)
-    return matrix[0], matrix[:, 0]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends.transfer import to_device
@@ -16,18 +15,10 @@ from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.llama import TextGenerator
 
-from ._blocks import SequenceState
 from ._config import Limits
-from ._models import WeightWatch, evaluating
-
-
-class Feed(NamedTuple):
-    """Tokens that go into a sequence at `start`, and the positions whose logits are wanted."""
-
-    sequence: SequenceState
-    start: int
-    tokens: list[int]
-    wanted: Sequence[int]
+from ._image_inputs import ImageInputs
+from ._sequence import Feed
+from ._weight_watch import WeightWatch
 
 
 class _StepCache(NamedTuple):
@@ -77,7 +68,7 @@ class ModelRunner:
         self._watch, self._pack = WeightWatch(model), pack
         self.refresh()
         self.vocab_size = model.decoder.config.vocab_size
-        self._images = _ImagePlacer(model) if sees_images else None
+        self._images = ImageInputs(model) if sees_images else None
         where: dict[str, Any] = {"dtype": model.dtype, "device": self.device}
         self._pages = {
             layer: backends.PagedCache(
@@ -115,7 +106,7 @@ class ModelRunner:
             places = images.positions(feeds, places)
         ids, wanted = (torch.tensor(x, dtype=torch.long, device="cpu") for x in (tokens, rows))
         wanted, places = to_device([wanted, places], self.device)
-        with evaluating(self.model), self._products.in_use():
+        with _evaluating(self.model), self._products.in_use():
             embeds = self.model.embed_tokens(ids)
             if images is not None:
                 images.write_features(feeds, embeds)
@@ -136,59 +127,15 @@ class ModelRunner:
         )
 
 
-class _ImagePlacer:
-    """Puts image features where their tokens are, and gives M-RoPE its three positions."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._features: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
-        self._positions: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
-
-    def write_features(self, feeds: Sequence[Feed], embeds: Tensor) -> None:
-        """Write into `embeds`, [t, d]."""
-        start = 0
-        for feed in feeds:
-            self._write_features(feed, embeds, start)
-            start += len(feed.tokens)
-
-    def positions(self, feeds: Sequence[Feed], indices: Tensor) -> Tensor:
-        """Turn indices within sequences into positions, [t] or [3, t], on the host."""
-        if not hasattr(self._model, "prompt_positions"):
-            return indices
-        pieces = zip(feeds, indices.split([len(feed.tokens) for feed in feeds]), strict=True)
-        return torch.cat([self._by_axis(feed, own) for feed, own in pieces], 1)
-
-    def _write_features(self, feed: Feed, embeds: Tensor, first_row: int) -> None:
-        sequence, end = feed.sequence, feed.start + len(feed.tokens)
-        places = sequence.images.places if sequence.images else ()
-        first, stop = bisect_left(places, feed.start), bisect_left(places, end)
-        if first == stop:
-            return
-        if sequence not in self._features:
-            self._features[sequence] = self._model.encode_images(**self._inputs(sequence, embeds))
-        rows = torch.tensor(places[first:stop], device="cpu") + (first_row - feed.start)
-        features = self._features[sequence][first:stop].to(embeds.dtype)
-        embeds.index_copy_(0, to_device([rows], embeds.device)[0], features)
-        if stop == len(places):
-            del self._features[sequence]
-
-    def _by_axis(self, feed: Feed, positions: Tensor) -> Tensor:
-        sequence = feed.sequence
-        if sequence.images is None:
-            return positions.expand(3, -1)
-        if sequence not in self._positions:
-            # The text after the last image counts on from the first position behind it.
-            ids = torch.tensor([*sequence.tokens[: sequence.images.places[-1] + 1], 0])
-            known = self._model.prompt_positions(ids, **sequence.images.inputs)
-            self._positions[sequence] = known.to(positions.device)
-        known = self._positions[sequence]
-        inside = positions.clamp(max=known.shape[1] - 1)
-        return known[:, inside] + (positions - inside)
-
-    @staticmethod
-    def _inputs(sequence: SequenceState, like: Tensor) -> dict[str, Tensor]:
-        assert sequence.images is not None
-        return {
-            name: tensor.to(like if tensor.is_floating_point() else like.device)
-            for name, tensor in sequence.images.inputs.items()
-        }
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn autograd and dropout off for a while."""
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        for module in training:
+            module.training = True

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-from ._blocks import BlockManager, SequenceState
+from ._blocks import BlockManager
+from ._sequence import SequenceState
 
 
 class Chunk(NamedTuple):

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none runs another program
 _BRIGHTEST_MEAN = 2.0  # of floats that run from 0 to 1, with room for highlights
@@ -84,11 +81,3 @@ def _in_8_bits(image: Any) -> Any:
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
-
-
-def digest_of(inputs: Mapping[str, torch.Tensor]) -> bytes:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(inputs.items()):
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.digest()

@@ -3,9 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_mm.inference._blocks import BlockManager, SequenceState
+from mindspeed_mm.inference._blocks import BlockManager
+from mindspeed_mm.inference._requests import Images
 from mindspeed_mm.inference._scheduler import Scheduler
-from mindspeed_mm.inference.requests import Images
+from mindspeed_mm.inference._sequence import SequenceState
 
 requests = st.fixed_dictionaries(
     {

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mindspeed_mm.inference import InferenceEngine
-from mindspeed_mm.inference.requests import PreparedRequest, Update
+from mindspeed_mm.inference import InferenceEngine, PreparedRequest, Update
 
 from ._base import Decoder
 from ._fields import Row

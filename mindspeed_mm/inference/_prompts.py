@@ -1,39 +1,25 @@
-"""Turn what a caller asks for into a checked request. Nothing here touches the model's ranks.
-
-Internal.
-"""
+"""Turn what a caller asks for into a checked request. Nothing here touches the model's ranks."""
 
 from __future__ import annotations
 
 import copy
-import os
+import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from . import _checks
 from ._config import Limits
+from ._requests import Images
 from ._settings import Settings, given_fields, read_settings, unknown_names
 from .conversations import Conversation, as_plain_text, split_images, user_message, with_images
-from .images import digest_of, read_image
-from .requests import Images
+from .images import read_image
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-
-
-def load_processor(name_or_folder: str, *, images: bool) -> Any:
-    """Load a model's processor if it has one, else its tokenizer. `images` insists on the first."""
-    from transformers import AutoProcessor, AutoTokenizer
-
-    name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (it may be a name on the hub)
-    try:
-        return AutoProcessor.from_pretrained(name)
-    except (ImportError, OSError, ValueError):  # some processors need torchvision
-        if images:
-            raise
-        return AutoTokenizer.from_pretrained(name)
 
 
 class PromptReader:
@@ -118,7 +104,7 @@ class PromptReader:
                 f"The prompt has {len(places)} image tokens and {len(images)} images. "
                 "Pass the images that it refers to, with the model's own processor."
             )
-        return checked, Images(inputs, places, digest_of(inputs)) if images else None
+        return checked, Images(inputs, places, _digest_of(inputs)) if images else None
 
     def _check_text(self, text: str, images: int) -> None:
         if not text and not images:
@@ -218,3 +204,11 @@ def _split(encoded: Mapping[str, Any]) -> tuple[list[int], dict[str, Any]]:
     """Return a processor's ids for one prompt, and what it made of the images."""
     inputs = {name: value for name, value in encoded.items() if name not in _TEXT_INPUTS}
     return encoded["input_ids"][0].tolist(), inputs
+
+
+def _digest_of(inputs: Mapping[str, torch.Tensor]) -> bytes:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(inputs.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()

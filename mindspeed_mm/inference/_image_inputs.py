@@ -1,0 +1,73 @@
+"""Turn the images of a step's sequences into inputs of the decoder."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.backends.transfer import to_device
+
+from ._sequence import Feed, SequenceState
+
+
+class ImageInputs:
+    """Puts image features where their tokens are, and gives M-RoPE its three positions."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._features: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
+        self._positions: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
+
+    def write_features(self, feeds: Sequence[Feed], embeds: Tensor) -> None:
+        """Write into `embeds`, [t, d]."""
+        start = 0
+        for feed in feeds:
+            self._write_features(feed, embeds, start)
+            start += len(feed.tokens)
+
+    def positions(self, feeds: Sequence[Feed], indices: Tensor) -> Tensor:
+        """Turn indices within sequences into positions, [t] or [3, t], on the host."""
+        if not hasattr(self._model, "prompt_positions"):
+            return indices
+        pieces = zip(feeds, indices.split([len(feed.tokens) for feed in feeds]), strict=True)
+        return torch.cat([self._by_axis(feed, own) for feed, own in pieces], 1)
+
+    def _write_features(self, feed: Feed, embeds: Tensor, first_row: int) -> None:
+        sequence, end = feed.sequence, feed.start + len(feed.tokens)
+        places = sequence.images.places if sequence.images else ()
+        first, stop = bisect_left(places, feed.start), bisect_left(places, end)
+        if first == stop:
+            return
+        if sequence not in self._features:
+            self._features[sequence] = self._model.encode_images(**self._inputs(sequence, embeds))
+        rows = torch.tensor(places[first:stop], device="cpu") + (first_row - feed.start)
+        features = self._features[sequence][first:stop].to(embeds.dtype)
+        embeds.index_copy_(0, to_device([rows], embeds.device)[0], features)
+        if stop == len(places):
+            del self._features[sequence]
+
+    def _by_axis(self, feed: Feed, positions: Tensor) -> Tensor:
+        sequence = feed.sequence
+        if sequence.images is None:
+            return positions.expand(3, -1)
+        if sequence not in self._positions:
+            # The text after the last image counts on from the first position behind it.
+            ids = torch.tensor([*sequence.tokens[: sequence.images.places[-1] + 1], 0])
+            known = self._model.prompt_positions(ids, **sequence.images.inputs)
+            self._positions[sequence] = known.to(positions.device)
+        known = self._positions[sequence]
+        inside = positions.clamp(max=known.shape[1] - 1)
+        return known[:, inside] + (positions - inside)
+
+    @staticmethod
+    def _inputs(sequence: SequenceState, like: Tensor) -> dict[str, Tensor]:
+        assert sequence.images is not None
+        return {
+            name: tensor.to(like if tensor.is_floating_point() else like.device)
+            for name, tensor in sequence.images.inputs.items()
+        }

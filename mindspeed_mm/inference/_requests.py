@@ -1,0 +1,48 @@
+"""What goes into the engine, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._settings import Settings
+
+RequestId = int | str
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """The images of one prompt, as its processor made them."""
+
+    inputs: dict[str, Any]
+    places: tuple[int, ...]  # the indices of the prompt's image tokens
+    digest: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedRequest:
+    """A checked request from `InferenceEngine.prepare`. It can be pickled for other ranks."""
+
+    token_ids: tuple[int, ...]
+    _settings: Settings = field(repr=False)
+    _images: Images | None = field(default=None, repr=False)
+
+    @property
+    def image_bytes(self) -> int:
+        """The memory that its processed images take."""
+        return sum(x.nbytes for x in self._images.inputs.values()) if self._images else 0
+
+
+class RefusedRequests(ValueError):
+    """Some requests of an `add_request` call were refused. The `accepted` ones are queued."""
+
+    def __init__(
+        self,
+        message: str,
+        reasons: Mapping[int, str] | None = None,
+        accepted: Sequence[RequestId] = (),
+    ) -> None:
+        super().__init__(message)
+        self.reasons = dict(reasons or {})  # by the prompt's index in the call
+        self.accepted = list(accepted)
