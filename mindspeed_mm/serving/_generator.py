@@ -13,12 +13,15 @@ from typing import NamedTuple
 from mindspeed_mm.inference import InferenceEngine, PreparedRequest, Update
 from mindspeed_mm.inference.decoder import EngineDecoder
 
-from . import _generator_fields as fields
 from ._errors import RequestError, Status
-from ._jobs import Job, Reply, Worker
+from ._generator_inputs import decoder_request
+from ._generator_outputs import log_probs_of, outputs_of, stacked, token_ids_of
+from ._generator_signature import generator_signature
+from ._jobs import Job, Reply
 from ._limits import Limits
 from ._ranks import Ranks
 from ._tensors import Arrays
+from ._worker import Worker
 
 _LOGIT_BYTES = 4
 
@@ -65,9 +68,7 @@ class GeneratorWorker(Worker):
         self._decoder = EngineDecoder(engine, chat=chat)
         self._vocabulary = engine.model.decoder.config.vocab_size
         rows = engine.limits.max_batch_size
-        self.signature = fields.generator_signature(
-            rows, self._vocabulary, engine.tokenizer, limits
-        )
+        self.signature = generator_signature(rows, self._vocabulary, engine.tokenizer, limits)
         # One thread, since a processor is not made for more, and a decoded image is large.
         self._preparing = ThreadPoolExecutor(1, "prepare")
         self._ids = itertools.count()
@@ -95,7 +96,7 @@ class GeneratorWorker(Worker):
         )
 
     def _read(self, inputs: Arrays) -> list[PreparedRequest]:
-        return self._decoder.prepare(fields.decoder_request(inputs, self._limits))
+        return self._decoder.prepare(decoder_request(inputs, self._limits))
 
     def _logit_bytes(self, inputs: Arrays, requests: list[PreparedRequest]) -> int:
         steps = {
@@ -179,11 +180,11 @@ class GeneratorWorker(Worker):
         text = prompt.text[len(prompt.sent_text) :]
         if result is not None and prompt.echoes and not job.streams:
             text = result.full_text
-        row = fields.outputs_of(prompt.index, text, result)
+        row = outputs_of(prompt.index, text, result)
         if prompt.wants_log_probs:
-            row |= fields.log_probs_of(prompt.logprobs, prompt.sent_tokens)
+            row |= log_probs_of(prompt.logprobs, prompt.sent_tokens)
         if prompt.wants_token_ids:
-            row |= fields.token_ids_of(prompt.token_ids[prompt.sent_tokens :])
+            row |= token_ids_of(prompt.token_ids[prompt.sent_tokens :])
         prompt.sent_text, prompt.sent_tokens = prompt.text, len(prompt.logprobs)
         if result is not None:
             finished[prompt.index] = row
@@ -191,7 +192,7 @@ class GeneratorWorker(Worker):
         if job.streams:
             job.answer(Reply(row, final=len(finished) == job.rows))
         elif len(finished) == job.rows:
-            job.answer(Reply(fields.stacked([finished[i] for i in range(job.rows)]), final=True))
+            job.answer(Reply(stacked([finished[i] for i in range(job.rows)]), final=True))
 
     def gauges(self) -> dict[str, tuple[str, int]]:
         blocks = self._engine.limits.num_blocks

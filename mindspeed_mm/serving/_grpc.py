@@ -14,6 +14,7 @@ from tritonclient.grpc import service_pb2 as messages
 from ._errors import RequestError, Status, verdict_on
 from ._grpc_messages import parse, read_request, response_of
 from ._grpc_stream import Stream
+from ._metadata import server_metadata
 from ._service import Service
 
 _OPEN_METHODS = ("ServerLive", "ServerReady")  # probes have no token
@@ -43,7 +44,7 @@ class GrpcMethods:
         documents: dict[str, Callable[[Any], Mapping[str, Any]]] = {
             "ServerLive": lambda _: {"live": True},
             "ServerReady": lambda _: {"ready": service.is_ready},
-            "ServerMetadata": lambda _: service.server_metadata(),
+            "ServerMetadata": lambda _: server_metadata(),
             "RepositoryIndex": lambda _: {"models": service.index()},
             "ModelReady": lambda r: {
                 "ready": service.is_ready and service.has_model(r.name, r.version)

@@ -8,11 +8,13 @@ import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as messages
 
+from ._encoding import to_bytes
 from ._errors import RequestError
 from ._jobs import Job
+from ._metadata import VERSION
 from ._requests import InferRequest, Input, few, refuse_parameters
-from ._service import VERSION, Service
-from ._tensors import Arrays, datatype_of, to_bytes
+from ._service import Service
+from ._tensors import Arrays, datatype_of
 
 EMPTY_FINAL = "triton_enable_empty_final_response"
 

@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2 as messages
 
 from ._errors import RequestError, Status, verdict_on
 from ._grpc_messages import EMPTY_FINAL, parameters_of, parse, read_request, response_of
-from ._memory import Outbox
+from ._outbox import Outbox
 from ._service import LONGEST_ID, Service
 from ._tensors import Arrays
 

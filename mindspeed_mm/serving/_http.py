@@ -16,13 +16,15 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from . import _http_bodies as bodies
 from ._errors import RequestError, Status, verdict_on
+from ._http_body import Body
 from ._http_generate import GenerateCall
+from ._http_infer import read_infer, write_infer
 from ._jobs import Job
-from ._memory import Outbox
+from ._metadata import VERSION, server_metadata
+from ._outbox import Outbox
 from ._requests import InferRequest
-from ._service import VERSION, Service
+from ._service import Service
 
 _ERROR_HEADERS = {
     Status.UNAUTHENTICATED: {"WWW-Authenticate": "Bearer"},
@@ -64,7 +66,7 @@ def http_app(service: Service) -> Starlette:
     routes = [
         route("/v2/health/live", document(lambda: {"live": True})),
         route("/v2/health/ready", ready),
-        route("/v2", document(service.server_metadata)),
+        route("/v2", document(server_metadata)),
         route("/v2/models/stats", document(service.statistics)),
         route("/v2/repository/index", document(service.index), "POST"),
         route("/metrics", document(service.metrics)),
@@ -93,7 +95,7 @@ def _error_response(error: Exception) -> Response:
 
 
 @contextlib.asynccontextmanager
-async def _accept(service: Service, http: Request) -> AsyncIterator[tuple[Job, bodies.Body]]:
+async def _accept(service: Service, http: Request) -> AsyncIterator[tuple[Job, Body]]:
     """Read a request's body if there is room for it, and cancel it if its client leaves."""
     left = RequestError("The client has left.", Status.CANCELLED)
 
@@ -110,7 +112,7 @@ async def _accept(service: Service, http: Request) -> AsyncIterator[tuple[Job, b
         job.answer(left)
 
     with service.admit() as job:
-        body = bodies.Body(http.headers, service.limits)
+        body = Body(http.headers, service.limits)
         await service.upload(read())
         watcher = asyncio.create_task(watch())
         try:
@@ -127,9 +129,9 @@ def _head(service: Service, request: InferRequest) -> dict[str, Any]:
 
 async def _infer(service: Service, http: Request) -> Response:
     async with _accept(service, http) as (job, body):
-        request, binary = bodies.read_infer(body)
+        request, binary = read_infer(body)
         reply = await service.infer(job, request)
-        content, headers = bodies.write_infer(_head(service, request), reply.outputs, binary)
+        content, headers = write_infer(_head(service, request), reply.outputs, binary)
         return Response(content, headers=headers)
 
 

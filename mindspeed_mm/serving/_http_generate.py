@@ -8,11 +8,13 @@ from typing import Any
 
 from mindspeed_mm.inference.conversations import from_base64
 
+from ._encoding import to_values
 from ._errors import RequestError
-from ._http_bodies import Body
+from ._http_body import Body
 from ._json import take
-from ._requests import InferRequest, Input, Signature, few
-from ._tensors import Arrays, to_values
+from ._model_signature import Signature
+from ._requests import InferRequest, Input, few
+from ._tensors import Arrays
 
 _MAX_TOKENS = 20  # KServe's default
 _REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length"}

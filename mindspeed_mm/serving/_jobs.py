@@ -6,13 +6,10 @@ import asyncio
 import contextlib
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._errors import RequestError
-from ._requests import Signature
-from ._statistics import Statistics
 from ._tensors import Arrays
 
 
@@ -80,37 +77,3 @@ class Inbox:
         for job in taken:
             job.started_ns = time.monotonic_ns()
         return taken
-
-
-class Worker(ABC):
-    """A kind of model. The first rank turns jobs into orders, which every rank executes."""
-
-    IDLE_SECONDS = 0.1
-
-    signature: Signature
-    batch_delay: float | None = None
-
-    def __init__(self) -> None:
-        self.inbox, self.statistics = Inbox(), Statistics()
-
-    @abstractmethod
-    async def prepare(self, job: Job, inputs: Arrays) -> int:
-        """Fill in the job, on the network's loop, and return how many bytes that has added.
-
-        A `ValueError` refuses the request.
-        """
-
-    @abstractmethod
-    def step(self) -> None:
-        """On the first rank, run one batch, or wait `IDLE_SECONDS` for one."""
-
-    @abstractmethod
-    def execute(self, order: Any) -> Any:
-        """Do this rank's part of a batch."""
-
-    def gauges(self) -> dict[str, tuple[str, int]]:
-        """Return further metrics by name, each with its meaning."""
-        return {}
-
-    def close(self) -> None:  # noqa: B027
-        """Let go of what is left, on every rank."""

@@ -9,10 +9,8 @@ other, even while the model waits in a collective that will never end.
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -24,14 +22,12 @@ from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.parallel.mesh.group import Group, GroupFactory
 
 from ._errors import RequestError, Status, log
+from ._liveness import Liveness
 
 T = TypeVar("T")
 
 _WORK, _HEARTBEAT, _STOP = range(3)
 _HEARTBEAT_SECONDS = 1.0
-_PULSE_SECONDS = 0.2
-_STRAGGLER_SECONDS = 30.0  # how long a rank whose model raised waits for the others
-_EXIT_SECONDS = 3.0
 _CLIENTS_FAULTS = (ValueError, IndexError)
 
 
@@ -49,13 +45,8 @@ class Ranks:
             grid = parallel.mesh.mesh
             self._orders = self._factory.along(grid, "ring ulysses tp", host=True, lane="orders")
         self.is_first = self._orders.rank == 0
-        self._pairs = self._make_pairs()
-        self._beats: dict[int, int] = {}
-        self.wants_stop = False
+        self.liveness = Liveness(self._orders.rank, self._make_pairs(), self._timeout)
         self._last_order = time.monotonic()
-        self._raised: tuple[float, str] | None = None
-        self._loss: str | None = None
-        self._finished = threading.Event()
 
     def _make_pairs(self) -> dict[int, Group]:
         """Return this rank's pairs, by the rank at their other end."""
@@ -104,21 +95,21 @@ class Ranks:
         except Exception as error:
             status = Status.INVALID if isinstance(error, _CLIENTS_FAULTS) else Status.FAILED
             verdict = [f"The model raised {type(error).__name__}: {error}", status.name]
-            self._raised = time.monotonic(), verdict[0]
+            self.liveness.raised = time.monotonic(), verdict[0]
             if status is Status.FAILED:
                 log.exception("The model raised on rank %d.", self._orders.rank)
             backends.synchronize(self.device)  # raises if the device is beyond use
-        with self._connected():
+        with self.liveness.connected():
             verdicts = gather_results(self._orders, lambda: verdict)
-        self._raised = None
+        self.liveness.raised = None
         for message, name in filter(None, verdicts):
             raise RequestError(message, Status[name])
         return result
 
     def keep_alive(self) -> None:
         """On the first rank: raise if a rank is lost, and let no idle one reach its timeout."""
-        if self._loss is not None:
-            raise ConnectionError(self._loss)
+        if self.liveness.loss is not None:
+            raise ConnectionError(self.liveness.loss)
         if time.monotonic() - self._last_order > min(_HEARTBEAT_SECONDS, self._timeout / 4):
             self._broadcast(_HEARTBEAT)
 
@@ -128,81 +119,8 @@ class Ranks:
     def _broadcast(self, kind: int | None, order: Any = None) -> list[Any]:
         message, group = [(kind, order)], self._orders
         if group.size > 1:
-            with self._connected():
+            with self.liveness.connected():
                 cpu = torch.device("cpu")
                 dist.broadcast_object_list(message, group.ranks[0], group.process_group, cpu)
         self._last_order = time.monotonic()
         return list(message[0])
-
-    @contextlib.contextmanager
-    def _connected(self, peer: int | None = None) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            which = "" if peer is None else f": rank {peer}"
-            lost = f"A rank has died, or has stopped answering{which}. The server ends."
-            raise ConnectionError(self._loss or lost) from error
-
-    # The pulse
-
-    def beats(self) -> dict[int, int]:
-        """Return how often this rank has heard from each that it listens for."""
-        return self._beats.copy()
-
-    @contextlib.contextmanager
-    def watched(self, on_loss: Callable[[str], None]) -> Iterator[None]:
-        """Call `on_loss` if the block fails on any rank, and end a process that is stuck in it."""
-        watchers = [
-            threading.Thread(target=self._watch, args=(peer, on_loss), daemon=True)
-            for peer in self._pairs
-        ]
-        for watcher in watchers:
-            watcher.start()
-        try:
-            yield
-        except BaseException as error:
-            self._loss = self._loss or f"{error}" or type(error).__name__
-            on_loss(self._loss)
-            raise
-        finally:
-            self._finished.set()
-            for watcher in watchers:
-                watcher.join(_EXIT_SECONDS / len(watchers) if self._loss else None)
-
-    def _watch(self, peer: int, on_loss: Callable[[str], None]) -> None:
-        self._beats[peer] = 0
-        try:
-            while not self._exchange_states(peer):
-                self._beats[peer] += 1
-                self._finished.wait(_PULSE_SECONDS)
-            del self._beats[peer]
-        except ConnectionError as error:
-            del self._beats[peer]
-            self._loss = str(error)
-            on_loss(self._loss)
-            if not self._finished.wait(_EXIT_SECONDS):
-                log.critical("Rank %d exits. %s", self._orders.rank, self._loss)
-                os._exit(1)  # nothing else interrupts a collective
-
-    def _exchange_states(self, peer: int) -> bool:
-        """Return whether the server has finished. Raise `ConnectionError` if it cannot go on."""
-        # A failing rank notes its loss before it finishes, so they are read in the other order.
-        state = [self._finished.is_set(), self.wants_stop, self._loss or self._stranded()]
-        with self._connected(peer):
-            finished, stops, losses = zip(
-                *gather_results(self._pairs[peer], lambda: state), strict=True
-            )
-        for loss in filter(None, losses):
-            raise ConnectionError(loss)
-        if any(stops):
-            self.wants_stop = True
-        return any(finished)
-
-    def _stranded(self) -> str | None:
-        raised, patience = self._raised, min(_STRAGGLER_SECONDS, self._timeout / 2)
-        if raised is None or time.monotonic() - raised[0] < patience:
-            return None
-        return (
-            f"The ranks are out of step, so the server ends: rank {self._orders.rank} left the "
-            f"model while others wait for it. Check values on all ranks, or in check=. {raised[1]}"
-        )

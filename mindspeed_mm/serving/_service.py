@@ -5,23 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import Any, TypeVar
 
-from mindspeed_mm import __version__
-
 from ._errors import RequestError, Status
-from ._jobs import Job, Reply, Worker
+from ._jobs import Job, Reply
 from ._limits import Limits
 from ._memory import Memory
+from ._metadata import VERSION, model_config, model_metadata
 from ._requests import InferRequest, refuse_parameters
-from ._tensors import TensorSpec, dims_of
+from ._worker import Worker
 from .token import carries_token
 
 T = TypeVar("T")
 
-VERSION = "1"
-_PLATFORM = "mindspeed_mm"
 LONGEST_ID = 1024
 
 
@@ -61,10 +58,6 @@ class Service:
 
     # Descriptions, with the field names that JSON and protobuf share
 
-    def server_metadata(self) -> dict[str, Any]:
-        extensions = ["binary_tensor_data", "generate", "model_configuration", "statistics"]
-        return {"name": "mindspeed-mm", "version": __version__, "extensions": extensions}
-
     def index(self) -> list[dict[str, Any]]:
         state = {"state": "READY" if self.accepting else "UNLOADING"}
         if self.accepting and self.stall is not None:
@@ -72,42 +65,10 @@ class Service:
         return [{"name": self.name, "version": VERSION, **state}]
 
     def model_metadata(self) -> dict[str, Any]:
-        def describe(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
-            batch = [-1] if self.signature.max_batch_size else []
-            return [
-                {"name": name, "datatype": spec.datatype, "shape": batch + dims_of(spec)}
-                for name, spec in specs.items()
-            ]
-
-        return {
-            "name": self.name,
-            "versions": [VERSION],
-            "platform": _PLATFORM,
-            "inputs": describe(self.signature.inputs),
-            "outputs": describe(self.signature.outputs),
-        }
+        return model_metadata(self.name, self.signature)
 
     def model_config(self) -> dict[str, Any]:
-        def describe(name: str, spec: TensorSpec) -> dict[str, Any]:
-            datatype = "STRING" if spec.datatype == "BYTES" else spec.datatype
-            return {"name": name, "data_type": f"TYPE_{datatype}", "dims": dims_of(spec)}
-
-        signature = self.signature
-        config = {
-            "name": self.name,
-            "platform": _PLATFORM,
-            "max_batch_size": signature.max_batch_size,
-            "input": [
-                describe(name, spec) | {"optional": spec.optional}
-                for name, spec in signature.inputs.items()
-            ],
-            "output": [describe(name, spec) for name, spec in signature.outputs.items()],
-            "model_transaction_policy": {"decoupled": signature.streams},
-        }
-        if signature.max_batch_size:
-            delay = round((self._worker.batch_delay or 0) * 1e6)
-            config["dynamic_batching"] = {"max_queue_delay_microseconds": delay}
-        return config
+        return model_config(self.name, self.signature, self._worker.batch_delay)
 
     def statistics(self) -> dict[str, Any]:
         report = self._worker.statistics.report()

@@ -31,7 +31,7 @@ class Supervisor:
         service = self._service
         service.memory.fits()
         self._check_ranks()
-        if self._ranks.wants_stop:
+        if self._ranks.liveness.wants_stop:
             service.accepting = False
             self._deadline = min(self._deadline, time.monotonic() + self._drain_seconds)
         if time.monotonic() < self._deadline:
@@ -40,7 +40,7 @@ class Supervisor:
         return False
 
     def _check_ranks(self) -> None:
-        before, self._heard = self._heard, self._ranks.beats()
+        before, self._heard = self._heard, self._ranks.liveness.beats()
         self._silence = {
             rank: self._silence.get(rank, 0) + TICK_SECONDS
             for rank, beats in self._heard.items()

@@ -14,10 +14,11 @@ from torch import Tensor
 from mindspeed_mm import backends
 
 from ._errors import RequestError
-from ._jobs import Job, Reply, Worker
+from ._jobs import Job, Reply
+from ._model_signature import Signature
 from ._ranks import Ranks
-from ._requests import Signature
 from ._tensors import Array, Arrays, TensorSpec, datatype_of, describe_axes, dims_of, dtype_of, fits
+from ._worker import Worker
 
 Inputs = Sequence[TensorSpec | Tensor] | Mapping[str, TensorSpec | Tensor]
 Outputs = Sequence[str | TensorSpec] | Mapping[str, TensorSpec]
@@ -119,7 +120,7 @@ class TensorWorker(Worker):
         if self.batch_delay is not None:
             rows, until = self._max_rows, oldest.queued_ns / 1e9 + self.batch_delay
         # A long wait goes in steps, between which the server sees to its ranks.
-        left = 0 if self._ranks.wants_stop else until - time.monotonic()
+        left = 0 if self._ranks.liveness.wants_stop else until - time.monotonic()
         jobs = self.inbox.wait(min(left, self.IDLE_SECONDS), lambda jobs: _rows(jobs) >= rows)
         return jobs if _rows(jobs) >= rows or left <= self.IDLE_SECONDS else []
 

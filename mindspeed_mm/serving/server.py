@@ -17,7 +17,6 @@ from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 
 from ._errors import log
 from ._generator import GeneratorWorker
-from ._jobs import Worker
 from ._limits import Limits
 from ._ranks import Ranks
 from ._service import Service
@@ -26,6 +25,7 @@ from ._signatures import known_call
 from ._supervisor import Supervisor
 from ._tensor_model import Inputs, Outputs, TensorWorker
 from ._tensors import Arrays
+from ._worker import Worker
 from .listeners import Listeners
 from .token import VARIABLE, find_token
 
@@ -124,7 +124,7 @@ class Server:
 
     def stop(self) -> None:
         """Accept no further request. Any thread of any rank may call this."""
-        self._ranks.wants_stop = True
+        self._ranks.liveness.wants_stop = True
         if self._listeners is not None:
             self._service.accepting = False
 
@@ -144,7 +144,7 @@ class Server:
         if self._has_run:
             raise RuntimeError("This server has run already. Build another.")
         self._has_run = True
-        with self._ranks.watched(self._abandon):
+        with self._ranks.liveness.watched(self._abandon):
             if self._ranks.is_first:
                 self._lead()
             else:

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from mindspeed_mm.serving import Limits, TensorSpec
-from mindspeed_mm.serving._memory import Memory, Outbox
+from mindspeed_mm.serving._memory import Memory
+from mindspeed_mm.serving._outbox import Outbox
 from mindspeed_mm.serving._supervisor import drain_seconds
 from tests.processes import wait_until
 from tests.serving.helpers import (
