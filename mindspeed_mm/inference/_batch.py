@@ -14,14 +14,14 @@ from mindspeed_mm.models.llama import TextGenerator
 from ._blocks import BlockManager
 from ._config import InferenceConfig, check_layout, limits_of
 from ._drafts import DraftModel, look_up
-from ._generation import Generation, Pick
-from ._penalties import Context
+from ._generation import ChosenToken, Generation
+from ._penalties import TokenContext
 from ._ranks import Ranks
 from ._results import Update
 from ._runner import ModelRunner, bytes_per_token
 from ._sampling import choose
 from ._scheduler import Chunk, Scheduler
-from ._sequence import Feed, SequenceState
+from ._sequence import SequenceInput, SequenceState
 
 
 class Batcher:
@@ -114,7 +114,7 @@ class Batcher:
         drafted = self._draft.propose(chunks, generations, counts)
         return [one or other for one, other in zip(found, drafted, strict=True)]
 
-    def _compute(self, work: Sequence[tuple[Chunk, Generation, list[int]]]) -> list[Pick]:
+    def _compute(self, work: Sequence[tuple[Chunk, Generation, list[int]]]) -> list[ChosenToken]:
         """Return the model's token after each finished chunk, and after each of its drafts."""
         feeds, contexts, sizes = [], [], []
         for chunk, generation, draft in work:
@@ -122,7 +122,9 @@ class Batcher:
             ahead = range(len(draft) + 1 if chunk.is_last else 0)
             of_prompt = generation.missing_prompt_logits(start, stop)
             wanted = [*of_prompt, *(stop - 1 + i for i in ahead)]
-            feeds.append(Feed(sequence, start, sequence.tokens[start:stop] + draft, wanted))
+            feeds.append(
+                SequenceInput(sequence, start, sequence.tokens[start:stop] + draft, wanted)
+            )
             contexts += [generation.context(draft[:i]) for i in ahead]
             sizes += [len(of_prompt), len(ahead)]
         logits = self._runner.run(feeds)
@@ -134,7 +136,7 @@ class Batcher:
             logits = torch.cat(pieces[1::2])
         return self._pick(logits, contexts) if contexts else []
 
-    def _pick(self, logits: Tensor, contexts: list[Context]) -> list[Pick]:
+    def _pick(self, logits: Tensor, contexts: list[TokenContext]) -> list[ChosenToken]:
         tokens, scores = choose(logits, contexts)
         logprobs = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
         with_logits = [row for row, c in enumerate(contexts) if c.settings.output_logits]
@@ -147,7 +149,7 @@ class Batcher:
         logits_of = dict(zip(with_logits, kept[: len(with_logits)], strict=True))
         scores_of = dict(zip(with_scores, kept[len(with_logits) :], strict=True))
         return [
-            Pick(int(token), logprob, logits_of.get(row), scores_of.get(row))
+            ChosenToken(int(token), logprob, logits_of.get(row), scores_of.get(row))
             for row, (token, logprob) in enumerate(
                 zip(tokens.tolist(), logprobs.tolist(), strict=True)
             )

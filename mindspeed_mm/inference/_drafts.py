@@ -13,7 +13,7 @@ from ._ranks import Ranks
 from ._runner import ModelRunner
 from ._sampling import choose
 from ._scheduler import Chunk
-from ._sequence import Feed
+from ._sequence import SequenceInput
 
 _LONGEST_MATCH = 8
 
@@ -50,7 +50,9 @@ class DraftModel:
         for (sequence, start, stop), count in zip(chunks, counts, strict=True):
             start -= sequence.draft_lag
             wanted = [stop - 1] if count else []
-            feeds.append(Feed(sequence, start, self._known(sequence.tokens[start:stop]), wanted))
+            feeds.append(
+                SequenceInput(sequence, start, self._known(sequence.tokens[start:stop]), wanted)
+            )
         while feeds:
             logits = self._runner.run(feeds)
             active = [i for i, count in enumerate(counts) if len(drafts[i]) < count]
@@ -67,7 +69,7 @@ class DraftModel:
                 position = chunks[i].stop + len(drafts[i])
                 drafts[i].append(token)
                 if len(drafts[i]) < counts[i]:
-                    feeds.append(Feed(chunks[i].sequence, position, [token], [position]))
+                    feeds.append(SequenceInput(chunks[i].sequence, position, [token], [position]))
         return drafts
 
     def _known(self, tokens: list[int]) -> list[int]:

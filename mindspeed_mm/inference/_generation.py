@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._penalties import Context
+from ._penalties import TokenContext
 from ._requests import PreparedRequest, RequestId
 from ._results import Completion, FinishReason, Update
 from ._sequence import SequenceState
 from ._text import TextStream, completes_stop_string
 
 
-class Pick(NamedTuple):
+class ChosenToken(NamedTuple):
     """The model's token for one position, and on the host the rows that its request keeps."""
 
     token: int
@@ -65,10 +65,12 @@ class Generation:
         self._summed = len(sequence.tokens)
         return zlib.crc32(b"%d" % sequence.computed, self._checksum)
 
-    def context(self, draft: Sequence[int] = ()) -> Context:
+    def context(self, draft: Sequence[int] = ()) -> TokenContext:
         """Return what decides the token that follows the known ones and `draft`."""
         tokens = self.sequence.tokens
-        return Context(self.settings, [*tokens, *draft] if draft else tokens, self.prompt_length)
+        return TokenContext(
+            self.settings, [*tokens, *draft] if draft else tokens, self.prompt_length
+        )
 
     def missing_prompt_logits(self, start: int, stop: int) -> range:
         """Return the positions of a chunk whose logits the request still wants."""
@@ -79,7 +81,7 @@ class Generation:
     def keep_prompt_logits(self, logits: Tensor) -> None:
         self._prompt_logits += logits.clone().unbind()
 
-    def extend(self, picks: Sequence[Pick], draft: Sequence[int]) -> Update:
+    def extend(self, picks: Sequence[ChosenToken], draft: Sequence[int]) -> Update:
         """Take the model's tokens, for as long as they followed a draft that was right."""
         before, reason = len(self._logprobs), None
         self._drafted += len(draft)
@@ -111,7 +113,7 @@ class Generation:
             prompt_logits=_stacked(self._prompt_logits),
         )
 
-    def _append(self, pick: Pick) -> None:
+    def _append(self, pick: ChosenToken) -> None:
         self.sequence.tokens.append(pick.token)
         self._logprobs.append(pick.logprob)
         # A view would keep the whole batch's logits alive.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mindspeed_mm.backends.transfer import to_device
 
-from ._sequence import Feed, SequenceState
+from ._sequence import SequenceInput, SequenceState
 
 
 class ImageInputs:
@@ -23,41 +23,41 @@ class ImageInputs:
         self._features: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
         self._positions: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
 
-    def write_features(self, feeds: Sequence[Feed], embeds: Tensor) -> None:
+    def write_features(self, feeds: Sequence[SequenceInput], embeds: Tensor) -> None:
         """Write into `embeds`, [t, d]."""
         start = 0
         for feed in feeds:
             self._write_features(feed, embeds, start)
             start += len(feed.tokens)
 
-    def positions(self, feeds: Sequence[Feed], indices: Tensor) -> Tensor:
+    def positions(self, feeds: Sequence[SequenceInput], indices: Tensor) -> Tensor:
         """Turn indices within sequences into positions, [t] or [3, t], on the host."""
         if not hasattr(self._model, "prompt_positions"):
             return indices
         pieces = zip(feeds, indices.split([len(feed.tokens) for feed in feeds]), strict=True)
         return torch.cat([self._by_axis(feed, own) for feed, own in pieces], 1)
 
-    def _write_features(self, feed: Feed, embeds: Tensor, first_row: int) -> None:
+    def _write_features(self, feed: SequenceInput, embeds: Tensor, first_row: int) -> None:
         sequence, end = feed.sequence, feed.start + len(feed.tokens)
-        places = sequence.images.places if sequence.images else ()
-        first, stop = bisect_left(places, feed.start), bisect_left(places, end)
+        token_indices = sequence.images.token_indices if sequence.images else ()
+        first, stop = bisect_left(token_indices, feed.start), bisect_left(token_indices, end)
         if first == stop:
             return
         if sequence not in self._features:
             self._features[sequence] = self._model.encode_images(**self._inputs(sequence, embeds))
-        rows = torch.tensor(places[first:stop], device="cpu") + (first_row - feed.start)
+        rows = torch.tensor(token_indices[first:stop], device="cpu") + (first_row - feed.start)
         features = self._features[sequence][first:stop].to(embeds.dtype)
         embeds.index_copy_(0, to_device([rows], embeds.device)[0], features)
-        if stop == len(places):
+        if stop == len(token_indices):
             del self._features[sequence]
 
-    def _by_axis(self, feed: Feed, positions: Tensor) -> Tensor:
+    def _by_axis(self, feed: SequenceInput, positions: Tensor) -> Tensor:
         sequence = feed.sequence
         if sequence.images is None:
             return positions.expand(3, -1)
         if sequence not in self._positions:
             # The text after the last image counts on from the first position behind it.
-            ids = torch.tensor([*sequence.tokens[: sequence.images.places[-1] + 1], 0])
+            ids = torch.tensor([*sequence.tokens[: sequence.images.token_indices[-1] + 1], 0])
             known = self._model.prompt_positions(ids, **sequence.images.inputs)
             self._positions[sequence] = known.to(positions.device)
         known = self._positions[sequence]

@@ -15,7 +15,7 @@ from torch import Tensor
 from ._settings import Settings
 
 
-class Context(NamedTuple):
+class TokenContext(NamedTuple):
     """What the choice of one token depends on, beside the logits."""
 
     settings: Settings
@@ -34,19 +34,19 @@ class Penalties(NamedTuple):
     discounts: Tensor
 
     @classmethod
-    def of(cls, contexts: Sequence[Context], vocab_size: int, dtype: torch.dtype) -> Penalties:
+    def of(cls, contexts: Sequence[TokenContext], vocab_size: int, dtype: torch.dtype) -> Penalties:
         """Work them out on the host."""
 
         def flattened(terms: list[dict[int, float]]) -> tuple[Tensor, Tensor]:
             values = [value for row in terms for value in row.values()]
-            return _places(terms, vocab_size), torch.tensor(values, dtype=dtype, device="cpu")
+            return _flat_indices(terms, vocab_size), torch.tensor(values, dtype=dtype, device="cpu")
 
         factors = [context.settings.repetition_penalty for context in contexts]
         # A factor of 1 changes nothing, so one token can stand for all.
         seen = [set(c.tokens) if f != 1 else {0} for c, f in zip(contexts, factors, strict=True)]
         return cls(
             *flattened([_biases(context) for context in contexts]),
-            _places(seen, vocab_size),
+            _flat_indices(seen, vocab_size),
             torch.from_numpy(np.repeat(np.array(factors, float), list(map(len, seen)))).to(dtype),
             *flattened([_discounts(context) for context in contexts]),
         )
@@ -64,7 +64,7 @@ class Penalties(NamedTuple):
         return scores.view(logits.shape)
 
 
-def has_penalties(context: Context) -> bool:
+def has_penalties(context: TokenContext) -> bool:
     settings, tokens, prompt_length = context
     return bool(
         settings.biases
@@ -76,12 +76,12 @@ def has_penalties(context: Context) -> bool:
     )
 
 
-def _places(rows: Sequence[Collection[int]], vocab_size: int) -> Tensor:
+def _flat_indices(rows: Sequence[Collection[int]], vocab_size: int) -> Tensor:
     starts = np.repeat(np.arange(len(rows)) * vocab_size, list(map(len, rows)))
     return torch.from_numpy(starts + np.fromiter(chain.from_iterable(rows), np.int64))
 
 
-def _biases(context: Context) -> dict[int, float]:
+def _biases(context: TokenContext) -> dict[int, float]:
     settings, tokens, prompt_length = context
     terms: dict[int, float] = defaultdict(float)
     for (*lead, token), bias in settings.biases:
@@ -97,7 +97,7 @@ def _biases(context: Context) -> dict[int, float]:
     return terms
 
 
-def _discounts(context: Context) -> dict[int, float]:
+def _discounts(context: TokenContext) -> dict[int, float]:
     once, each = context.settings.presence_penalty, context.settings.frequency_penalty
     counts = Counter(context.tokens[context.prompt_length :] if once or each else ())
     return {token: -once - each * count for token, count in counts.items()}

@@ -98,13 +98,13 @@ class PromptReader:
         ids = _checks.listed("The prompt", token_ids)
         self._check_length(len(ids), bool(images))
         checked = _checks.token_ids("The prompt", ids, self._vocab_size)
-        places = tuple(i for i, token in enumerate(checked) if token == self._image_token_id)
-        if bool(places) != bool(images):
+        token_indices = tuple(i for i, token in enumerate(checked) if token == self._image_token_id)
+        if bool(token_indices) != bool(images):
             raise ValueError(
-                f"The prompt has {len(places)} image tokens and {len(images)} images. "
+                f"The prompt has {len(token_indices)} image tokens and {len(images)} images. "
                 "Pass the images that it refers to, with the model's own processor."
             )
-        return checked, Images(inputs, places, _digest_of(inputs)) if images else None
+        return checked, Images(inputs, token_indices, _digest_of(inputs)) if images else None
 
     def _check_text(self, text: str, images: int) -> None:
         if not text and not images:

@@ -16,7 +16,7 @@ class Images:
     """The images of one prompt, as its processor made them."""
 
     inputs: dict[str, Any]
-    places: tuple[int, ...]  # the indices of the prompt's image tokens
+    token_indices: tuple[int, ...]  # the indices of the prompt's image tokens
     digest: bytes
 
 

@@ -17,7 +17,7 @@ from mindspeed_mm.models.llama import TextGenerator
 
 from ._config import Limits
 from ._image_inputs import ImageInputs
-from ._sequence import Feed
+from ._sequence import SequenceInput
 from ._weight_watch import WeightWatch
 
 
@@ -88,10 +88,10 @@ class ModelRunner:
             modules = [*self.model.decoder.modules(), self.model.lm_head]
             linears = (ColumnParallelLinear, RowParallelLinear)
             weights = [module.weight for module in modules if isinstance(module, linears)]
-            self._products = backends.FewRows(weights, pack=self._pack)
+            self._few_rows = backends.FewRows(weights, pack=self._pack)
         return changed
 
-    def run(self, feeds: Sequence[Feed]) -> Tensor:
+    def run(self, feeds: Sequence[SequenceInput]) -> Tensor:
         """Return the wanted logits, [n, vocabulary], in order and in at least float32."""
         tokens: list[int] = []
         positions: list[int] = []
@@ -100,24 +100,24 @@ class ModelRunner:
             rows += [len(tokens) + position - feed.start for position in feed.wanted]
             tokens += feed.tokens
             positions += range(feed.start, feed.start + len(feed.tokens))
-        places = torch.tensor(positions, device="cpu")
+        position_ids = torch.tensor(positions, device="cpu")
         images = self._images if any(feed.sequence.images for feed in feeds) else None
         if images is not None:
-            places = images.positions(feeds, places)
+            position_ids = images.positions(feeds, position_ids)
         ids, wanted = (torch.tensor(x, dtype=torch.long, device="cpu") for x in (tokens, rows))
-        wanted, places = to_device([wanted, places], self.device)
-        with _evaluating(self.model), self._products.in_use():
+        wanted, position_ids = to_device([wanted, position_ids], self.device)
+        with _evaluating(self.model), self._few_rows.in_use():
             embeds = self.model.embed_tokens(ids)
             if images is not None:
                 images.write_features(feeds, embeds)
             cache = _StepCache(self._pages, self._regrouped, self._plan(feeds))
-            hidden = self.model.decode(embeds, places, cache)
+            hidden = self.model.decode(embeds, position_ids, cache)
             if rows != list(range(len(tokens))):
                 hidden = hidden.index_select(0, wanted)
             logits = self.model.logits(hidden) if rows else hidden.new_empty(0, self.vocab_size)
             return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
-    def _plan(self, feeds: Sequence[Feed]) -> backends.PagedPlan:
+    def _plan(self, feeds: Sequence[SequenceInput]) -> backends.PagedPlan:
         return backends.PagedPlan(
             [len(feed.tokens) for feed in feeds],
             [feed.start + len(feed.tokens) for feed in feeds],

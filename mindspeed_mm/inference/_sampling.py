@@ -21,7 +21,7 @@ from torch import Tensor
 
 from mindspeed_mm.backends.transfer import to_device
 
-from ._penalties import Context, Penalties, has_penalties
+from ._penalties import Penalties, TokenContext, has_penalties
 from ._settings import Settings
 
 
@@ -30,7 +30,7 @@ class Choices(NamedTuple):
     scores: Tensor  # [n, vocabulary]
 
 
-def choose(logits: Tensor, contexts: Sequence[Context]) -> Choices:
+def choose(logits: Tensor, contexts: Sequence[TokenContext]) -> Choices:
     """Choose a token for each row of [n, vocabulary]. Nothing waits for the device."""
     # Every row of a batch is sorted as far as the most demanding one. That saves a device
     # launches, but a CPU would pay for it, and takes like rows together instead.
@@ -44,7 +44,7 @@ def choose(logits: Tensor, contexts: Sequence[Context]) -> Choices:
     return choices
 
 
-def choose_together(logits: Tensor, contexts: Sequence[Context]) -> Choices:
+def choose_together(logits: Tensor, contexts: Sequence[TokenContext]) -> Choices:
     """As `choose`, with the same operators for all rows."""
     vocab_size, settings = logits.shape[1], [context.settings for context in contexts]
     samples = any(each.seed is not None for each in settings)
@@ -99,7 +99,7 @@ def _ranked(settings: Settings, vocab_size: int) -> int:
     return min(settings.top_k or (vocab_size if settings.top_p < 1 else 1), vocab_size)
 
 
-def _like_rows(contexts: Sequence[Context], vocab_size: int) -> list[list[int]]:
+def _like_rows(contexts: Sequence[TokenContext], vocab_size: int) -> list[list[int]]:
     groups = defaultdict(list)
     for row, (settings, _, _) in enumerate(contexts):
         groups[settings.seed is None, _ranked(settings, vocab_size)].append(row)
@@ -115,7 +115,7 @@ def _lowest_kept(scores: Tensor, columns: _Columns, ranked: int) -> Tensor:
     return by_rank.maximum(best[:, :1] + columns.log_min_p)
 
 
-def _negated_noise(scores: Tensor, contexts: Sequence[Context]) -> Tensor:
+def _negated_noise(scores: Tensor, contexts: Sequence[TokenContext]) -> Tensor:
     """Return minus the Gumbel noise of each row that samples, and finite values for the others."""
     uniform = torch.zeros_like(scores, dtype=torch.float32)
     generator = torch.Generator(scores.device)

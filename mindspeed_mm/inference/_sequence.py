@@ -32,13 +32,13 @@ class SequenceState:
             start = len(keys) * block_size
             content = array("q", self.tokens[start : start + block_size]).tobytes()
             # All images have the same placeholder ids. Later blocks inherit the digest.
-            if self.images and start <= self.images.places[0] < start + block_size:
-                content += self.images.digest + b"%d" % self.images.places[0]
+            if self.images and start <= self.images.token_indices[0] < start + block_size:
+                content += self.images.digest + b"%d" % self.images.token_indices[0]
             keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())
         return keys[index]
 
 
-class Feed(NamedTuple):
+class SequenceInput(NamedTuple):
     """Tokens that go into a sequence at `start`, and the positions whose logits are wanted."""
 
     sequence: SequenceState

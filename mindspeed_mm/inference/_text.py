@@ -19,7 +19,7 @@ class TextStream:
     def __init__(self, tokenizer: Any, prompt: Sequence[int], skip_special: bool = True) -> None:
         self._tokenizer, self._special = tokenizer, not skip_special
         self._held: list[int] = []  # the tokens whose text is not out yet
-        self._start_after(_whole_tail(tokenizer, prompt, _CONTEXT_TOKENS))
+        self._start_after(_tail_at_character(tokenizer, prompt, _CONTEXT_TOKENS))
         self.text = ""
 
     def add(self, tokens: Sequence[int], *, last: bool = False) -> str:
@@ -75,13 +75,13 @@ def _steps(tokenizer: Any, context: list[int], special: bool) -> Callable[[int],
 def completes_stop_string(tokenizer: Any, tokens: Sequence[int], stops: Sequence[str]) -> bool:
     """Say whether a stop string ends in the last token. Special tokens count as their text."""
     # A token has at least one byte, and a character at most four.
-    tail = _whole_tail(tokenizer, tokens[:-1], 4 * max(map(len, stops)) + _CONTEXT_TOKENS)
+    tail = _tail_at_character(tokenizer, tokens[:-1], 4 * max(map(len, stops)) + _CONTEXT_TOKENS)
     new = _decode(tokenizer, [*tail, tokens[-1]], special=True)
     old = _decode(tokenizer, tail, special=True).rstrip(_BROKEN)
     return any(stop in new[max(len(old) - len(stop) + 1, 0) :] for stop in stops)
 
 
-def _whole_tail(tokenizer: Any, tokens: Sequence[int], count: int) -> list[int]:
+def _tail_at_character(tokenizer: Any, tokens: Sequence[int], count: int) -> list[int]:
     """Return about `count` last tokens, starting where a character does."""
     tails = [list(tokens[-count - more :]) for more in range(4)]
     return next((t for t in tails if not _decode(tokenizer, t[:4]).startswith(_BROKEN)), tails[0])

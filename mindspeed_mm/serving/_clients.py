@@ -75,7 +75,7 @@ class Plan:
 
 
 @dataclass
-class Tally:
+class ClientResult:
     """What one process saw. Times are those of the host's monotonic clock."""
 
     start: float = 0.0
@@ -92,14 +92,14 @@ class _Client:
     def __init__(self, plan: Plan, number: int) -> None:
         self._plan, self._target, self._number = plan, plan.target, number
         self._encoded = [plan.target.encode(arrays) for arrays in plan.inputs]
-        self._tally = Tally()
+        self._outcome = ClientResult()
 
-    def run(self, barrier: Any) -> Tally:
+    def run(self, barrier: Any) -> ClientResult:
         if self._plan.concurrency:
             asyncio.run(self._run_async(barrier, self._plan.concurrency))
         else:
             self._run_sync(barrier)
-        return self._tally
+        return self._outcome
 
     def _run_sync(self, barrier: Any) -> None:
         with self._target.connect() as client:
@@ -126,9 +126,9 @@ class _Client:
     def _numbers(self, barrier: Any) -> Iterator[int]:
         plan = self._plan
         barrier.wait((plan.warmup + 1) * plan.target.timeout)
-        self._tally.start = self._tally.end = time.monotonic()
+        self._outcome.start = self._outcome.end = time.monotonic()
         for number in range(self._number, plan.requests, plan.processes):
-            if time.monotonic() - self._tally.start > plan.max_seconds:
+            if time.monotonic() - self._outcome.start > plan.max_seconds:
                 return
             yield number
 
@@ -146,23 +146,23 @@ class _Client:
     @contextlib.contextmanager
     def _attempt(self, number: int) -> Iterator[list[Any]]:
         """Time a call, and judge the result that it puts into the list."""
-        tally, results, start = self._tally, list[Any](), time.monotonic()
+        outcome, results, start = self._outcome, list[Any](), time.monotonic()
         try:
             try:
                 yield results
             finally:
-                tally.end = time.monotonic()
+                outcome.end = time.monotonic()
             problem = self._fault_of(results[0], number)
         except Exception as error:  # each transport's library has errors of its own
             problem = str(error) or type(error).__name__
-            tally.failed += 1
+            outcome.failed += 1
         else:
             if problem is None:
-                tally.answered.append((self._sample(number), tally.end - start))
+                outcome.answered.append((self._sample(number), outcome.end - start))
                 return
-            tally.wrong += 1
-        if len(tally.problems) < _MOST_PROBLEMS:
-            tally.problems.append(f"Request {number}: {problem}")
+            outcome.wrong += 1
+        if len(outcome.problems) < _MOST_PROBLEMS:
+            outcome.problems.append(f"Request {number}: {problem}")
 
     def _fault_of(self, result: Any, number: int) -> str | None:
         if (reply_id := self._target.header_of(result).get("id")) != f"r{number}":
@@ -195,7 +195,7 @@ def _client_process(plan: Plan, number: int, barrier: Any, link: Any) -> None:
 
 
 def main() -> None:
-    """Read a plan from stdin, and write the tallies to stdout."""
+    """Read a plan from stdin, and write the outcomes to stdout."""
     plan: Plan = pickle.load(sys.stdin.buffer)
     plan.target.library(bool(plan.concurrency))
     # Forking is safe here, before any connection or thread, and the imports are paid once.

@@ -35,7 +35,7 @@ class RequestError(Exception):
         self.status = status
 
 
-def verdict_on(error: Exception) -> tuple[str, Status]:
+def error_for_client(error: Exception) -> tuple[str, Status]:
     """Return what the client is told. To keep the error itself would keep the request in memory.
 
     Anything but a `RequestError` is the server's own fault, and goes to its log.

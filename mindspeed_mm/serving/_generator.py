@@ -73,7 +73,7 @@ class GeneratorWorker(Worker):
         self._preparing = ThreadPoolExecutor(1, "prepare")
         self._ids = itertools.count()
         self._running: dict[int, _Prompt] = {}
-        self._suspects: deque[list[_Prompt]] = deque()
+        self._to_retry: deque[list[_Prompt]] = deque()
         self._to_cancel: list[int] = []
         self._submitted: set[int] = set()  # what the engine holds, on every rank
 
@@ -128,7 +128,7 @@ class GeneratorWorker(Worker):
         try:
             updates = self._ranks.order(self.execute, order)
         except RequestError as error:
-            self._split_up(error)
+            self._bisect_batch(error)
             return
         if self._running:
             self.statistics.count_batch(len(self._running), (0, time.monotonic_ns() - start, 0))
@@ -136,15 +136,15 @@ class GeneratorWorker(Worker):
             self._pass_on(update)
 
     def _next_prompts(self) -> list[_Prompt]:
-        if self._suspects:
-            group = [] if self._running else self._suspects.popleft()
+        if self._to_retry:
+            group = [] if self._running else self._to_retry.popleft()
             return [prompt for prompt in group if not prompt.job.ended]
         waiting = self.inbox.wait(0 if self._running or self._to_cancel else self.IDLE_SECONDS)
         room = self.signature.max_batch_size - len(self._running)
         count = sum(rows <= room for rows in itertools.accumulate(job.rows for job in waiting))
         return [prompt for job in self.inbox.take(waiting[:count]) for prompt in _prompts_of(job)]
 
-    def _split_up(self, error: RequestError) -> None:
+    def _bisect_batch(self, error: RequestError) -> None:
         """The model raised. Run each half of the batch again, to find the prompt to blame."""
         prompts = list(self._running.values())
         self._to_cancel, self._running = list(self._running), {}
@@ -153,7 +153,7 @@ class GeneratorWorker(Worker):
         if len(prompts) == 1:
             prompts[0].job.answer(error)
         elif prompts:
-            self._suspects.extendleft([prompts[len(prompts) // 2 :], prompts[: len(prompts) // 2]])
+            self._to_retry.extendleft([prompts[len(prompts) // 2 :], prompts[: len(prompts) // 2]])
 
     def execute(self, order: _Order) -> list[Update]:
         for key in order.cancel:

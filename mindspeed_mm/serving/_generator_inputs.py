@@ -14,7 +14,7 @@ from ._generator_signature import (
 )
 from ._json import parse_json
 from ._limits import Limits, too_large
-from ._requests import few
+from ._requests import limit_entries
 from ._tensors import Arrays
 
 _LONGEST_WORD = 256
@@ -38,10 +38,10 @@ def _conversations(inputs: Arrays, limits: Limits) -> Arrays:
     for row, (text,) in enumerate(inputs["messages"]):
         if len(text) > limits.max_json_bytes:
             raise too_large("The JSON of messages", "max_json_bytes", limits)
-        beside = list(filter(None, inputs["image_input"][row])) if "image_input" in inputs else []
+        separate = list(filter(None, inputs["image_input"][row])) if "image_input" in inputs else []
         messages = parse_json(text, "The input 'messages'", limits)
-        prompts[row, 0], found = split_images(messages, beside, folder=None)
-        if not all(isinstance(image, bytes) and image for image in few("images", found)):
+        prompts[row, 0], found = split_images(messages, separate, folder=None)
+        if not all(isinstance(image, bytes) and image for image in limit_entries("images", found)):
             raise RequestError("An image in messages must be the bytes of its file, in base64.")
         images.append(found)
     width = max(map(len, images))

@@ -47,10 +47,10 @@ def stacked(rows: Sequence[Arrays]) -> Arrays:
     def join(name: str) -> Array:
         held = {index: row[name][0, ...] for index, row in enumerate(rows) if name in row}
         shape = [max(sizes) for sizes in zip(*(x.shape for x in held.values()), strict=True)]
-        whole = np.zeros([len(rows), *shape], next(iter(held.values())).dtype)
+        padded = np.zeros([len(rows), *shape], next(iter(held.values())).dtype)
         for index, array in held.items():
             corner: Any = (index, *map(slice, array.shape), ...)
-            whole[corner] = array
-        return whole
+            padded[corner] = array
+        return padded
 
     return {name: join(name) for name in dict.fromkeys(name for row in rows for name in row)}

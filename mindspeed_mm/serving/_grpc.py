@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.wrappers_pb2 import Int32Value
 from tritonclient.grpc import service_pb2 as messages
 
-from ._errors import RequestError, Status, verdict_on
+from ._errors import RequestError, Status, error_for_client
 from ._grpc_messages import parse, read_request, response_of
 from ._grpc_stream import Stream
 from ._metadata import server_metadata
@@ -74,9 +74,9 @@ class GrpcMethods:
         """Stop reading, so that a stream ends with its last reply, not when its client likes."""
         self._closed = True
         for stream in self._streams:
-            stream.stop_reading(self._last_word())
+            stream.stop_reading(self._closing_error())
 
-    def _last_word(self) -> RequestError:
+    def _closing_error(self) -> RequestError:
         cause = self._service.loss or "The server has shut down."
         advice = "Send again the requests of this stream that have no reply."
         return RequestError(f"{cause} {advice}", Status.TRY_LATER)
@@ -89,7 +89,7 @@ class GrpcMethods:
                     self._service.authorize(headers.get("authorization", ""))
                 return await method(context)
             except Exception as error:
-                text, status = verdict_on(error)
+                text, status = error_for_client(error)
             return await context.abort(grpc.StatusCode[status.grpc], text)
 
         if name == "ModelStreamInfer":
@@ -133,7 +133,7 @@ class GrpcMethods:
 
     async def _stream(self, context: Any) -> None:
         if self._closed:
-            raise self._last_word()
+            raise self._closing_error()
         self._streams.add(stream := Stream(self._service, context))
         try:
             await stream.run()

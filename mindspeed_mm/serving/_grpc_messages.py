@@ -12,7 +12,7 @@ from ._encoding import to_bytes
 from ._errors import RequestError
 from ._jobs import Job
 from ._metadata import VERSION
-from ._requests import InferRequest, Input, few, refuse_parameters
+from ._requests import InferRequest, Input, limit_entries, refuse_parameters
 from ._service import Service
 from ._tensors import Arrays, datatype_of
 
@@ -36,7 +36,7 @@ def parse(kind: Any, data: Any) -> Any:
 def parameters_of(message: Any) -> dict[str, Any]:
     return {
         name: getattr(value, value.WhichOneof("parameter_choice") or "bool_param")
-        for name, value in few("parameters", message.parameters).items()
+        for name, value in limit_entries("parameters", message.parameters).items()
     }
 
 
@@ -49,7 +49,10 @@ def read_request(service: Service, job: Job, message: Any, size: int) -> InferRe
         raise RequestError(
             f"There are {len(message.inputs)} inputs, but {len(raw)} raw_input_contents."
         )
-    for tensor in (*few("inputs", message.inputs), *few("outputs", message.outputs)):
+    for tensor in (
+        *limit_entries("inputs", message.inputs),
+        *limit_entries("outputs", message.outputs),
+    ):
         refuse_parameters(repr(tensor.name), tensor.parameters)
     inputs = [_input(x, raw[i] if raw else None) for i, x in enumerate(message.inputs)]
     parameters = {k: v for k, v in parameters_of(message).items() if k != EMPTY_FINAL}

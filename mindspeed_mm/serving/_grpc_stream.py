@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2 as messages
 
-from ._errors import RequestError, Status, verdict_on
+from ._errors import RequestError, Status, error_for_client
 from ._grpc_messages import EMPTY_FINAL, parameters_of, parse, read_request, response_of
 from ._outbox import Outbox
 from ._service import LONGEST_ID, Service
@@ -26,7 +26,7 @@ class Stream:
         self._service, self._context = service, context
         headers = dict(context.invocation_metadata())
         self._ends_on_error = headers.get("triton_grpc_error", "").lower() == "true"
-        self._outbox = Outbox(service.memory, context.write, self._break_off)
+        self._outbox = Outbox(service.memory, context.write, self._abort)
         # Refusals pile up too, if the client sends without reading.
         self._unanswered = asyncio.Semaphore(2 * service.limits.max_queue_size + 1)
         self._answers: set[asyncio.Task] = set()
@@ -51,7 +51,7 @@ class Stream:
         if self._reader.cancel():
             self._failure = self._failure or reason
 
-    def _break_off(self, reason: RequestError) -> None:
+    def _abort(self, reason: RequestError) -> None:
         self._failure = self._failure or reason
         self._cancel()
 
@@ -77,7 +77,7 @@ class Stream:
         request_id, text, status = refusal
         await _turn_after(ahead)
         if self._ends_on_error:
-            self._break_off(RequestError(text, status))
+            self._abort(RequestError(text, status))
         else:
             self._put(request_id, {}, True, text)
 
@@ -97,7 +97,7 @@ class Stream:
                     await _turn_after(ahead)
                     self._put(request_id, reply.outputs, reply.final and not empty_final)
         except Exception as error:
-            return request_id, *verdict_on(error)
+            return request_id, *error_for_client(error)
         if empty_final:
             self._put(request_id, {}, True)
         return None
@@ -105,8 +105,8 @@ class Stream:
     def _put(self, request_id: str, outputs: Arrays, final: bool, error: str = "") -> None:
         response = response_of(self._service, request_id, outputs)
         response.parameters["triton_final_response"].bool_param = final
-        whole = messages.ModelStreamInferResponse(infer_response=response, error_message=error)
-        self._outbox.put(whole.SerializeToString(), self._unanswered.release if final else None)
+        wrapped = messages.ModelStreamInferResponse(infer_response=response, error_message=error)
+        self._outbox.put(wrapped.SerializeToString(), self._unanswered.release if final else None)
 
 
 async def _turn_after(ahead: asyncio.Task | None) -> None:

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ._errors import RequestError, Status, verdict_on
+from ._errors import RequestError, Status, error_for_client
 from ._http_body import Body
 from ._http_generate import GenerateCall
 from ._http_infer import read_infer, write_infer
@@ -90,7 +90,7 @@ async def _no_such_route(request: Request, error: Any) -> Response:
 
 
 def _error_response(error: Exception) -> Response:
-    text, status = verdict_on(error)
+    text, status = error_for_client(error)
     return JSONResponse({"error": text}, status.http, _ERROR_HEADERS.get(status))
 
 
@@ -184,7 +184,7 @@ async def _send_events(
         except Exception as error:
             if not started:
                 return await _error_response(error)(scope, receive, send)
-            failures.append(verdict_on(error)[0])
+            failures.append(error_for_client(error)[0])
         await outbox.flush()
     if failures:
         await event(json.dumps({"error": failures[0]}).encode())

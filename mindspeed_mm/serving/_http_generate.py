@@ -13,7 +13,7 @@ from ._errors import RequestError
 from ._http_body import Body
 from ._json import take
 from ._model_signature import Signature
-from ._requests import InferRequest, Input, few
+from ._requests import InferRequest, Input, limit_entries
 from ._tensors import Arrays
 
 _MAX_TOKENS = 20  # KServe's default
@@ -46,7 +46,7 @@ class GenerateCall:
             value = json.dumps(value)
         values = value if isinstance(value, list) else [value]
         if name == "image_input":
-            values = [_image_bytes(text) for text in few("images", values)]
+            values = [_image_bytes(text) for text in limit_entries("images", values)]
         spec = self._signature.inputs.get(name)
         return Input(name, spec.datatype if spec else "", [1, len(values)], values)
 
@@ -86,7 +86,9 @@ def _read_fields(body: Body) -> tuple[str, dict[str, Any]]:
     if rest:
         raise RequestError("This route takes JSON alone. Send an image in base64.")
     request_id, parameters = take(message, "id", str, ""), take(message, "parameters", dict, {})
-    for name in few("fields", message).keys() & few("parameters", parameters).keys():
+    for name in (
+        limit_entries("fields", message).keys() & limit_entries("parameters", parameters).keys()
+    ):
         raise RequestError(f"The input {name!r} is named twice.")
     given = {name: value for name, value in (message | parameters).items() if value is not None}
     if "stop" in given:

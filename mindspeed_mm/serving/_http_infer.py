@@ -10,7 +10,7 @@ from ._encoding import to_bytes, to_values
 from ._errors import RequestError
 from ._http_body import HEADER_LENGTH, Body
 from ._json import take, typed
-from ._requests import InferRequest, Input, few, refuse_parameters
+from ._requests import InferRequest, Input, limit_entries, refuse_parameters
 from ._tensors import Arrays, datatype_of
 
 
@@ -20,12 +20,12 @@ def read_infer(body: Body) -> tuple[InferRequest, dict[str | None, bool]]:
     parameters = take(message, "parameters", dict, {})
     binary: dict[str | None, bool] = {None: take(parameters, "binary_data_output", bool, False)}
     inputs, outputs = [], []
-    for entry in few("inputs", take(message, "inputs", list)):
+    for entry in limit_entries("inputs", take(message, "inputs", list)):
         tensor, rest = _read_input(typed(entry, dict, "An input"), rest)
         inputs.append(tensor)
     if rest:
         raise RequestError(f"The body ends with {len(rest)} bytes that belong to no input.")
-    for entry in few("outputs", take(message, "outputs", list, [])):
+    for entry in limit_entries("outputs", take(message, "outputs", list, [])):
         outputs.append(name := take(typed(entry, dict, "An output"), "name", str))
         options = take(entry, "parameters", dict, {})
         binary[name] = take(options, "binary_data", bool, binary[None])

@@ -90,7 +90,7 @@ class Liveness:
     def _exchange_states(self, peer: int) -> bool:
         """Return whether the server has finished. Raise `ConnectionError` if it cannot go on."""
         # A failing rank notes its loss before it finishes, so they are read in the other order.
-        state = [self._finished.is_set(), self.wants_stop, self.loss or self._stranded()]
+        state = [self._finished.is_set(), self.wants_stop, self.loss or self._out_of_step()]
         with self.connected(peer):
             finished, stops, losses = zip(
                 *gather_results(self._pairs[peer], lambda: state), strict=True
@@ -101,7 +101,7 @@ class Liveness:
             self.wants_stop = True
         return any(finished)
 
-    def _stranded(self) -> str | None:
+    def _out_of_step(self) -> str | None:
         raised, patience = self.raised, min(_STRAGGLER_SECONDS, self._timeout / 2)
         if raised is None or time.monotonic() - raised[0] < patience:
             return None

@@ -19,7 +19,7 @@ class _UnsentReplies(Protocol):
     def drop(self, reason: RequestError) -> None: ...
 
 
-class Memory:
+class MemoryBudget:
     """The account of one server. Only the network's loop changes it."""
 
     def __init__(self, limits: Limits) -> None:

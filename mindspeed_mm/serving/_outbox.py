@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from ._errors import RequestError, Status
-from ._memory import Memory
+from ._memory import MemoryBudget
 
 _ENTRY_BYTES = 200  # what Python keeps beside a waiting reply's own bytes
 
@@ -22,7 +22,7 @@ class Outbox:
 
     def __init__(
         self,
-        memory: Memory,
+        memory: MemoryBudget,
         send: Callable[[bytes], Awaitable[None]],
         on_drop: Callable[[RequestError], None],
     ) -> None:

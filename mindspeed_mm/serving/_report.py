@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ._clients import Plan, Tally
+from ._clients import ClientResult, Plan
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -99,12 +99,12 @@ class LoadReport:
 
 
 def summarize(
-    plan: Plan, tallies: Sequence[Tally], rows: Sequence[int], reference: str
+    plan: Plan, outcomes: Sequence[ClientResult], rows: Sequence[int], reference: str
 ) -> LoadReport:
     """`rows` says how many samples each of the plan's inputs counts for."""
-    answered = [each for tally in tallies for each in tally.answered]
-    wrong, failed = sum(t.wrong for t in tallies), sum(t.failed for t in tallies)
-    seconds = max(tally.end for tally in tallies) - min(tally.start for tally in tallies)
+    answered = [each for outcome in outcomes for each in outcome.answered]
+    wrong, failed = sum(t.wrong for t in outcomes), sum(t.failed for t in outcomes)
+    seconds = max(outcome.end for outcome in outcomes) - min(outcome.start for outcome in outcomes)
     latencies = [1000 * latency for _, latency in answered]
     p50, p95, p99 = np.percentile(latencies, _PERCENTILES).tolist() if answered else [None] * 3
     return LoadReport(
@@ -123,5 +123,5 @@ def summarize(
         p50_ms=p50,
         p95_ms=p95,
         p99_ms=p99,
-        problems=tuple(problem for tally in tallies for problem in tally.problems),
+        problems=tuple(problem for outcome in outcomes for problem in outcome.problems),
     )

@@ -29,7 +29,7 @@ class InferRequest:
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
 
-def few(what: str, entries: S) -> S:
+def limit_entries(what: str, entries: S) -> S:
     """Refuse a list so long that going through it would hold up the other clients."""
     if len(entries) > _MOST_ENTRIES:
         raise RequestError(f"The request has {len(entries)} {what}. Send at most {_MOST_ENTRIES}.")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ._errors import RequestError, Status
 from ._jobs import Job, Reply
 from ._limits import Limits
-from ._memory import Memory
+from ._memory import MemoryBudget
 from ._metadata import VERSION, model_config, model_metadata
 from ._requests import InferRequest, refuse_parameters
 from ._worker import Worker
@@ -30,7 +30,7 @@ class Service:
         self.accepting = True
         self.stall: str | None = None  # which rank is silent
         self.loss: str | None = None  # why the open requests were given up
-        self.memory = Memory(limits)
+        self.memory = MemoryBudget(limits)
         self._worker, self._token = worker, token
         self._open: set[Job] = set()
 

@@ -65,7 +65,7 @@ class TensorWorker(Worker):
         given = {} if outputs is None else _named("output", outputs)
         if given and all(isinstance(spec, TensorSpec) for spec in given.values()):
             return given
-        results = self._try_out(inputs)
+        results = self._trial_call(inputs)
         names = list(given) or [f"output_{index}" for index in range(len(results))]
         if len(names) != len(results) or not results:
             raise ValueError(f"The model returns {len(results)} tensor(s), but outputs={names}.")
@@ -76,7 +76,7 @@ class TensorWorker(Worker):
             for name, result, shape in zip(names, results, shapes, strict=True)
         }
 
-    def _try_out(self, inputs: Mapping[str, Any]) -> list[Array]:
+    def _trial_call(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Call the model once, on the examples or on zeros. That also warms it up."""
         rows = min(self._max_rows, 2)
         batch = {}

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ._clients import Plan, Tally, Target
+from ._clients import ClientResult, Plan, Target
 from ._report import LoadReport, summarize
 from ._tensors import Array, Arrays, datatype_of, dtype_of
 from .token import find_token
@@ -189,7 +189,7 @@ def _ask(target: Target, samples: Sequence[Arrays]) -> list[Arrays]:
     return answers
 
 
-def _run(plan: Plan) -> list[Tally]:
+def _run(plan: Plan) -> list[ClientResult]:
     """Run the clients as a program of their own, which never imports the caller's script."""
     command = [sys.executable, "-c", f"from {__package__}._clients import main; main()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -31,7 +31,7 @@ from .token import VARIABLE, find_token
 
 _BATCH_SIZE = 8
 _CONGESTION_SECONDS = 0.005
-_LAST_WORDS_SECONDS = 2.0  # for the errors to reach the clients, once a rank is lost
+_LAST_ERRORS_SECONDS = 2.0  # for the errors to reach the clients, once a rank is lost
 
 
 class Server:
@@ -168,7 +168,7 @@ class Server:
     def _abandon(self, reason: str) -> None:
         if self._listeners is not None:
             self._service.abandon(reason)
-            self._listeners.close(_LAST_WORDS_SECONDS)
+            self._listeners.close(_LAST_ERRORS_SECONDS)
 
 
 def serve(model: Any, name: str = "model", **options: Any) -> None:

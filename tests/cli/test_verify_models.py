@@ -20,7 +20,7 @@ from mindspeed_mm.cli import main
 from mindspeed_mm.cli._acceptance.cases import CASES
 from mindspeed_mm.cli._acceptance.checks import CHECKS
 from mindspeed_mm.models import _blocks
-from mindspeed_mm.models.common import matmul as _matmul
+from mindspeed_mm.models.common import _late_gradient
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.parallel import ParallelContext, schedule
 from mindspeed_mm.parallel.exchanges.steps import Steps
@@ -105,14 +105,14 @@ def steps_joined_in_their_own_order():
 
 
 def weight_gradient_without_the_last_step():
-    backward = _matmul._WeightGradient.backward
+    backward = _late_gradient._WeightGradient.backward
 
     def broken(ctx, grad):
         x, grads = ctx.factors[-1]
         ctx.factors[-1] = x * (len(ctx.factors) == 1), grads
         return backward(ctx, grad)
 
-    return mock.patch.object(_matmul._WeightGradient, "backward", staticmethod(broken))
+    return mock.patch.object(_late_gradient._WeightGradient, "backward", staticmethod(broken))
 
 
 @pytest.mark.parametrize(

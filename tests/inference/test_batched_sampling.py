@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mindspeed_mm.inference._penalties import Context
+from mindspeed_mm.inference._penalties import TokenContext
 from mindspeed_mm.inference._sampling import choose, choose_together
 from mindspeed_mm.inference._settings import Settings
 from tests.inference.helpers import PROMPTS, complete, engine_for
@@ -32,7 +32,7 @@ RELEASED_TOKENS = (
 def mixed_batch():
     """Each of the settings at three positions."""
     contexts = [
-        Context(Settings(9, **settings), [4, 9, 30, 4, 4, 11, 4][:length], 2)
+        TokenContext(Settings(9, **settings), [4, 9, 30, 4, 4, 11, 4][:length], 2)
         for settings in SETTINGS
         for length in (4, 5, 7)
     ]

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from mindspeed_mm.inference._penalties import Context
+from mindspeed_mm.inference._penalties import TokenContext
 from mindspeed_mm.inference._sampling import choose
 from mindspeed_mm.inference._settings import Settings
 from tests.inference.helpers import (
@@ -79,7 +79,7 @@ def test_sampling_sees_transformers_scores(model, engine, settings):
 
 def test_presence_and_frequency_penalties_count_new_tokens_only():
     settings = Settings(9, presence_penalty=1.0, frequency_penalty=0.25)
-    choices = choose(torch.zeros(1, 4), [Context(settings, [0, 1, 2, 2], prompt_length=1)])
+    choices = choose(torch.zeros(1, 4), [TokenContext(settings, [0, 1, 2, 2], prompt_length=1)])
     assert choices.scores[0].tolist() == [0, -1.25, -1.5, 0]
 
 
@@ -87,7 +87,7 @@ def test_presence_and_frequency_penalties_count_new_tokens_only():
 def test_samples_follow_the_softmax(over):
     logits, draws = torch.tensor([0.0, 1.0, -1.0, 2.0, -torch.inf]), 2000
     seeds = [(n, 0) if over == "seeds" else (0, n) for n in range(draws)]
-    contexts = [Context(Settings(1, seed=s, temperature=2.0), [0] * n, 0) for s, n in seeds]
+    contexts = [TokenContext(Settings(1, seed=s, temperature=2.0), [0] * n, 0) for s, n in seeds]
     counts = choose(logits.expand(draws, -1), contexts).tokens.bincount(minlength=5)
     expected = draws * (logits[:4] / 2).softmax(0)
     assert counts[4] == 0

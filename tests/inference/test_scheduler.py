@@ -43,7 +43,7 @@ class Simulation:
     @staticmethod
     def content(sequence, position):
         """What a key depends on."""
-        seen = sequence.images and sequence.images.places[0] <= position
+        seen = sequence.images and sequence.images.token_indices[0] <= position
         return sequence.tokens[: position + 1], sequence.images.digest if seen else None
 
     def step(self):

@@ -8,14 +8,15 @@ _TABLE = {
         "models/common/attention/_sparse.py": "layers/sparse_attention",
         "models/common/attention/added_key.py": "layers/diffusion_blocks models/wan",
         "models/common/attention/single_stream.py": "layers/diffusion_blocks models/flux",
-        "models/common/attention/call.py models/common/attention/_call_layouts.py": "attention/errors own_loop/calls_that_differ",
+        "models/common/attention/*call*.py": "attention/errors own_loop/calls_that_differ",
         "models/common/attention/_overrides.py": "own_loop/overrides attention/users_habits",
         "models/common/attention/_structure.py": "attention/order",
         "models/common/attention/*[a-z].py": (
             "attention/interface attention/errors attention/parity"
         ),
         "models/common/linear.py": "layers/linear layers/ffn",
-        "models/common/matmul.py models/common/_late_gradient.py": "layers/linear attention/parity training/lora",
+        "models/common/matmul.py": "layers/linear attention/parity training/lora",
+        "models/common/_late_gradient.py": "layers/linear attention/parity training/lora",
         "models/common/hooks.py": "attention/schedule attention/order",
         "models/common/vocabulary/_ties.py": "own_loop/ties",
         "models/common/block_checks.py": "layers/ffn own_loop/calls_that_differ",

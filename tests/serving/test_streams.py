@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mindspeed_mm.serving import Limits, TensorSpec
-from mindspeed_mm.serving._memory import Memory
+from mindspeed_mm.serving._memory import MemoryBudget
 from mindspeed_mm.serving._outbox import Outbox
 from mindspeed_mm.serving._supervisor import drain_seconds
 from tests.processes import wait_until
@@ -151,7 +151,7 @@ def test_a_failed_send_frees_the_rest_of_an_outbox():
             outbox.put(b"reply")
         await outbox.flush()
 
-    memory, reasons = Memory(Limits()), []
+    memory, reasons = MemoryBudget(Limits()), []
     asyncio.run(run())
     assert (memory.unsent, memory.outboxes) == (0, set())
     assert list(map(str, reasons)) == ["The client has left."]

@@ -87,7 +87,7 @@ class Decoder:
             before, tokens = tokens, _first_sequence(response.output_ids, response.sequence_length)
             end = _first_end(tokens, start, endings, limit)
             if end is not None:
-                return _cut(response, end, len(tokens) - end)
+                return _truncated(response, end, len(tokens) - end)
             if len(tokens) <= len(before) or tokens == drafted:
                 return response
 
@@ -173,15 +173,15 @@ def _first_end(tokens: list[int], start: int, endings: list[list[int]], limit: i
     return None
 
 
-def _cut(response: GenerationResponse, length: int, dropped: int) -> GenerationResponse:
+def _truncated(response: GenerationResponse, length: int, dropped: int) -> GenerationResponse:
     if not dropped:
         return response
-    cut = replace(response, output_ids=response.output_ids[..., :length])
-    cut.sequence_length = np.full((1, 1), length, np.int32)
+    kept = replace(response, output_ids=response.output_ids[..., :length])
+    kept.sequence_length = np.full((1, 1), length, np.int32)
     if response.generation_logits is not None:
-        cut.generation_logits = response.generation_logits[:, :, :-dropped]
+        kept.generation_logits = response.generation_logits[:, :, :-dropped]
     if (logprobs := response.output_log_probs) is not None:
-        cut.output_log_probs = logprobs[..., :-dropped]
+        kept.output_log_probs = logprobs[..., :-dropped]
         if response.cum_log_probs is not None:
-            cut.cum_log_probs = response.cum_log_probs - logprobs[..., -dropped:].sum(-1)
-    return cut
+            kept.cum_log_probs = response.cum_log_probs - logprobs[..., -dropped:].sum(-1)
+    return kept

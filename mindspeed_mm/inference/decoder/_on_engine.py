@@ -133,7 +133,7 @@ class EngineDecoder(Decoder):
                         shown = so_far[key] if self._accumulate else update
                         yield _response(rows[key], update.token_ids, shown, so_far[key])
                     elif update.result is not None:
-                        yield _whole_response(rows[key], so_far[key])
+                        yield _final_response(rows[key], so_far[key])
         finally:  # the caller may stop reading early
             for key in rows:
                 self.engine.cancel(key)
@@ -157,7 +157,7 @@ def _joined(old: Update, new: Update) -> Update:
     return replace(new, text=old.text + new.text, token_ids=tokens, logprobs=logprobs)
 
 
-def _whole_response(row: Row, whole: Update) -> _Generated:
+def _final_response(row: Row, whole: Update) -> _Generated:
     assert whole.result is not None
     if row.scalar("exclude_input_in_output"):
         return _response(row, whole.token_ids, whole, whole)

@@ -11,14 +11,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
-class Ladder(NamedTuple):
+class Frequencies(NamedTuple):
     """The angle per position of each pair of features, and the length of the turned vector."""
 
     frequencies: list[float]
     magnitude: float = 1.0
 
 
-def ladder(width: int, theta: float, scaling: Mapping[str, Any] | None = None) -> Ladder:
+def rotary_frequencies(
+    width: int, theta: float, scaling: Mapping[str, Any] | None = None
+) -> Frequencies:
     """Return the `width // 2` frequencies. `scaling` is spelled as in transformers' configs."""
     options = {key: value for key, value in (scaling or {}).items() if value is not None}
     older_spelling = options.pop("type", "default")
@@ -35,12 +37,12 @@ def ladder(width: int, theta: float, scaling: Mapping[str, Any] | None = None) -
     return _SCALINGS[kind](plain, theta, **options)
 
 
-def _default(plain: list[float], theta: float, /) -> Ladder:
-    return Ladder(plain)
+def _default(plain: list[float], theta: float, /) -> Frequencies:
+    return Frequencies(plain)
 
 
-def _linear(plain: list[float], theta: float, /, factor: float) -> Ladder:
-    return Ladder([frequency / factor for frequency in plain])
+def _linear(plain: list[float], theta: float, /, factor: float) -> Frequencies:
+    return Frequencies([frequency / factor for frequency in plain])
 
 
 def _llama3(
@@ -51,11 +53,11 @@ def _llama3(
     low_freq_factor: float,
     high_freq_factor: float,
     original_max_position_embeddings: int,
-) -> Ladder:
+) -> Frequencies:
     """Slow down the pairs that made few turns over the context of pretraining."""
     turns = [frequency * original_max_position_embeddings / math.tau for frequency in plain]
     slowed = [1 - _ramp(count, low_freq_factor, high_freq_factor) for count in turns]
-    return Ladder(_blend(plain, slowed, factor))
+    return Frequencies(_blend(plain, slowed, factor))
 
 
 def _yarn(
@@ -70,7 +72,7 @@ def _yarn(
     mscale: float = 0,
     mscale_all_dim: float = 0,
     truncate: bool = True,
-) -> Ladder:
+) -> Frequencies:
     """As `_llama3`, with a ramp over the pairs' indices, and sharper attention."""
     first, last = (
         len(plain) * math.log(original_max_position_embeddings / (math.tau * turns), theta)
@@ -84,7 +86,7 @@ def _yarn(
         growth = 0.1 * math.log(max(factor, 1))
         above, below = (mscale, mscale_all_dim) if mscale and mscale_all_dim else (1, 0)
         attention_factor = (1 + above * growth) / (1 + below * growth)
-    return Ladder(_blend(plain, slowed, factor), attention_factor)
+    return Frequencies(_blend(plain, slowed, factor), attention_factor)
 
 
 def _ramp(x: float, start: float, stop: float) -> float:
@@ -95,7 +97,7 @@ def _blend(plain: list[float], slowed: list[float], factor: float) -> list[float
     return [f * (1 - share + share / factor) for f, share in zip(plain, slowed, strict=True)]
 
 
-_SCALINGS: dict[str, Callable[..., Ladder]] = {
+_SCALINGS: dict[str, Callable[..., Frequencies]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,

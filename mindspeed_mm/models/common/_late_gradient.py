@@ -40,12 +40,12 @@ class _InputGradient(torch.autograd.Function):
         ctx.factors, ctx.call = factors, len(factors) - 1
         rows, width = x.flatten(0, -2), len(weight) // parts
         out = x.new_empty(parts, *x.shape[:-1], width)
-        for index, product in enumerate(out.flatten(1, -2).unbind()[::-1]):
+        for index, result in enumerate(out.flatten(1, -2).unbind()[::-1]):
             part = slice(index * width, (index + 1) * width)
             if bias is None:
-                torch.mm(rows, weight[part].T, out=product)
+                torch.mm(rows, weight[part].T, out=result)
             else:
-                torch.addmm(bias[part], rows, weight[part].T, out=product)
+                torch.addmm(bias[part], rows, weight[part].T, out=result)
         return out
 
     @staticmethod
@@ -57,7 +57,7 @@ class _InputGradient(torch.autograd.Function):
         grad_x = None
         if ctx.needs_input_grad[0]:
             pairs = zip(grads, weight.tensor_split(len(grads)), strict=True)
-            grad_x = _sum_of_products(pairs).view(x.shape)
+            grad_x = _sum_of_matmuls(pairs).view(x.shape)
         return grad_x, grad.new_empty(0), None, None, None, None
 
 
@@ -87,14 +87,14 @@ class _WeightGradient(torch.autograd.Function):
         grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             pairs = (zip([grad.T for grad in part], inputs, strict=True) for part in by_part)
-            grad_weight = concatenated([_sum_of_products(each) for each in pairs], 0)
+            grad_weight = concatenated([_sum_of_matmuls(each) for each in pairs], 0)
         if ctx.needs_input_grad[1]:
             sums = [reduce(torch.add, [grad.sum(0) for grad in part]) for part in by_part]
             grad_bias = concatenated(sums, 0)
         return grad_weight, grad_bias, None
 
 
-def _sum_of_products(pairs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+def _sum_of_matmuls(pairs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
     total = torch.mm(*next(pairs))
     for pair in pairs:
         total.addmm_(*pair)

@@ -21,7 +21,7 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random.seeds import generator_fingerprint
 
-from .attention.call import Held, Replicated, Stream, gather_layouts, table_facts
+from .attention.call import LocalTokens, Replicated, Stream, gather_layouts, table_facts
 from .dropout import Dropout
 
 
@@ -56,7 +56,7 @@ def partitions_of(
     if not any(missing) or (axes.size == 1 and (alone or not all(missing))):
         return [block.token_layout(tokens.x, tokens.partition).partition for tokens in streams]
 
-    def inspect() -> list[Held]:
+    def inspect() -> list[LocalTokens]:
         return [_inspect(tokens, dim) for tokens in streams]
 
     def common(shared: Replicated) -> dict[str, Any]:
@@ -79,8 +79,8 @@ def partitions_of(
             facts |= table_facts(tokens.name, tokens.rotary, rope, axes, shared)
         return facts
 
-    cuts = [Stream(tokens.name, axes, tokens.partition) for tokens in streams]
-    layouts = gather_layouts(block, "forward", cuts, inspect, common, block_checks(block))
+    described = [Stream(tokens.name, axes, tokens.partition) for tokens in streams]
+    layouts = gather_layouts(block, "forward", described, inspect, common, block_checks(block))
     return [layout.partition for layout in layouts]
 
 
@@ -88,7 +88,7 @@ def _is_per_token(value: Tensor, tokens: Tokens) -> bool:
     return value.dim() == 2 + tokens.feature_dims
 
 
-def _inspect(tokens: Tokens, dim: int) -> Held:
+def _inspect(tokens: Tokens, dim: int) -> LocalTokens:
     for name, x in {tokens.name: tokens.x, **tokens.values}.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"The {name} is a {type(x).__name__}. Pass one tensor.")
@@ -100,4 +100,6 @@ def _inspect(tokens: Tokens, dim: int) -> Held:
                 f"{list(tokens.x.shape)}. Values per token must be cut like the tokens, with "
                 "parallel.split_sequence."
             )
-    return Held(length, tokens.rotary.shape[0] if isinstance(tokens.rotary, Tensor) else None)
+    return LocalTokens(
+        length, tokens.rotary.shape[0] if isinstance(tokens.rotary, Tensor) else None
+    )

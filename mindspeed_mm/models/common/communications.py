@@ -58,9 +58,11 @@ def all_to_all(
     group = Group.of(process_group)
     if (scatter_dim - gather_dim) % input_.dim() == 0:
         raise ValueError(f"scatter_dim={scatter_dim} and gather_dim={gather_dim} must differ.")
-    cut = Pieces.tiles(scatter_dim, _cut(input_, scatter_dim, group, scatter_sizes))
-    join = Pieces.tiles(gather_dim, _held(input_, gather_dim, group, gather_sizes))
-    return Exchange("all_to_all", group, cut, join)(input_)
+    split = Pieces.tiles(
+        scatter_dim, _partition_to_split(input_, scatter_dim, group, scatter_sizes)
+    )
+    join = Pieces.tiles(gather_dim, _partition_to_gather(input_, gather_dim, group, gather_sizes))
+    return Exchange("all_to_all", group, split, join)(input_)
 
 
 def split_forward_gather_backward(
@@ -93,21 +95,21 @@ def gather_forward_split_backward(
     """Concatenate in rank order. Backward averages over the ranks, slices, then scales."""
     group = Group.of(process_group)
     factor = _factor(grad_scale, group) / group.size
-    partition = _held(input_, dim, group, gather_sizes)
+    partition = _partition_to_gather(input_, dim, group, gather_sizes)
     return all_gather(scale_gradient(input_, factor), dim, group, partition)
 
 
 def _split(
     x: Tensor, group: Group, dim: int, grad_scale: str | None, sizes: Sizes, shift: bool
 ) -> Tensor:
-    partition = _cut(x, dim, group, sizes)
+    partition = _partition_to_split(x, dim, group, sizes)
     span, factor = partition.span(group.rank), _factor(grad_scale, group)
 
-    def own_chunk(whole: Tensor) -> Tensor:
-        return span.of(whole, dim).clone(memory_format=torch.contiguous_format)
+    def own_chunk(full: Tensor) -> Tensor:
+        return span.of(full, dim).clone(memory_format=torch.contiguous_format)
 
-    def chunk_of_mean(whole: Tensor) -> Tensor:
-        return reduce_scatter(whole, dim, group, partition) / group.size
+    def chunk_of_mean(full: Tensor) -> Tensor:
+        return reduce_scatter(full, dim, group, partition) / group.size
 
     def gathered(grad: Tensor) -> Tensor:
         return all_gather(grad * factor, dim, group, partition)
@@ -125,7 +127,7 @@ def _factor(grad_scale: str | None, group: Group) -> float:
     return group.size if grad_scale == "up" else 1 / group.size if grad_scale == "down" else 1
 
 
-def _cut(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
+def _partition_to_split(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
     if sizes is None:
         return Partition.balanced(x.shape[dim], group.size)
     partition = Partition(tuple(int(size) for size in sizes))
@@ -137,7 +139,7 @@ def _cut(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
     return partition
 
 
-def _held(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
+def _partition_to_gather(x: Tensor, dim: int, group: Group, sizes: Sizes) -> Partition:
     if sizes is None:
         reports = gather_results(group, lambda: (x.shape[dim], describe_tokens(x, dim)), x.device)
         require_same(group, [facts for _, facts in reports], f"Only dim {dim} may differ.")

@@ -49,10 +49,10 @@ class Dropout(ParallelLayer):
         self.p, self.batch_dim, self.whole = p, batch_dim, whole
         self.feature_partition = feature_partition
 
-    def _surveys(self, _: object) -> InputChecks:
+    def _input_checks(self, _: object) -> InputChecks:
         return InputChecks.ALWAYS if self.training and self.p else InputChecks.NEVER
 
-    @raises_on_all_ranks(_surveys)
+    @raises_on_all_ranks(_input_checks)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Drop from this rank's tokens. Without a `partition`, the ranks tell their lengths."""
         if not self.training or self.p == 0:

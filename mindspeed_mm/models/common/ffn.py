@@ -29,7 +29,7 @@ _GATES = {"geglu": "gelu", "geglu-tanh": "gelu_tanh", "reglu": "relu", "swiglu":
 
 
 class FeedForward(ParallelLayer):
-    """Widen, activate and narrow each token. Any width will do in any layout.
+    """Widen, activate and down each token. Any width will do in any layout.
 
     The weights are `net.0.proj` and `net.2`, as in diffusers. With a gate, `net.0.proj` stacks the
     value's rows and then the gate's, so one gather and one product serve both.
@@ -66,11 +66,11 @@ class FeedForward(ParallelLayer):
         if inner_dim < 1:
             raise ValueError(f"The inner width {inner_dim} must be positive.")
         features = Partition.balanced(inner_dim, self.parallel.tp_size)
-        on_whole_chunk: dict[str, Any] = options | {"sequence_parallel": False}
+        on_cp_chunk: dict[str, Any] = options | {"sequence_parallel": False}
         # No ModuleList, whose entries `fully_shard` takes for blocks.
         self.net = nn.Sequential(
-            _Widen(dim, features, activation_fn, bias, options),
-            Dropout(dropout, feature_partition=features, **on_whole_chunk),
+            _UpProjection(dim, features, activation_fn, bias, options),
+            Dropout(dropout, feature_partition=features, **on_cp_chunk),
             RowParallelLinear(inner_dim, dim if dim_out is None else dim_out, bias, **options),
         )
         if final_dropout:
@@ -85,19 +85,19 @@ class FeedForward(ParallelLayer):
         if partition is None and self._gathers:
             (partition,) = partitions_of(self, [Tokens("sequence", hidden_states)])
         if self.tile_tokens is None:
-            return self._whole(hidden_states, partition)
+            return self._untiled(hidden_states, partition)
         return self._in_tiles(hidden_states, partition, self.tile_tokens)
 
     @property
     def _gathers(self) -> bool:
         return self.sequence_parallel and self.parallel.tp_size > 1
 
-    def _whole(self, x: Tensor, partition: Partition | None) -> Tensor:
-        widen, dropout, narrow, *further = self.net
-        inner = widen(x, partition=partition)
+    def _untiled(self, x: Tensor, partition: Partition | None) -> Tensor:
+        up, dropout, down, *further = self.net
+        inner = up(x, partition=partition)
         if not is_plain(dropout, Dropout) or (dropout.training and dropout.p):
             inner = _call(dropout, inner, partition)
-        out = narrow(inner, partition=partition)
+        out = down(inner, partition=partition)
         for module in further:
             out = _call(module, out, partition)
         return out
@@ -110,12 +110,12 @@ class FeedForward(ParallelLayer):
         layout = None if partition is None else self.token_layout(x, partition)
         length = x.shape[dim] if layout is None else layout.over_tp.total
         count = min(count_tiles(length * batch, tile_tokens), max(length, 1))
-        cuts: list[Partition | None] = [None] * count
+        partitions: list[Partition | None] = [None] * count
         if layout is not None:
             by_rank = (Partition.balanced(size, count).sizes for size in layout.partition.sizes)
-            cuts = [Partition(sizes) for sizes in zip(*by_rank, strict=True)]
-        tiles = zip(split_tiles(x, dim, count), cuts, strict=True)
-        out = torch.cat([run_tile(self._whole, tile, cut) for tile, cut in tiles], dim)
+            partitions = [Partition(sizes) for sizes in zip(*by_rank, strict=True)]
+        tiles = zip(split_tiles(x, dim, count), partitions, strict=True)
+        out = torch.cat([run_tile(self._untiled, *tile) for tile in tiles], dim)
         return out if self.parallel.tp_size == 1 else after_checkpointed_collectives(out)
 
     def _check_tiles(self) -> None:
@@ -133,7 +133,7 @@ def _call(module: nn.Module, x: Tensor, partition: Partition | None) -> Tensor:
     return module(x, partition=partition) if isinstance(module, ParallelLayer) else module(x)
 
 
-class _Widen(nn.Module):
+class _UpProjection(nn.Module):
     """The first linear layer and its activation."""
 
     def __init__(
@@ -155,7 +155,7 @@ class _Widen(nn.Module):
         is_swiglu = self.gated and is_plain(self.activation, nn.SiLU)
         fused = is_swiglu and x.dim() > 1 and fuses_swiglu(x)
         if fused and is_plain(proj, ColumnParallelLinear) and proj._is_token_wise:
-            return proj._map_tokens(x, partition, _swiglu_of_product)
+            return proj._map_tokens(x, partition, _swiglu_of_matmul)
         inner = proj(x, partition=partition)
         if not self.gated:
             return self.activation(inner)
@@ -169,6 +169,6 @@ class _Widen(nn.Module):
         return self.activation_fn
 
 
-def _swiglu_of_product(matmul: Matmul, x: Tensor) -> Tensor:
+def _swiglu_of_matmul(matmul: Matmul, x: Tensor) -> Tensor:
     """The fused operator wants the gate first, and the weight has it last."""
     return stacked_swiglu(matmul.halves_swapped(x))

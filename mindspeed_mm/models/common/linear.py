@@ -69,7 +69,7 @@ class ParallelLinear(ParallelLayer):
 
     @property
     def _is_token_wise(self) -> bool:
-        """Whether `_matmul` gives all that `_product` does. A hook wants its whole input."""
+        """Whether `_matmul` gives all that `_local_matmul` does. A hook wants its whole input."""
         if (adapter := self.adapter) is None:
             return True
         is_low_rank = hasattr(adapter, "low_rank") and not getattr(adapter, "drops", False)
@@ -80,7 +80,7 @@ class ParallelLinear(ParallelLayer):
         low_rank = None if self.adapter is None else self.adapter.low_rank()  # type: ignore[operator]
         return Matmul(local_parameter(self, "weight"), self._local_bias(), low_rank)
 
-    def _product(self, x: Tensor) -> Tensor:
+    def _local_matmul(self, x: Tensor) -> Tensor:
         """Multiply by this rank's share of the weight. Nothing is sent."""
         weight = local_parameter(self, "weight")
         self._check_width(x, weight.shape[1])
@@ -135,10 +135,10 @@ class ColumnParallelLinear(ParallelLinear):
         self.gather_output = gather_output
         self._create((out_features, in_features), 0, bias, parts)
 
-    def _surveys(self, _: object) -> InputChecks:
+    def _input_checks(self, _: object) -> InputChecks:
         return InputChecks.ALWAYS if self.token_axes.tp.size > 1 else InputChecks.NEVER
 
-    @raises_on_all_ranks(_surveys)
+    @raises_on_all_ranks(_input_checks)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map [s/(cp tp), ..., in] to [s/cp, ..., out/tp]."""
         y = self._map_tokens(x, partition)
@@ -151,7 +151,7 @@ class ColumnParallelLinear(ParallelLinear):
         self.parallel.check_usable()
         gathers = self.sequence_parallel and self.shard.group.size > 1
         if not gathers and function is None:
-            return self._product(x)
+            return self._local_matmul(x)
         self._check_width(x, self.in_features)
         if not gathers and function is not None:
             return function(self._matmul(), x)
@@ -162,10 +162,10 @@ class ColumnParallelLinear(ParallelLinear):
         gathering = schedule.start_gathering(self.parallel, x, self.sequence_dim, layout)
         if not gathering.steps.overlaps:
             x = gathering.whole()
-            return self._product(x) if function is None else function(self._matmul(), x)
+            return self._local_matmul(x) if function is None else function(self._matmul(), x)
         uses = FixedUses([self])
         if not self._is_token_wise:
-            return uses.call(self._product, gathering.whole())
+            return uses.call(self._local_matmul, gathering.whole())
         matmul = uses.call(self._matmul).with_late_weight_gradient()
         result = gathering.reader(matmul if function is None else partial(function, matmul))
         gathering.wait()
@@ -205,7 +205,7 @@ class RowParallelLinear(ParallelLinear):
         """Map [s/cp, ..., in/tp] to [s/(cp tp), ..., out]."""
         self.parallel.check_usable()
         if self.shard.group.size == 1:
-            return self._product(x)
+            return self._local_matmul(x)
         if not self.input_is_parallel:
             if x.shape[-1] != self.in_features:
                 raise ValueError(
@@ -214,19 +214,19 @@ class RowParallelLinear(ParallelLinear):
                 )
             x = self.shard.cut(x, -1)
         if not self.sequence_parallel:
-            return self._complete(self._product(x))
+            return self._complete(self._local_matmul(x))
         self._check_width(x, self.shard.local_length)
-        steps = self._steps(x, self._cut_of_chunk(x.shape[self.sequence_dim], partition))
+        steps = self._steps(x, self._partition_of_chunk(x.shape[self.sequence_dim], partition))
         if not (steps.overlaps and self._is_token_wise):
-            products = steps.split(self._product(x))
-            return self._complete(steps.reduce_scatter(lambda step: products[step]))
+            terms = steps.split(self._local_matmul(x))
+            return self._complete(steps.reduce_scatter(lambda step: terms[step]))
         matmul, by_step = self._matmul(), steps.split(x)
         return self._complete(steps.reduce_scatter(lambda step: matmul(by_step[step])))
 
-    def _steps(self, like: Tensor, cut: Partition) -> Steps:
+    def _steps(self, like: Tensor, chunk: Partition) -> Steps:
         """Return the steps in which the ranks' products for a CP chunk are summed and cut."""
         group, dim = self.token_axes.tp, self.sequence_dim
-        return schedule.steps_for(self.parallel, group, cut, like, dim, self.out_features)
+        return schedule.steps_for(self.parallel, group, chunk, like, dim, self.out_features)
 
     def _complete(self, y: Tensor) -> Tensor:
         """Sum over the ranks, unless a reduce-scatter has, and add the bias to the sum."""
@@ -236,13 +236,13 @@ class RowParallelLinear(ParallelLinear):
             y = all_reduce(y, self.parallel.groups.tp)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
-    def _cut_of_chunk(self, length: int, partition: Partition | None) -> Partition:
+    def _partition_of_chunk(self, length: int, partition: Partition | None) -> Partition:
         if partition is None:
             return Partition.balanced(length, self.parallel.tp_size)
-        cut = self.token_axes.layout_of(partition, self.parallel.tp_size).over_tp
-        if cut.total != length:
+        chunk = self.token_axes.layout_of(partition, self.parallel.tp_size).over_tp
+        if chunk.total != length:
             raise ValueError(
                 f"The input has {length} tokens, but {partition} gives this rank's CP chunk "
-                f"{cut.total}. Pass the partition that the sequence was cut by."
+                f"{chunk.total}. Pass the partition that the sequence was cut by."
             )
-        return cut
+        return chunk

@@ -45,10 +45,10 @@ class PatchMerger(ParallelLayer):
             dim * self.group_size, dim_out, mult=1, activation_fn="gelu", **self.layer_options
         )
 
-    def _surveys(self, _: object) -> InputChecks:
+    def _input_checks(self, _: object) -> InputChecks:
         return InputChecks.ALWAYS if self.token_axes.size > 1 else InputChecks.NEVER
 
-    @raises_on_all_ranks(_surveys)
+    @raises_on_all_ranks(_input_checks)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
         """Map this rank's patches, [s, ..., dim], to [s / merge_size², ..., dim_out]."""
         sizes, group = self.token_layout(x, partition).partition.sizes, self.group_size

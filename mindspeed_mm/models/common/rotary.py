@@ -15,7 +15,7 @@ from torch import Tensor
 from mindspeed_mm import backends
 from mindspeed_mm.backends.torch_internals import detect_fake_mode
 
-from ._frequencies import ladder
+from ._frequencies import rotary_frequencies
 
 __all__ = ["RotaryEmbedding"]
 
@@ -61,9 +61,9 @@ class RotaryEmbedding:
             )
         self.interleaved, self.halves_per_axis = interleaved, halves_per_axis
         self.float64_angles = float64_angles
-        ladders = [ladder(width, theta, scaling) for width in self.dims]
-        self._frequencies = [frequency for each in ladders for frequency in each.frequencies]
-        self._magnitude = ladders[0].magnitude
+        by_axis = [rotary_frequencies(width, theta, scaling) for width in self.dims]
+        self._frequencies = [frequency for each in by_axis for frequency in each.frequencies]
+        self._magnitude = by_axis[0].magnitude
         self._pairs = [width // 2 for width in self.dims] if sections is None else list(sections)
         self._on_device: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
@@ -86,7 +86,7 @@ class RotaryEmbedding:
             )
         if coordinates.dim() == 2:
             coordinates = coordinates[:, None]
-        return self._spread(self._turns(coordinates.unbind(-1), dtype, positions.device))
+        return self._spread(self._cos_sin(coordinates.unbind(-1), dtype, positions.device))
 
     def grid_table(
         self,
@@ -100,7 +100,7 @@ class RotaryEmbedding:
         device = torch.get_default_device() if device is None else torch.device(device)
         home = "cpu" if self.float64_angles else device
         # Angles are taken once per index of an axis, and repeated on the device.
-        lines = self._turns([torch.arange(size, device=home) for size in shape], dtype, device)
+        lines = self._cos_sin([torch.arange(size, device=home) for size in shape], dtype, device)
         grids = []
         for axis, line in enumerate(lines):
             along = [size if other == axis else 1 for other, size in enumerate(shape)]
@@ -123,7 +123,7 @@ class RotaryEmbedding:
         axes = zip(*(x.split(widths, -1) for x in (tokens, cos, sin)), strict=True)
         return torch.cat([backends.rotate(x, cos, sin, False) for x, cos, sin in axes], -1)
 
-    def _turns(
+    def _cos_sin(
         self, coordinates: Sequence[Tensor], dtype: torch.dtype, device: torch.device
     ) -> list[Tensor]:
         """For each axis' coordinates, return the cosine and sine of each pair: [..., 2, pairs]."""

@@ -105,9 +105,9 @@ def in_rank_order(x: Tensor, dim: int, *partitions: Partition) -> Tensor:
     if len(partitions[0]) == 1:
         return x
     starts = [span.start for span in Partition(tuple(p.total for p in partitions)).spans]
-    runs = [
+    slices = [
         partition.span(rank).shifted(start).of(x, dim)
         for rank in range(len(partitions[0]))
         for partition, start in zip(partitions, starts, strict=True)
     ]
-    return torch.cat(runs, dim)
+    return torch.cat(slices, dim)

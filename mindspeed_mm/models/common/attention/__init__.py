@@ -2,8 +2,9 @@
 
 from ._flash import FlashAttention
 from ._joint import JointAttention
-from ._parallel import AttnType, ParallelAttention
+from ._parallel import ParallelAttention
 from ._sparse import MultiHeadSparseAttentionSBH
+from .argument_types import AttnType
 
 __all__ = [
     "AttnType",

@@ -16,7 +16,7 @@ from ._inputs import Call, Rotary, inspect_inputs, rotary_pair, swapped
 from ._masks import note_masks
 from .argument_types import CumulativeLengths, KeyValueCache
 from .call import (
-    Held,
+    LocalTokens,
     Replicated,
     Stream,
     common_facts,
@@ -64,7 +64,7 @@ def check_call(
     else:
         keys = Stream("key", _key_axes(layer), key_partition)
 
-    def inspect() -> list[Held]:
+    def inspect() -> list[LocalTokens]:
         held = inspect_inputs(layer, query, key, layout, rotary)
         return held if grid is None else [held[0]._replace(grid=grid), held[1]]
 
@@ -73,7 +73,7 @@ def check_call(
         shared.everywhere.update(kernel_settings(layer), mask=mask, **replicated or {})
         shared.add("query", query, axes)
         shared.add("key", key, keys.axes)
-        facts = common_facts(query, batch, mask, cu_seqlens, layer._draws) | {
+        facts = common_facts(query, batch, mask, cu_seqlens, layer._uses_dropout) | {
             "presence of a key": key is not None,
             "key's dtype": None if key is None else str(key.dtype),
             "input_layout": layout,
@@ -102,7 +102,7 @@ def check_core_call(
 ) -> list[TokenLayout]:
     """Check a call of `core_attention_flash`, and return the layouts of its queries and keys."""
 
-    def inspect() -> list[Held]:
+    def inspect() -> list[LocalTokens]:
         held = inspect_heads(query, key, value)
         expected = layer.local_heads.query.size, layer.local_heads.key_value.size
         if (query.shape[2], key.shape[2]) != expected:
@@ -114,7 +114,7 @@ def check_core_call(
 
     def common(shared: Replicated) -> dict[str, Any]:
         shared.everywhere.update(kernel_settings(layer), mask=mask)
-        return common_facts(query, query.shape[1], mask, cu_seqlens, layer._draws)
+        return common_facts(query, query.shape[1], mask, cu_seqlens, layer._uses_dropout)
 
     note_masks(layer, "core", mask, cu_seqlens)
     query_axes, key_axes = (TokenAxes(a.cp, ALONE) for a in (layer.token_axes, _key_axes(layer)))

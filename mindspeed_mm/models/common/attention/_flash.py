@@ -22,7 +22,7 @@ from mindspeed_mm.parallel.partition import Span
 from ._masks import Scores, build_mask, describe_mask, note_masks
 from .argument_types import CumulativeLengths
 from .call import (
-    Held,
+    LocalTokens,
     Replicated,
     Stream,
     check_kernel_options,
@@ -63,7 +63,7 @@ class FlashAttention(ParallelLayer):
             context_parallel = self.parallel.groups.ring.size > 1
         self.context_parallel = context_parallel
 
-    def _surveys(self, keywords: Mapping[str, Any]) -> InputChecks:
+    def _input_checks(self, keywords: Mapping[str, Any]) -> InputChecks:
         on_chunks = self._axes(keywords.get("context_parallel")).size > 1
         return InputChecks.ALWAYS if on_chunks else InputChecks.NEVER
 
@@ -71,7 +71,7 @@ class FlashAttention(ParallelLayer):
         on_chunks = self.context_parallel if context_parallel is None else context_parallel
         return TokenAxes(self.parallel.groups.cp if on_chunks else ALONE, ALONE)
 
-    @raises_on_all_ranks(_surveys)
+    @raises_on_all_ranks(_input_checks)
     def forward(
         self,
         query: Tensor,
@@ -93,7 +93,7 @@ class FlashAttention(ParallelLayer):
         note_masks(self, "forward", attention_mask, cu_seqlens)
         dropout = self.attention_dropout if self.training else 0.0
 
-        def inspect() -> list[Held]:
+        def inspect() -> list[LocalTokens]:
             held = inspect_heads(query, key, value)
             if query.shape[2] != _ratio(query, key) * key.shape[2]:
                 raise ValueError(
@@ -101,7 +101,7 @@ class FlashAttention(ParallelLayer):
                 )
             return held
 
-        def inspect_with_mask() -> list[Held]:
+        def inspect_with_mask() -> list[LocalTokens]:
             # The mask covers this rank's heads, so only CP ranks have to agree on it.
             queries, keys = inspect()
             form = f"{queries.form}, with the mask {describe_mask(attention_mask)}"
@@ -115,11 +115,11 @@ class FlashAttention(ParallelLayer):
         if axes.size == 1:
             queries, keys = (axes.balanced(held.tokens) for held in inspect())
         else:
-            keys_cut = partition if key_partition is None else key_partition
+            keys_partition = partition if key_partition is None else key_partition
             queries, keys = layouts_of(
                 self,
                 "forward",
-                [Stream("query", axes, partition), Stream("key", axes, keys_cut)],
+                [Stream("query", axes, partition), Stream("key", axes, keys_partition)],
                 inspect if torch.compiler.is_compiling() else inspect_with_mask,
                 common,
             )

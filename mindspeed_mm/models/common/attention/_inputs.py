@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
-from .call import Held
+from .call import LocalTokens
 
 Rotary = Tensor | Sequence[Tensor | None] | None
 
@@ -34,7 +34,7 @@ class Call:
 
 def inspect_inputs(
     layer: Any, query: Tensor, key: Tensor | None, layout: str, rotary: Rotary
-) -> list[Held]:
+) -> list[LocalTokens]:
     """Check this rank's arguments to a `ParallelAttention`."""
     check_layout(layout)
     if key is not None and layer.is_qkv_concat:
@@ -50,16 +50,16 @@ def inspect_inputs(
     if key is not None or (layer.key_dim != layer.query_dim and not layer.is_qkv_concat):
         _check_tokens("key", query if key is None else key, layer.key_dim, layout)
     (length, batch, _), (query_table, key_table) = swapped(query, layout).shape, rotary_pair(rotary)
-    queries = Held(length, _rows(query_table))
+    queries = LocalTokens(length, _rows(query_table))
     if key is None:
-        return [queries, Held(length, _rows(key_table))]
+        return [queries, LocalTokens(length, _rows(key_table))]
     key_length, key_batch, _ = swapped(key, layout).shape
     if batch != key_batch:
         raise ValueError(
             f"The query has batch size {batch} and the key {key_batch}, read "
             f"as {layout!r}. Give both the same batch and layout."
         )
-    return [queries, Held(key_length, _rows(key_table))]
+    return [queries, LocalTokens(key_length, _rows(key_table))]
 
 
 def _check_tokens(name: str, x: Any, width: int, layout: str) -> None:

@@ -25,7 +25,7 @@ from ._parallel import ParallelAttention
 from ._parts import build_core, build_input, build_output
 from .argument_types import Rope
 from .call import (
-    Held,
+    LocalTokens,
     Replicated,
     Stream,
     attention_checks,
@@ -112,7 +112,7 @@ class JointAttention(ParallelLayer):
         """
         self._refuse_ignored_overrides()
         rotary, text_rotary, dim = rotary_pos_emb, text_rotary_pos_emb, self.sequence_dim
-        images, texts = self._locate(
+        images, texts = self._check_call(
             image, text, mask, rotary, text_rotary, partition, text_partition
         )
         if self.whole_text:  # each rank takes a share, so that a text token counts once
@@ -168,7 +168,7 @@ class JointAttention(ParallelLayer):
         results = route.run(inputs, build_core(self.image, like, both, both, mask), outputs)
         return [output.finish(out) for output, out in zip(outputs, results, strict=True)]
 
-    def _locate(
+    def _check_call(
         self,
         image: Tensor,
         text: Tensor,
@@ -180,7 +180,7 @@ class JointAttention(ParallelLayer):
     ) -> list[TokenLayout]:
         """Check a call on all ranks, and return where its image and text tokens are."""
 
-        def inspect() -> list[Held]:
+        def inspect() -> list[LocalTokens]:
             held = [
                 inspect_inputs(self.image, image, None, self.layout, rotary)[0],
                 inspect_inputs(self.text, text, None, self.layout, text_rotary)[0],
@@ -199,7 +199,7 @@ class JointAttention(ParallelLayer):
             shared.add("image", image, axes)
             shared.add("text", text, text_axes)
             return (
-                common_facts(image, batch, mask, None, self.image._draws)
+                common_facts(image, batch, mask, None, self.image._uses_dropout)
                 | {"text's dtype": str(text.dtype)}
                 | table_facts("image", rotary, self.image.rope, axes, shared)
                 | table_facts("text", text_rotary, self.text.rope, text_axes, shared)

@@ -18,9 +18,11 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from ._inputs import Call, swapped
 
 
-def project_out(linear: nn.Module, x: Tensor, axes: TokenAxes, cut: Partition | None) -> Tensor:
+def project_out(
+    linear: nn.Module, x: Tensor, axes: TokenAxes, partition: Partition | None
+) -> Tensor:
     """Call `proj_out`. Only a reduce-scatter needs the partition, so any module will do without."""
-    return linear(x, partition=cut) if axes.tp.size > 1 else linear(x)
+    return linear(x, partition=partition) if axes.tp.size > 1 else linear(x)
 
 
 class OutputProjection:

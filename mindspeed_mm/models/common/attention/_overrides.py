@@ -105,8 +105,8 @@ def _on_chunks(flash: FlashAttention, queries: TokenLayout, keys: TokenLayout) -
             "CP. Keep the layer's own core, and build the layer with causal= or sliding_window=."
         )
     if type(flash).forward is FlashAttention.forward:
-        cuts = {"partition": queries.over_cp, "key_partition": keys.over_cp} if sharded_keys else {}
-        return {"context_parallel": sharded_keys, **cuts}
+        partitions = {"partition": queries.over_cp, "key_partition": keys.over_cp}
+        return {"context_parallel": sharded_keys, **(partitions if sharded_keys else {})}
     if flash.context_parallel != sharded_keys:
         raise ValueError(
             f"core_attention_flash is a {type(flash).__name__}, which gets this rank's CP chunk of "

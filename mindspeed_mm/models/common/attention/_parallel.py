@@ -5,9 +5,7 @@ Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's s
 
 from __future__ import annotations
 
-from enum import Enum
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -33,16 +31,11 @@ from ._overrides import (
 from ._parts import build_core, in_head_groups, run_route
 from ._projections import InputProjections
 from ._qk_norm import build_qk_norm
-from .argument_types import CumulativeLengths, KeyValueCache, Rope
+from .argument_types import AttnType, CumulativeLengths, KeyValueCache, Rope, as_attention_type
 from .call import (
     attention_checks,
     check_kernel_options,
 )
-
-
-class AttnType(Enum):
-    self_attn = 1
-    cross_attn = 2
 
 
 class ParallelAttention(Overridable):
@@ -103,7 +96,7 @@ class ParallelAttention(Overridable):
     ) -> None:
         super().__init__(parallel, sequence_parallel)
         self.query_dim, self.key_dim = query_dim, query_dim if key_dim is None else key_dim
-        self.hidden_size, self.attention_type = hidden_size, _attention_type(attention_type)
+        self.hidden_size, self.attention_type = hidden_size, as_attention_type(attention_type)
         self.causal, self.sliding_window, self.rope = causal, sliding_window, rope
         self.whole_key, self.split_kv_in_forward = whole_key, split_kv_in_forward
         self.fa_layout, self.softmax_scale = fa_layout, softmax_scale
@@ -111,7 +104,7 @@ class ParallelAttention(Overridable):
         check_kernel_options(self.attention_dropout, fa_layout, sliding_window)
         self._last_partition: Partition | None = None
 
-        by_rank = self._deal_heads(num_attention_heads, num_key_value_heads)
+        by_rank = self._distribute_heads(num_attention_heads, num_key_value_heads)
         q = [heads.query.scaled(self.head_dim) for heads in by_rank]
         kv = [heads.key_value.scaled(self.head_dim) for heads in by_rank]
         # Models pass both flags to all their layers, and each applies to one kind of attention.
@@ -141,7 +134,7 @@ class ParallelAttention(Overridable):
         )
         self.dropout = Dropout(dropout, **self.layer_options)
 
-    def _deal_heads(self, count: int, key_value_count: int | None) -> tuple[Heads, ...]:
+    def _distribute_heads(self, count: int, key_value_count: int | None) -> tuple[Heads, ...]:
         key_value_count = count if key_value_count is None else key_value_count
         if count < 1 or self.hidden_size % count:
             raise ValueError(
@@ -296,13 +289,5 @@ class ParallelAttention(Overridable):
         return in_head_groups(self, SoftmaxCore, like, queries.over_cp, keys.over_cp, hidden)
 
     @property
-    def _draws(self) -> bool:
+    def _uses_dropout(self) -> bool:
         return self.training and max(self.attention_dropout, self.dropout.p) > 0
-
-
-def _attention_type(value: Any) -> AttnType:
-    """Take Megatron's enum too, which has the same values."""
-    try:
-        return AttnType(getattr(value, "value", value))
-    except ValueError:
-        raise ValueError(f"attention_type={value!r} must be one of {list(AttnType)}.") from None

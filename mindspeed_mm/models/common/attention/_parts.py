@@ -18,7 +18,7 @@ from ._output import OutputProjection, OverriddenOutput
 from ._overrides import STAGES, overridden_core, refuse_uncalled
 from ._projections import InputProjections, OverriddenProjections
 from ._structure import compare_structure
-from .argument_types import CumulativeLengths, Side
+from .argument_types import CumulativeLengths, SideBranch
 
 
 def run_route(layer: Any, call: Call, core: Core) -> Tensor:
@@ -27,7 +27,7 @@ def run_route(layer: Any, call: Call, core: Core) -> Tensor:
     return output.finish(out)
 
 
-def build_input(layer: Any, call: Call, side: Side | None = None) -> Input:
+def build_input(layer: Any, call: Call, side: SideBranch | None = None) -> Input:
     if layer._added_modules and layer._is_as_shipped():
         refuse_uncalled(layer, layer._added_modules)
     compare_structure(layer, call, lambda: [name for name in STAGES if layer._replaces(name)])

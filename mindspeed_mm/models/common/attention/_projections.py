@@ -20,7 +20,7 @@ from mindspeed_mm.parallel.parameters.sharding import FixedUses
 
 from ._inputs import Call, rotary_pair, swapped
 from ._qk_norm import RMSNormAcrossHeads
-from .argument_types import Side
+from .argument_types import SideBranch
 
 
 class InputProjections:
@@ -30,7 +30,9 @@ class InputProjections:
         overridden: whether the layer has a `get_query_key_value_tensors` of its own.
     """
 
-    def __init__(self, layer: Any, call: Call, overridden: bool, side: Side | None = None) -> None:
+    def __init__(
+        self, layer: Any, call: Call, overridden: bool, side: SideBranch | None = None
+    ) -> None:
         self._layer, self._overridden, self._side = layer, overridden, side
         self._layout, self._rotary = call.layout, call.rotary
         self.parallel, self.heads = layer.parallel, layer.local_heads.static()
@@ -151,7 +153,7 @@ class InputProjections:
 class OverriddenProjections(InputProjections):
     """A `function_before_core_attention` of the user's, which gathers its tokens itself."""
 
-    def __init__(self, layer: Any, call: Call, side: Side | None) -> None:
+    def __init__(self, layer: Any, call: Call, side: SideBranch | None) -> None:
         super().__init__(layer, call, True, side)
         self._call = call
         if side is None:

@@ -27,9 +27,9 @@ from mindspeed_mm.parallel.partition import Span
 from ._call_layouts import check_call
 from ._inputs import Rotary
 from ._masks import Scores, build_mask, describe_mask
-from ._parallel import AttnType, ParallelAttention
+from ._parallel import ParallelAttention
 from ._parts import build_core, in_head_groups, run_route
-from .argument_types import CumulativeLengths, Rope
+from .argument_types import AttnType, CumulativeLengths, Rope
 from .call import attention_checks
 
 _UNSTATED_GRID = (8, 16, 16)
@@ -37,21 +37,25 @@ _UNSTATED_GRID = (8, 16, 16)
 
 @dataclass(frozen=True)
 class _Pattern:
-    """Token i belongs to group (i // run) % groups."""
+    """Token i belongs to group (i // slice_size) % groups."""
 
     groups: int
-    run: int
+    slice_size: int
 
     def padded(self, length: int) -> int:
         return length + -length % self.groups**2
 
     def regroup(self, x: Tensor) -> Tensor:
         """Map [s, b, ...] to [s / groups, (groups b), ...]."""
-        x = x.unflatten(0, (x.shape[0] // (self.groups * self.run), self.groups, self.run))
+        x = x.unflatten(
+            0, (x.shape[0] // (self.groups * self.slice_size), self.groups, self.slice_size)
+        )
         return x.transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
     def restore(self, x: Tensor) -> Tensor:
-        x = x.unflatten(1, (self.groups, -1)).unflatten(0, (x.shape[0] // self.run, self.run))
+        x = x.unflatten(1, (self.groups, -1)).unflatten(
+            0, (x.shape[0] // self.slice_size, self.slice_size)
+        )
         return x.transpose(1, 2).flatten(0, 2)
 
     def members(self, length: int, device: torch.device) -> Tensor:
@@ -257,10 +261,10 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         if self._is_regrouped(mask, batch):
             mask = self._checked(mask, groups * batch, size, size)
         elif mask is not None:
-            whole = self._checked(mask, batch, length, length).expand(batch, -1, -1, -1)
+            full = self._checked(mask, batch, length, length).expand(batch, -1, -1, -1)
             columns = members.clamp(max=length - 1)
-            rows = columns if whole.shape[2] > 1 else columns.new_zeros(groups, 1)
-            mask = whole[:, :, rows[:, :, None], columns[:, None]].movedim(2, 0).flatten(0, 1)
+            rows = columns if full.shape[2] > 1 else columns.new_zeros(groups, 1)
+            mask = full[:, :, rows[:, :, None], columns[:, None]].movedim(2, 0).flatten(0, 1)
         if groups * size == length:
             return mask
         padding = (members >= length).repeat_interleave(batch, 0)[:, None, None]

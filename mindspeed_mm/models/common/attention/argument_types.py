@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -10,6 +11,19 @@ from torch import Tensor, nn
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 
 CumulativeLengths = Sequence[int] | Tensor
+
+
+class AttnType(Enum):
+    self_attn = 1
+    cross_attn = 2
+
+
+def as_attention_type(value: Any) -> AttnType:
+    """Take Megatron's enum too, which has the same values."""
+    try:
+        return AttnType(getattr(value, "value", value))
+    except ValueError:
+        raise ValueError(f"attention_type={value!r} must be one of {list(AttnType)}.") from None
 
 
 class Rope(Protocol):
@@ -24,7 +38,7 @@ class KeyValueCache(Protocol):
         """Store `layer`'s new keys and values, and attend to all. Shapes are [s, b, h/tp, e]."""
 
 
-class Side(NamedTuple):
+class SideBranch(NamedTuple):
     """A feed-forward branch that reads attention's gathered tokens, and shares its `proj_out`."""
 
     linear: ColumnParallelLinear

@@ -32,7 +32,7 @@ class Stream(NamedTuple):
     partition: Partition | None
 
 
-class Held(NamedTuple):
+class LocalTokens(NamedTuple):
     """What this rank has of a stream. `form` must be alike along CP, but may differ along TP."""
 
     tokens: int
@@ -67,7 +67,7 @@ def layouts_of(
     layer: ParallelLayer,
     method: str,
     streams: Sequence[Stream],
-    inspect: Callable[[], Sequence[Held]],
+    inspect: Callable[[], Sequence[LocalTokens]],
     common: Callable[[Replicated], dict[str, Any]] | None,
 ) -> list[TokenLayout]:
     """Check a call of a layer's `method`, and return where the tokens of each stream are.
@@ -91,7 +91,7 @@ def gather_layouts(
     layer: ParallelLayer,
     method: str,
     streams: Sequence[Stream],
-    inspect: Callable[[], Sequence[Held]],
+    inspect: Callable[[], Sequence[LocalTokens]],
     common: Callable[[Replicated], dict[str, Any]] | None,
     checks: InputChecks = InputChecks.ALWAYS,
 ) -> list[TokenLayout]:
@@ -103,7 +103,7 @@ def gather_layouts(
     parallel, tp, shared = layer.parallel, layer.parallel.tp_size, Replicated()
     layouts: list[TokenLayout] = []
 
-    def report() -> tuple[Sequence[Held], dict[str, Any]]:
+    def report() -> tuple[Sequence[LocalTokens], dict[str, Any]]:
         mine = inspect()
         for stream, held in zip(streams, mine, strict=True):
             if stream.partition is not None:
@@ -112,7 +112,7 @@ def gather_layouts(
 
     def find_layouts(reports: Sequence[Any]) -> None:
         for stream, ranks in zip(streams, zip(*reports, strict=True), strict=True):
-            by_rank = [Held(*held) for held in ranks]
+            by_rank = [LocalTokens(*held) for held in ranks]
             parallel.require_same_along_cp([{stream.name: held.form} for held in by_rank])
             layouts.append(
                 stream.axes.layout_of_lengths([held.tokens for held in by_rank], tp, stream.name)
@@ -132,14 +132,16 @@ def gather_layouts(
     return layouts
 
 
-def _layouts_of(streams: Sequence[Stream], held: Sequence[Held], tp_size: int) -> list[TokenLayout]:
+def _layouts_of(
+    streams: Sequence[Stream], held: Sequence[LocalTokens], tp_size: int
+) -> list[TokenLayout]:
     (first, second), layout = streams, _layout_of(streams[0], held[0], tp_size)
     # Comparing symbolic sizes would specialise a graph.
     same = not torch.compiler.is_compiling() and (first[1:], held[0]) == (second[1:], held[1])
     return [layout, layout if same else _layout_of(second, held[1], tp_size)]
 
 
-def _layout_of(stream: Stream, held: Held, tp_size: int) -> TokenLayout:
+def _layout_of(stream: Stream, held: LocalTokens, tp_size: int) -> TokenLayout:
     if stream.partition is None:
         layout = stream.axes.balanced(held.tokens)
     else:
@@ -149,7 +151,7 @@ def _layout_of(stream: Stream, held: Held, tp_size: int) -> TokenLayout:
     return layout
 
 
-def _check_fit(held: Held, layout: TokenLayout, cp_rank: int, name: str) -> None:
+def _check_fit(held: LocalTokens, layout: TokenLayout, cp_rank: int, name: str) -> None:
     rows = held.rotary_rows
     if rows is not None and rows != layout.over_cp.sizes[cp_rank]:
         raise ValueError(
@@ -205,14 +207,14 @@ def check_kernel_options(dropout: float, fa_layout: str, window: int | None) -> 
         raise ValueError(f"sliding_window={window} must be 1 or more, or None for no window.")
 
 
-def inspect_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Held]:
+def inspect_heads(q: Tensor, k: Tensor, v: Tensor) -> list[LocalTokens]:
     """Check projected queries, keys and values."""
     if not (q.dim() == k.dim() == 4 and k.shape == v.shape and q.shape[1::2] == k.shape[1::2]):
         raise ValueError(
             f"Query {list(q.shape)}, key {list(k.shape)} and value {list(v.shape)} must be "
             "[tokens, batch, heads, head size], with one batch size and one head size."
         )
-    return [Held(q.shape[0], form=_form(q)), Held(k.shape[0], form=_form(k, v))]
+    return [LocalTokens(q.shape[0], form=_form(q)), LocalTokens(k.shape[0], form=_form(k, v))]
 
 
 def _form(*tensors: Tensor) -> str:

@@ -18,7 +18,7 @@ from ._call_layouts import check_call
 from ._output import OutputProjection
 from ._parallel import ParallelAttention
 from ._parts import build_core, build_input
-from .argument_types import Side
+from .argument_types import SideBranch
 
 
 class SingleStreamAttention(ParallelAttention):
@@ -30,7 +30,7 @@ class SingleStreamAttention(ParallelAttention):
             draw_seed()
 
     @property
-    def _draws(self) -> bool:
+    def _uses_dropout(self) -> bool:
         return self.training and self.attention_dropout > 0
 
     def forward(  # type: ignore[override]
@@ -40,7 +40,7 @@ class SingleStreamAttention(ParallelAttention):
         layout: str,
         rotary: Tensor | None,
         partition: Partition,
-        side: Side,
+        side: SideBranch,
         proj_out: RowParallelLinear,
     ) -> Tensor:
         """Return `proj_out` of the attended heads and the side's features, laid end to end."""

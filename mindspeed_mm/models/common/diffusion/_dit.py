@@ -101,7 +101,7 @@ class DiTBlock(ParallelLayer):
         """Update this rank's tokens. `text`, `added_key` and the masks are whole.
 
         Args:
-            modulation: [b, 6, d], or per token and cut like `x`: shift, scale and gate for
+            modulation: [b, 6, d], or per token and partition like `x`: shift, scale and gate for
                 self-attention, then for the feed-forward layer.
         """
         if (added_key is None) != (self.added_key_dim is None):

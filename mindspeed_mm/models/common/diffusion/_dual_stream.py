@@ -82,7 +82,7 @@ class DualStreamBlock(ParallelLayer):
         """Update this rank's image and text tokens. See `JointAttention` for masks and tables.
 
         Args:
-            condition: [b, c], or per token and cut like `image`.
+            condition: [b, c], or per token and partition like `image`.
             text_condition: the same for the text; `condition` if None.
         """
         if text_condition is None and condition.dim() == 3:
@@ -91,26 +91,31 @@ class DualStreamBlock(ParallelLayer):
         for_text = {} if text_condition is condition else {"text_condition": text_condition}
         images = Tokens("image", image, partition, rotary_pos_emb, {"condition": condition})
         texts = Tokens("text", text, text_partition, text_rotary_pos_emb, for_text)
-        cut, text_cut = partitions_of(self, [images, texts], mask=mask)
+        partition, text_partition = partitions_of(self, [images, texts], mask=mask)
         dim = self.sequence_dim
-        values = spread(self.modulation(condition, partition=cut), dim)
-        text_values = spread(self.text_modulation(text_condition, partition=text_cut), dim)
+        values = spread(self.modulation(condition, partition=partition), dim)
+        text_values = spread(self.text_modulation(text_condition, partition=text_partition), dim)
         update, text_update = self.attn(
             self.norm(image, *values[:2]),
             self.norm(text, *text_values[:2]),
             mask,
             rotary_pos_emb,
             text_rotary_pos_emb,
-            partition=cut,
-            text_partition=text_cut,
+            partition=partition,
+            text_partition=text_partition,
         )
-        image = self._finish(image, update, values, self.mlp, cut)
-        text = self._finish(text, text_update, text_values, self.text_mlp, text_cut)
+        image = self._finish(image, update, values, self.mlp, partition)
+        text = self._finish(text, text_update, text_values, self.text_mlp, text_partition)
         return image, clamp_float16(text)
 
     def _finish(
-        self, x: Tensor, update: Tensor, values: tuple[Tensor, ...], mlp: nn.Module, cut: Partition
+        self,
+        x: Tensor,
+        update: Tensor,
+        values: tuple[Tensor, ...],
+        mlp: nn.Module,
+        partition: Partition,
     ) -> Tensor:
         attention_gate, shift, scale, gate = values[2:]
         x = gated_residual(x, update, attention_gate)
-        return gated_residual(x, mlp(self.norm(x, shift, scale), partition=cut), gate)
+        return gated_residual(x, mlp(self.norm(x, shift, scale), partition=partition), gate)

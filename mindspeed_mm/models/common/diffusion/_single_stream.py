@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_mm.models.common.activations import get_activation_layer
-from mindspeed_mm.models.common.attention.argument_types import Rope, Side
+from mindspeed_mm.models.common.attention.argument_types import Rope, SideBranch
 from mindspeed_mm.models.common.attention.options import layout_name, projection_options
 from mindspeed_mm.models.common.attention.single_stream import SingleStreamAttention
 from mindspeed_mm.models.common.block_checks import Tokens, block_checks, partitions_of
@@ -78,10 +78,12 @@ class SingleStreamBlock(ParallelLayer):
         mask: Tensor | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
-        """Update this rank's tokens. `condition` is [b, c], or per token and cut like `x`."""
+        """Update this rank's tokens. `condition` is [b, c], or per token and partition like `x`."""
         tokens = Tokens("input", x, partition, rotary_pos_emb, {"condition": condition})
-        (cut,) = partitions_of(self, [tokens], mask=mask)
-        shift, scale, gate = spread(self.modulation(condition, partition=cut), self.sequence_dim)
-        normed, mlp = self.norm(x, shift, scale), Side(self.proj_mlp, self.activation)
-        update = self.attn(normed, mask, self.layout, rotary_pos_emb, cut, mlp, self.proj_out)
+        (partition,) = partitions_of(self, [tokens], mask=mask)
+        shift, scale, gate = spread(
+            self.modulation(condition, partition=partition), self.sequence_dim
+        )
+        normed, mlp = self.norm(x, shift, scale), SideBranch(self.proj_mlp, self.activation)
+        update = self.attn(normed, mask, self.layout, rotary_pos_emb, partition, mlp, self.proj_out)
         return clamp_float16(gated_residual(x, update, gate))

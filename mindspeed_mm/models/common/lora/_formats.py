@@ -101,8 +101,8 @@ def read_adapter(path: Path) -> AdapterFile:
         return AdapterFile(str(file.parent), own, read_config(file.with_name(PEFT_CONFIG)))
     metadata = {}
     if file.suffix == ".safetensors":
-        with safe_open(file, "pt") as opened:
-            metadata = json.loads((opened.metadata() or {}).get(_DIFFUSERS_METADATA, "{}"))
+        with safe_open(file, "pt") as reader:
+            metadata = json.loads((reader.metadata() or {}).get(_DIFFUSERS_METADATA, "{}"))
     if others := {key.partition(".")[0] for key in tensors} & {"text_encoder", "text_encoder_2"}:
         raise ValueError(
             f"{file} also adapts {' and '.join(sorted(others))}, which this model does not hold. "

@@ -63,7 +63,7 @@ class _Plan:
         for layer in (layers := layers_of(model)):
             self._plan_layer(layer)
         self._weights: dict[str, list[Part]] = {}
-        self._whole: dict[str, Tensor] = {}  # the tensors of those parts
+        self._full: dict[str, Tensor] = {}  # the tensors of those parts
         self._trained: set[str] = set()
         self._plan_weights(state)
         if not self._choices or self._left:
@@ -81,7 +81,7 @@ class _Plan:
         untie(self._model, self._untied)
         state = ModelState(self._model)
         for key, parts in self._weights.items():
-            state.tensors[key].fill([part.box_in(self._whole) for part in parts])
+            state.tensors[key].fill([part.box_in(self._full) for part in parts])
         tensors: set[Any] = {state.tensors[key].tensor for key in self._trained}
         with torch.random.fork_rng(devices=[]):  # loading draws nothing
             adapt(self._model, self._new, tensors, freeze=True)
@@ -138,8 +138,8 @@ class _Plan:
                 )
             self._weights[key] = parts_of(key, held, {key: keys}.get)
             for name, part in zip(keys, self._weights[key], strict=True):
-                self._whole[name] = self._left.pop(names[name])
-                self._shapes[name] = self._whole[name].shape, part.shape
+                self._full[name] = self._left.pop(names[name])
+                self._shapes[name] = self._full[name].shape, part.shape
                 if names[name] == name:
                     self._trained.add(key)
 
@@ -148,7 +148,7 @@ class _Plan:
         untied = []
         for first, *others in state.aliases().values():
             stored = [self._weights[k] if k in self._trained else [] for k in (first, *others)]
-            values = [[self._whole[part.stored.key] for part in parts] for parts in stored]
+            values = [[self._full[part.stored.key] for part in parts] for parts in stored]
             if any(not _are_equal(values[0], each) for each in values[1:]):
                 untied += others
         if untied:

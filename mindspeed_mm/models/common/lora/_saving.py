@@ -53,9 +53,9 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                     tensors[part.name + UP] = rows.of(term.up, 0)
                     adapters[part.name] = adapter
     for key, names in trained.items():
-        whole, held = state.tensors[key].gather(), state.tensors[key]
+        full, held = state.tensors[key].gather(), state.tensors[key]
         for name, rows in zip(names, rows_of_parts(key, held, len(names)), strict=True):
-            tensors[name] = rows.of(whole, 0) if whole.dim() else whole
+            tensors[name] = rows.of(full, 0) if full.dim() else full
 
     def write() -> None:
         if group.rank > 0:

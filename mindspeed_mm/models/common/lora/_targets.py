@@ -27,7 +27,7 @@ def select(layers: Sequence[Layer], targets: Iterable[str]) -> dict[Layer, list[
             (layer, index if len(layer.parts) > 1 else None)
             for layer in layers
             for index, part in enumerate(layer.parts)
-            if any(is_target(name, target) for name in (*part.aliases, *_name_if_whole(layer)))
+            if any(is_target(name, target) for name in (*part.aliases, *_name_if_unfused(layer)))
             or (target == "all-linear" and not is_target(part.name, "lm_head"))
         ]
         if not found:
@@ -44,7 +44,7 @@ def select(layers: Sequence[Layer], targets: Iterable[str]) -> dict[Layer, list[
     }
 
 
-def _name_if_whole(layer: Layer) -> list[str]:
+def _name_if_unfused(layer: Layer) -> list[str]:
     return [layer.name] if len(layer.parts) == 1 else []
 
 
