@@ -1,4 +1,4 @@
-"""The frequencies of rotary positions, and the published ways to stretch them to longer texts.
+"""The frequencies of rotary positions, with their scaling for longer texts.
 
 They are Python floats: double precision, on no device, and untouched by `model.to(dtype)`.
 """

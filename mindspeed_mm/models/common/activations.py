@@ -1,4 +1,4 @@
-"""Activation functions, by the names that MindSpeed-MM, diffusers and transformers give them."""
+"""Activation functions, looked up by the names that other libraries give them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,19 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 def get_activation_layer(act_type: str) -> Callable[[], nn.Module]:
-    """Return a factory that builds the activation when it is called with no arguments."""
+    """Return a factory that builds an activation module when it is called with no arguments.
+
+    These are the names, as in MindSpeed-MM, diffusers and transformers:
+
+    - GELU: "gelu".
+    - GELU approximated by tanh: "gelu_tanh", "gelu-approximate", "gelu_pytorch_tanh", "gelu_new".
+    - `x * sigmoid(1.702 x)`: "quick_gelu", "geglu-approximate".
+    - ReLU: "relu".
+    - SiLU: "silu", "swish", "linear-silu".
+
+    Args:
+        act_type: one of those names. Any other raises `ValueError`.
+    """
     if act_type not in ACTIVATIONS:
         raise ValueError(f"The activation {act_type!r} must be one of {list(ACTIVATIONS)}.")
     return ACTIVATIONS[act_type]

@@ -1,4 +1,4 @@
-"""The survey with which a block that has no partition begins.
+"""The check with which a block begins if it was given no partition.
 
 It compares all arguments between the ranks. Any later check thus raises on all ranks or on none,
 and the block's layers, which get the partition, need no message of their own.

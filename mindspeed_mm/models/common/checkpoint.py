@@ -1,4 +1,4 @@
-"""Loading one file of whole tensors into a model in any layout."""
+"""Load one file of full tensors into a model in any layout."""
 
 from __future__ import annotations
 
@@ -18,15 +18,21 @@ __all__ = ["load_checkpoint"]
 def load_checkpoint(
     model: nn.Module, ckpt_path: PathLike, strict: bool = False, assign: bool = False
 ) -> Mismatch:
-    """Fill `model` from a .safetensors, .pt or .pth file. Each rank reads its share. A collective.
+    """Fill `model` from one file of full tensors. Each rank reads its own shards.
 
-    A "model" or "state_dict" entry is unwrapped. Returns `missing_keys` and `unexpected_keys`.
+    All ranks must call it.
 
     Args:
-        strict: whether missing and unexpected keys are an error instead of a warning. A wrong
-            shape is always an error, and so is a file that has no key of the model.
-        assign: whether the model's tensors take the file's dtype, and get memory on this rank's
-            device if they are on the meta device.
+        model: a model in any layout.
+        ckpt_path: a .safetensors, .pt or .pth file with the model's keys. A "model" or "state_dict"
+            entry in it is unwrapped.
+        strict: whether missing and unexpected keys are an error instead of a warning. A wrong shape
+            is always an error, and so is a file that has no key of the model.
+        assign: whether the model's tensors take the file's dtype. Those on the meta device then get
+            memory on this rank's device.
+
+    Returns:
+        A named tuple of the lists `missing_keys` and `unexpected_keys`.
     """
     if is_checkpoint(Path(ckpt_path)):
         raise ValueError(

@@ -1,7 +1,10 @@
-"""MindSpeed-MM's collectives, for ported code. New code splits and gathers by its context.
+"""MindSpeed-MM's collectives, for ported code.
 
-Splitting with `"down"` and gathering with `"up"` agrees with `reduce_gradients`. Sizes that are
-not given are balanced when cutting, and asked of the other ranks when joining.
+New code uses `split_sequence` and `gather_sequence` of its parallel context instead.
+
+To agree with `reduce_gradients`, split with `"down"` and gather with `"up"`. Sizes may be uneven.
+If you do not pass those of the pieces to join, the ranks gather them first, which waits for the
+device.
 """
 
 from __future__ import annotations
@@ -33,12 +36,25 @@ Sizes = Sequence[int] | Tensor | None
 
 
 def cal_split_sizes(dim_size: int, world_size: int) -> list[int]:
-    """Return each rank's share; low ranks take the remainder."""
+    """Return the size of each rank's shard. The low ranks take the remainder.
+
+    Args:
+        dim_size: the length to shard.
+        world_size: the number of ranks.
+    """
     return list(Partition.balanced(dim_size, world_size).sizes)
 
 
 def cal_split_sizes_multi(sizes: Sequence[int] | Tensor, world_size: int) -> Tensor:
-    """Return each rank's share of each of `sizes`, as [world_size, len(sizes)]."""
+    """Apply `cal_split_sizes` to several lengths.
+
+    Args:
+        sizes: the lengths to shard.
+        world_size: the number of ranks.
+
+    Returns:
+        `[world_size, len(sizes)]` in int64, on the device of `sizes` if that is a tensor.
+    """
     shares = [cal_split_sizes(int(size), world_size) for size in sizes]
     device = sizes.device if isinstance(sizes, Tensor) else None
     return (
@@ -54,7 +70,21 @@ def all_to_all(
     scatter_sizes: Sizes = None,
     gather_sizes: Sizes = None,
 ) -> Tensor:
-    """Send piece i along `scatter_dim` to rank i, and join what arrives along `gather_dim`."""
+    """Send piece `i` of a tensor to rank `i`, and concatenate the pieces that arrive.
+
+    All ranks of the group must call it. Backward is the reverse exchange.
+
+    Args:
+        input_: this rank's tensor, such as `[s/cp, b, h, e]`.
+        process_group: the ranks that take part. None means this rank alone.
+        scatter_dim: the dim to shard.
+        gather_dim: the dim that is sharded now, along which the pieces are concatenated.
+        scatter_sizes: the size of each rank's piece of `scatter_dim`. None balances them.
+        gather_sizes: each rank's current size of `gather_dim`. None gathers them from the ranks.
+
+    Returns:
+        The tensor sharded along `scatter_dim` instead, such as `[s, b, h/cp, e]`.
+    """
     group = Group.of(process_group)
     if (scatter_dim - gather_dim) % input_.dim() == 0:
         raise ValueError(f"scatter_dim={scatter_dim} and gather_dim={gather_dim} must differ.")
@@ -73,15 +103,39 @@ def split_forward_gather_backward(
     split_sizes: Sizes = None,
     shift: bool = False,
 ) -> Tensor:
-    """Keep this rank's chunk. Backward gathers the chunks' gradients, then applies `grad_scale`.
+    """Keep this rank's chunk of a replicated tensor. Backward all-gathers the gradients.
 
-    With `shift`, the last element of the chunk before is subtracted, as cumulative lengths need.
+    All ranks of the group must call it.
+
+    Args:
+        input_: the full tensor, the same on all ranks of the group.
+        process_group: the ranks that take part. None means this rank alone.
+        dim: the dim to shard.
+        grad_scale: "down" divides the gradient by the number of ranks, "up" multiplies it by that
+            number, and None leaves it.
+        split_sizes: the size of each rank's chunk. None balances them.
+        shift: whether to subtract the last element of the previous chunk, as cumulative lengths
+            need.
+
+    Returns:
+        A contiguous copy of this rank's chunk.
     """
     return _split(input_, Group.of(process_group), dim, grad_scale, split_sizes, shift)
 
 
 def split_forward_gather_backward_with_cp(input_: Tensor, dim: int, pad_val: float = 0) -> Tensor:
-    """Keep this CP rank's contiguous chunk. Chunks may be uneven, so `pad_val` never shows."""
+    """Do `split_forward_gather_backward` over the current context's CP ranks, with `"down"`.
+
+    All CP ranks must call it.
+
+    Args:
+        input_: the full tensor, the same on all CP ranks.
+        dim: the dim to shard.
+        pad_val: has no effect, since the chunks may be uneven and are never padded.
+
+    Returns:
+        A copy of this rank's contiguous chunk.
+    """
     return _split(input_, get_parallel_context().groups.cp, dim, "down", None, shift=False)
 
 
@@ -92,7 +146,22 @@ def gather_forward_split_backward(
     grad_scale: str | None = None,
     gather_sizes: Sizes = None,
 ) -> Tensor:
-    """Concatenate in rank order. Backward averages over the ranks, slices, then scales."""
+    """All-gather the ranks' chunks, and concatenate them in rank order.
+
+    Backward averages the gradient over the ranks, keeps this rank's slice, and scales it. All ranks
+    of the group must call it.
+
+    Args:
+        input_: this rank's chunk.
+        process_group: the ranks that take part. None means this rank alone.
+        dim: the dim that is sharded.
+        grad_scale: "up" multiplies the gradient by the number of ranks, "down" divides it by that
+            number, and None leaves it.
+        gather_sizes: the size of each rank's chunk. None gathers them from the ranks.
+
+    Returns:
+        The full tensor, replicated.
+    """
     group = Group.of(process_group)
     factor = _factor(grad_scale, group) / group.size
     partition = _partition_to_gather(input_, dim, group, gather_sizes)

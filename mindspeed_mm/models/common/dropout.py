@@ -15,16 +15,22 @@ __all__ = ["Dropout"]
 
 
 class Dropout(ParallelLayer):
-    """Zero each element with probability `p`, by a mask that is the same in every layout.
+    """Dropout whose mask is the same in every layout.
 
-    The mask belongs to the global batch, of which each replica holds equally many samples.
+    Each element's fate depends on the seed and on its index in the global batch. Every replica must
+    hold equally many samples of that batch. The layer has no parameters.
 
     Args:
-        batch_dim: by default the first dim that is not `sequence_dim`. A matrix with
-            `sequence_dim=0` is [tokens or samples, features].
-        whole: whether every rank of the replica holds the whole input, such as a pooled vector.
-        feature_partition: how the last dim is cut over the TP ranks, if it is. Such an input
+        p: the probability of zeroing an element. The others are scaled by `1 / (1 - p)`.
+        batch_dim: the dim of the samples. None means the first that is not `sequence_dim`. A matrix
+            with `sequence_dim=0` is read as `[tokens or samples, features]`.
+        whole: whether the input is replicated on every rank of the replica, as a pooled vector is.
+        feature_partition: how the last dim is sharded over the TP ranks, if it is. Such an input
             covers the CP chunk, so pass `sequence_parallel=False` too.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -54,7 +60,16 @@ class Dropout(ParallelLayer):
 
     @raises_on_all_ranks(_input_checks)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Drop from this rank's tokens. Without a `partition`, the ranks tell their lengths."""
+        """Apply dropout in training mode. All ranks of the replica must call it.
+
+        Args:
+            x: `[s/(cp tp), b, ...]`, this rank's tokens.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+
+        Returns:
+            A tensor that is shaped and sharded like `x`.
+        """
         if not self.training or self.p == 0:
             return x
         self.parallel.check_usable()

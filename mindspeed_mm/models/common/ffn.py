@@ -1,4 +1,4 @@
-"""The feed-forward block, with its inner width cut over the tensor-parallel ranks."""
+"""The feed-forward layer, with its inner width sharded over the tensor-parallel ranks."""
 
 from __future__ import annotations
 
@@ -29,19 +29,35 @@ _GATES = {"geglu": "gelu", "geglu-tanh": "gelu_tanh", "reglu": "relu", "swiglu":
 
 
 class FeedForward(ParallelLayer):
-    """Widen, activate and down each token. Any width will do in any layout.
+    """Two linear layers with an activation between them, applied to each token.
 
-    The weights are `net.0.proj` and `net.2`, as in diffusers. With a gate, `net.0.proj` stacks the
-    value's rows and then the gate's, so one gather and one product serve both.
+    The inner width is sharded over the TP ranks, and need not be a multiple of their number. A
+    gated layer computes `value * activation(gate)` between the two.
+
+    The state dict has these keys, shown with their full shapes. They are those of diffusers. Each
+    weight has a `bias` too, unless that is turned off.
+
+    - `net.0.proj.weight`: `[inner_dim, dim]`. With a gate it is `[2 inner_dim, dim]`, and stacks
+      the value's rows on the gate's. For Llama, that is `up_proj` and then `gate_proj`.
+    - `net.2.weight`: `[dim_out, inner_dim]`.
 
     Args:
-        dim_out: the width of the output; `dim` if None.
+        dim: the width of the input.
+        dim_out: the width of the output. None means `dim`.
         mult: the inner width as a multiple of `dim`, unless `inner_dim` is given.
-        dropout: the rate after the activation and, with `final_dropout`, on the output.
-        activation_fn: "geglu", "geglu-tanh", "reglu" or "swiglu", which are gated, or any name
-            that `get_activation_layer` takes.
+        dropout: the dropout rate after the activation.
+        activation_fn: "geglu", "geglu-tanh", "reglu" or "swiglu", which are gated, or any name that
+            `get_activation_layer` takes.
+        final_dropout: whether to apply `dropout` to the output too.
+        inner_dim: the inner width.
+        bias: whether both linear layers have a bias.
         tile_tokens: compute about this many tokens at a time, and again in backward, so that the
-            inner activation never exists for more. None computes all at once.
+            inner activation never exists for more. None computes all at once. Tiles exclude
+            dropout.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -81,7 +97,16 @@ class FeedForward(ParallelLayer):
 
     @raises_on_all_ranks(lambda self, _: InputChecks.ALWAYS if self._gathers else InputChecks.NEVER)
     def forward(self, hidden_states: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Map this rank's tokens, [s, ..., dim], to [s, ..., dim_out]."""
+        """Transform this rank's tokens. All ranks of the replica must call it.
+
+        Args:
+            hidden_states: `[s/(cp tp), ..., dim]`, this rank's tokens.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. If the layer
+                needs it and it is missing, the ranks first gather their lengths.
+
+        Returns:
+            `[s/(cp tp), ..., dim_out]`, sharded like the input.
+        """
         if partition is None and self._gathers:
             (partition,) = partitions_of(self, [Tokens("sequence", hidden_states)])
         if self.tile_tokens is None:

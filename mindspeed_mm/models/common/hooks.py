@@ -1,4 +1,4 @@
-"""Whether anybody could tell that a module's `forward` was passed by. Internal."""
+"""Tell whether a module's `forward` can be bypassed without anybody noticing. Internal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a vision tower's patches to tokens among those of a text. All tensors here are whole."""
+"""Turn a vision tower's patches into tokens of a text. All tensors here are replicated."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ def pixel_shuffle(x: Tensor, factor: int, grid: tuple[int, ...]) -> Tensor:
     """Join each square of `factor` x `factor` patches into one token.
 
     Args:
-        x: [b, rows * columns, d], in row-major order.
-        grid: (rows, columns).
+        x: `[b, rows * columns, d]`, the full sequence of patches in row-major order.
+        factor: the side of a square. It must divide `rows` and `columns`.
+        grid: `(rows, columns)`.
 
     Returns:
-        [b, rows * columns / factor², factor² * d].
+        `[b, rows * columns / factor², factor² * d]`. A token holds its patches in row-major order.
     """
     rows, columns = grid
     if x.dim() != 3 or x.shape[1] != rows * columns:
@@ -38,13 +39,16 @@ def pixel_shuffle(x: Tensor, factor: int, grid: tuple[int, ...]) -> Tensor:
 def place_features(
     embeddings: Tensor, slots: Tensor, features: Tensor, what: str = "image"
 ) -> Tensor:
-    """Return `embeddings` with `features` written over the placeholder tokens, row after row.
+    """Write `features` over the placeholder tokens of a text, in row-major order.
 
     Args:
-        embeddings: [b, s, d], or packed as [s, d].
-        slots: [b, s] or [s], True at a placeholder.
-        features: [n, d], one for each placeholder.
-        what: what the features are of, for errors.
+        embeddings: `[b, s, d]`, or packed as `[s, d]`. It is the full sequence.
+        slots: `[b, s]` or `[s]`, True at a placeholder.
+        features: `[n, d]`, with one row for each placeholder.
+        what: the kind of the features, for error messages.
+
+    Returns:
+        A new tensor with the shape and dtype of `embeddings`.
     """
     if slots.shape != embeddings.shape[:-1] or features.shape[1:] != embeddings.shape[-1:]:
         raise ValueError(

@@ -1,6 +1,6 @@
-"""Linear layers whose weight is cut over the tensor-parallel ranks, by rows or by columns.
+"""Linear layers whose weight is sharded over the tensor-parallel ranks.
 
-Neither is an `nn.Linear`, so that no outside tool takes a shard for a whole weight.
+Neither is an `nn.Linear`, so that no outside tool takes a shard for a full weight.
 """
 
 from __future__ import annotations
@@ -63,6 +63,7 @@ class ParallelLinear(ParallelLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the weight with the context's `init_method_std`, and zero the bias."""
         init_normal_(self, "weight", self.parallel.settings.init_method_std)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -109,14 +110,27 @@ class ParallelLinear(ParallelLayer):
 
 
 class ColumnParallelLinear(ParallelLinear):
-    """A linear layer of which each TP rank computes some of the output features.
+    """A linear layer whose output features are sharded over the TP ranks.
 
-    Under sequence parallelism it first gathers the TP ranks' tokens, so the output covers this
-    rank's whole CP chunk. For an input that all TP ranks hold, pass `sequence_parallel=False`.
+    Under sequence parallelism it first all-gathers the TP ranks' tokens, so the output covers this
+    rank's CP chunk. For an input that is replicated over the TP ranks, pass
+    `sequence_parallel=False`.
+
+    The state dict has `weight`, in full `[out_features, in_features]`, and `bias`, in full
+    `[out_features]`. Both are sharded along dim 0.
 
     Args:
-        gather_output: whether every rank gets all output features.
-        parts: who computes which features; for a fused weight, a list with one entry per part.
+        in_features: the width of the input.
+        out_features: the full width of the output. It need not be a multiple of the TP size.
+        bias: whether the layer has a bias.
+        gather_output: whether to all-gather the output features, so that every rank has all.
+        parts: a `Partition` of the output features over the TP ranks. None balances them. For a
+            fused weight, pass a list with one partition per part. A rank's output then holds its
+            shard of each part, end to end.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -140,7 +154,16 @@ class ColumnParallelLinear(ParallelLinear):
 
     @raises_on_all_ranks(_input_checks)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Map [s/(cp tp), ..., in] to [s/cp, ..., out/tp]."""
+        """Compute this rank's output features. All ranks of the replica must call it.
+
+        Args:
+            x: `[s/(cp tp), ..., in_features]`, this rank's tokens.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. If the layer
+                needs it and it is missing, the ranks first gather their lengths.
+
+        Returns:
+            `[s/cp, ..., out_features/tp]`, or `[s/cp, ..., out_features]` with `gather_output`.
+        """
         y = self._map_tokens(x, partition)
         return self.shard.gather(y, -1) if self.gather_output else y
 
@@ -173,14 +196,26 @@ class ColumnParallelLinear(ParallelLinear):
 
 
 class RowParallelLinear(ParallelLinear):
-    """A linear layer of which each TP rank reads some of the input features.
+    """A linear layer whose input features are sharded over the TP ranks.
 
-    The ranks' results are summed. Under sequence parallelism each rank keeps its own tokens of
-    the sum: those of `partition`, or without one, those that `split_sequence` gives it.
+    The ranks' results are all-reduced. Under sequence parallelism they are reduce-scattered
+    instead, so that each rank keeps its own tokens.
+
+    The state dict has `weight`, in full `[out_features, in_features]` and sharded along dim 1, and
+    a replicated `bias` of `[out_features]`.
 
     Args:
-        input_is_parallel: whether the input holds just this rank's features, or all.
-        parts: who reads which features; for a fused weight, a list with one entry per part.
+        in_features: the full width of the input. It need not be a multiple of the TP size.
+        out_features: the width of the output.
+        bias: whether the layer has a bias, which is added once to the sum.
+        input_is_parallel: whether the input holds only this rank's features, as the output of a
+            `ColumnParallelLinear` does. Otherwise it holds all.
+        parts: a `Partition` of the input features over the TP ranks. None balances them. For a
+            fused weight, pass a list with one partition per part.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -202,7 +237,16 @@ class RowParallelLinear(ParallelLinear):
             raise ValueError(f"parts={parts} overlap, so the sum would count features twice.")
 
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Map [s/cp, ..., in/tp] to [s/(cp tp), ..., out]."""
+        """Multiply by this rank's shard, and sum over the TP ranks. All TP ranks must call it.
+
+        Args:
+            x: `[s/cp, ..., in_features/tp]`, this rank's features of its CP chunk.
+            partition: how to shard the result under sequence parallelism. None shards it as
+                `split_sequence` does.
+
+        Returns:
+            `[s/(cp tp), ..., out_features]`.
+        """
         self.parallel.check_usable()
         if self.shard.group.size == 1:
             return self._local_matmul(x)

@@ -1,7 +1,4 @@
-"""A linear layer's arithmetic, apart from its module, so that it can be cut by heads and tokens.
-
-Internal.
-"""
+"""A linear layer's arithmetic without its module, so that it can be run in pieces. Internal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Merge neighbouring patches into one token, on the way from a vision tower to a language model."""
+"""Merge neighbouring patches of a vision tower into one token for a language model."""
 
 from __future__ import annotations
 
@@ -15,10 +15,25 @@ __all__ = ["PatchMerger"]
 
 
 class PatchMerger(ParallelLayer):
-    """Normalise each patch, join each `merge_size`² consecutive ones, and apply a GELU MLP.
+    """Normalise each patch, join each `merge_size²` consecutive ones, and apply a GELU MLP.
 
-    The patches of one token must be on one rank: cut `n` merged tokens' patches by
-    `parallel.partition(n).scaled(merge_size**2)`. The result is then cut by `partition(n)`.
+    The patches of one token must be on one rank. For `n` merged tokens, shard the patches by
+    `parallel.partition(n).scaled(merge_size**2)`. The result is then sharded by
+    `parallel.partition(n)`.
+
+    The state dict has `norm.weight`, and `norm.bias` for a layer norm. It also has `mlp.net.0.proj`
+    and `mlp.net.2`, as in a `FeedForward` whose input and inner widths are `dim * merge_size²`.
+
+    Args:
+        dim: the width of a patch.
+        dim_out: the width of a merged token.
+        merge_size: the side of the square of patches that becomes one token.
+        norm_type: "layernorm" or "rmsnorm".
+        norm_eps: the epsilon of the norm.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -50,7 +65,16 @@ class PatchMerger(ParallelLayer):
 
     @raises_on_all_ranks(_input_checks)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Map this rank's patches, [s, ..., dim], to [s / merge_size², ..., dim_out]."""
+        """Merge this rank's patches. All ranks of the replica must call it.
+
+        Args:
+            x: `[s/(cp tp), ..., dim]`, in which the patches of each token are consecutive.
+            partition: how the patches are sharded. Without it, the ranks first gather their
+                lengths.
+
+        Returns:
+            `[n/(cp tp), ..., dim_out]`, where `n = s / merge_size²`.
+        """
         sizes, group = self.token_layout(x, partition).partition.sizes, self.group_size
         if any(size % group for size in sizes):
             raise ValueError(

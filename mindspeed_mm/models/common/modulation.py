@@ -1,7 +1,10 @@
-"""Adaptive norms and gates, and the two ways in which a condition becomes their values.
+"""Modulation of tokens by a condition, as in adaptive layer norm (adaLN).
 
-A condition is per sample, with a batch axis in front, or per token, with both axes of the tokens
-in front and cut like them.
+`Modulation` turns a condition into shifts, scales and gates, and `spread` separates them.
+`AdaptiveLayerNorm` and `gated_residual` apply them to the tokens.
+
+A condition per sample has the batch dim in front, and is replicated. A condition per token has the
+two leading dims of the tokens, and is sharded like them.
 """
 
 from __future__ import annotations
@@ -23,10 +26,17 @@ __all__ = ["AdaptiveLayerNorm", "Modulation", "ModulationTable", "gated_residual
 
 
 class AdaptiveLayerNorm(ParallelLayer):
-    """norm(x) (1 + scale) + shift, computed in the wider dtype and returned in that of `x`.
+    """A norm whose scale and shift are arguments: `norm(x) * (1 + scale) + shift`.
+
+    With `elementwise_affine`, the state dict has a replicated `norm.weight` of `[dim]`, and
+    `norm.bias` for a layer norm. Otherwise it is empty.
 
     Args:
+        dim: the width of the tokens.
+        eps: the epsilon of the norm.
         norm_type: "layernorm" or "rmsnorm".
+        elementwise_affine: whether the norm also has parameters of its own.
+        parallel: the parallel context to bind. None takes the current one.
     """
 
     def __init__(
@@ -48,7 +58,16 @@ class AdaptiveLayerNorm(ParallelLayer):
         )
 
     def forward(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-        """Modulate `x` by values that broadcast against it."""
+        """Modulate `x` in the wider of its dtype and that of `scale`. Nothing is sent.
+
+        Args:
+            x: `[s/(cp tp), b, dim]` or batch first, this rank's tokens.
+            shift: `[1, b, dim]` per sample, or shaped and sharded like `x`, as `spread` gives it.
+            scale: shaped like `shift`.
+
+        Returns:
+            A tensor with the shape and dtype of `x`.
+        """
         _check_fits(scale, x)
         wide = x.to(torch.promote_types(x.dtype, scale.dtype))
         if self._is_affine_map(shift, scale):
@@ -72,7 +91,16 @@ class AdaptiveLayerNorm(ParallelLayer):
 
 
 def gated_residual(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    """Return x + gate update, computed in the widest dtype and returned in that of `x`."""
+    """Return `x + gate * update`, computed in the widest of their dtypes. Nothing is sent.
+
+    Args:
+        x: `[s/(cp tp), b, d]` or batch first, this rank's tokens.
+        update: shaped and sharded like `x`.
+        gate: `[1, b, d]` per sample, or shaped and sharded like `x`, as `spread` gives it.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+    """
     _check_fits(gate, x)
     return add_gated(x, update, gate)
 
@@ -90,9 +118,21 @@ def _check_fits(values: Tensor, x: Tensor) -> None:
 
 
 class Modulation(ParallelLayer):
-    """SiLU and a linear layer that give `parts` shifts, scales and gates.
+    """SiLU and a linear layer that turn a condition into shifts, scales and gates.
 
-    The weight is cut over the TP ranks: in Flux, such layers are a quarter of the model.
+    The state dict has `linear.weight` of `[parts * dim, condition_dim]`, with one part's rows after
+    another's, and `linear.bias`. Both are sharded over the TP ranks, since such layers are a
+    quarter of Flux. The result is all-gathered.
+
+    Args:
+        condition_dim: the width of the condition.
+        dim: the width of the tokens that will be modulated.
+        parts: how many vectors to make, such as 3 for a shift, a scale and a gate.
+        bias: whether the linear layer has a bias.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -118,7 +158,17 @@ class Modulation(ParallelLayer):
         )
 
     def forward(self, condition: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Map [..., c] to [..., parts, d]. `spread` turns that into one tensor per part."""
+        """Compute the values. All ranks of the replica must call it.
+
+        Args:
+            condition: `[b, condition_dim]` and replicated, or `[s/(cp tp), b, condition_dim]` and
+                sharded like the tokens.
+            partition: how a condition per token is sharded. If the layer needs it and it is
+                missing, the ranks first gather their lengths.
+
+        Returns:
+            `[b, parts, dim]` or `[s/(cp tp), b, parts, dim]`. Pass it to `spread`.
+        """
         if condition.dim() not in (2, 3):
             raise ValueError(
                 f"The condition has the shape {list(condition.shape)}. Pass [batch, width], or "
@@ -136,7 +186,15 @@ class Modulation(ParallelLayer):
 
 
 class ModulationTable(ParallelLayer):
-    """A block's own learned offsets to a modulation that all blocks share, added in float32."""
+    """A block's own learned offsets to a modulation that all blocks share, as in Wan.
+
+    The state dict has `table`, which is `[1, parts, dim]` and replicated.
+
+    Args:
+        dim: the width of the tokens.
+        parts: the number of shifts, scales and gates.
+        parallel: the parallel context to bind. None takes the current one.
+    """
 
     def __init__(self, dim: int, parts: int, *, parallel: ParallelContext | None = None) -> None:
         super().__init__(parallel)
@@ -144,10 +202,19 @@ class ModulationTable(ParallelLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the table from a normal distribution with a variance of `1 / dim`."""
         nn.init.normal_(self.table, std=self.table.shape[-1] ** -0.5)
 
     def forward(self, shared: Tensor) -> Tensor:
-        """Map [..., parts or 1, d] to [..., parts, d]."""
+        """Add the table to the shared values. Nothing is sent.
+
+        Args:
+            shared: `[b, parts, dim]` or `[s/(cp tp), b, parts, dim]`. The dim of the parts may be
+                1.
+
+        Returns:
+            `[b, parts, dim]` or `[s/(cp tp), b, parts, dim]`, in at least float32.
+        """
         _, parts, dim = self.table.shape
         if shared.dim() not in (3, 4) or shared.shape[-2:] not in ((parts, dim), (1, dim)):
             raise ValueError(
@@ -158,5 +225,13 @@ class ModulationTable(ParallelLayer):
 
 
 def spread(modulation: Tensor, sequence_dim: int = 0) -> tuple[Tensor, ...]:
-    """Turn [..., parts, d], per sample or per token, into parts that broadcast against tokens."""
+    """Separate a modulation into one tensor per part, each of which broadcasts against tokens.
+
+    Args:
+        modulation: `[b, parts, d]` per sample, or `[s/(cp tp), b, parts, d]` per token.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`.
+
+    Returns:
+        One view for each part. Values per sample get a dim of size 1 at `sequence_dim`.
+    """
     return (modulation.unsqueeze(sequence_dim) if modulation.dim() == 3 else modulation).unbind(-2)

@@ -11,7 +11,13 @@ __all__ = ["MultiModalModule"]
 
 
 class MultiModalModule(ParallelLayer):
-    """A module that keeps its `config`, and the context it was built in as `parallel`."""
+    """The base class of MindSpeed-MM's models. It has no parameters and no `forward`.
+
+    Args:
+        config: any object. It is kept as `self.config`.
+        parallel: the parallel context, which is kept as `self.parallel`. None takes the current
+            one.
+    """
 
     def __init__(self, config: Any = None, *, parallel: ParallelContext | None = None) -> None:
         super().__init__(parallel)
@@ -19,10 +25,14 @@ class MultiModalModule(ParallelLayer):
         self.input_tensor: Any = None
 
     def set_input_tensor(self, input_tensor: Any) -> None:
-        """Keep what the previous pipeline stage sent, for `forward` to read."""
+        """Keep what the previous pipeline stage sent as `self.input_tensor`, for `forward`."""
         self.input_tensor = input_tensor
 
     def stage_layers(self, num_layers: int) -> range:
-        """Return which of a model's layers this pipeline stage holds. Low stages take the rest."""
+        """Return the indices of the layers that this pipeline stage holds.
+
+        Args:
+            num_layers: the number of layers in the full model. The first stages take the remainder.
+        """
         stages = Partition.balanced(num_layers, self.parallel.pp_size)
         return range(*stages.span(self.parallel.pp_rank))

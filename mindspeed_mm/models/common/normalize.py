@@ -1,4 +1,4 @@
-"""Norms. Their parameters are replicated, and right in any layout without a tag."""
+"""Normalisation layers. Their parameters are replicated, and they work in any layout."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class _Norm(ParallelLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set the weight to ones and the bias to zeros."""
         if self.weight is not None:
             nn.init.ones_(self.weight)
         if self.bias is not None:
@@ -43,7 +44,18 @@ class _Norm(ParallelLayer):
 
 
 class RMSNorm(_Norm):
-    """Divide by the root mean square, taken in float32; cast back; multiply by the weight."""
+    """Root-mean-square normalisation of the last dim.
+
+    It normalises in at least float32, casts back, and then multiplies by the weight. The state dict
+    has a replicated `weight` of `[dim]`.
+
+    Args:
+        dim: the size of the last dim.
+        eps: added to the mean square.
+        elementwise_affine: whether the norm has a weight.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: accepted for ported code. It changes no result.
+    """
 
     def __init__(
         self,
@@ -58,12 +70,19 @@ class RMSNorm(_Norm):
         self._create(dim, eps, weight=elementwise_affine, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise `[..., dim]`. Any dim but the last may be sharded, and nothing is sent."""
         _check_width(x, self.dim)
         return backends.rms_norm(x, self.weight, self.eps)
 
 
 class LlamaRMSNorm(RMSNorm):
-    """`RMSNorm` with the argument names of Llama."""
+    """`RMSNorm` with the argument names of Llama. The state dict has `weight`.
+
+    Args:
+        hidden_size: the size of the last dim.
+        eps: added to the mean square.
+        parallel: the parallel context to bind. None takes the current one.
+    """
 
     def __init__(
         self, hidden_size: int, eps: float = 1e-6, *, parallel: ParallelContext | None = None
@@ -80,7 +99,18 @@ class LayerNorm(nn.LayerNorm):
 
 
 class FP32LayerNorm(_Norm):
-    """A layer norm that computes in float32, and returns the dtype of its input."""
+    """A layer norm that computes in at least float32, and returns the dtype of its input.
+
+    The state dict has `weight` and `bias`. Both are `[dim]` and replicated.
+
+    Args:
+        dim: the size of the last dim.
+        eps: added to the variance.
+        sequence_parallel: accepted for ported code. It changes no result.
+        elementwise_affine: whether the norm has parameters.
+        bias: whether those include a bias.
+        parallel: the parallel context to bind. None takes the current one.
+    """
 
     def __init__(
         self,
@@ -96,6 +126,7 @@ class FP32LayerNorm(_Norm):
         self._create(dim, eps, weight=elementwise_affine, bias=elementwise_affine and bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise `[..., dim]`. Any dim but the last may be sharded, and nothing is sent."""
         _check_width(x, self.dim)
         wide = at_least_float32(x)
         weight, bias = (None if p is None else p.to(wide.dtype) for p in (self.weight, self.bias))
@@ -113,10 +144,20 @@ def normalize(
     parallel: ParallelContext | None = None,
     sequence_parallel: bool | None = None,
 ) -> nn.Module:
-    """Build a "groupnorm", "layernorm" or "rmsnorm" in the context's `params_dtype`.
+    """Build a norm by its name, with replicated parameters in the context's `params_dtype`.
 
-    `num_groups` belongs to the group norm, which takes its statistics from this rank's tensor.
-    A norm is right with `sequence_parallel` on or off.
+    A layer norm or an RMS norm normalises the last dim. A group norm takes `[b, channels, ...]`,
+    and its statistics cover only this rank's tensor.
+
+    Args:
+        in_channels: the size of the dim that is normalised.
+        num_groups: the number of groups of a group norm. The other norms ignore it.
+        eps: added to the variance.
+        affine: whether the norm has a `weight`, and a `bias` unless it is an RMS norm.
+        norm_type: "groupnorm", "layernorm" or "rmsnorm".
+        gather: must be False. MindSpeed-MM's norms for a sharded VAE are not offered.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: accepted for ported code. It changes no result.
     """
     if gather or norm_type == "aelayernorm":
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Between images or videos and sequences of patches, in row-major order of the grid."""
+"""Images or videos as sequences of patches, in row-major order of their grid."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ __all__ = ["PatchEmbedding", "patch_grid", "patchify", "unpatchify"]
 
 
 def patch_grid(x: Tensor, patch_size: Sequence[int], *, crop: bool = False) -> tuple[int, ...]:
-    """Return how many patches fit along each axis of [b, c, *size].
+    """Return how many patches fit along each spatial dim.
 
     Args:
+        x: `[b, c, *size]`, such as an image or a video.
+        patch_size: the size of a patch along each dim of `size`.
         crop: whether to drop a remainder, as a convolution does, instead of refusing it.
     """
     if x.dim() != len(patch_size) + 2:
@@ -36,7 +38,17 @@ def patch_grid(x: Tensor, patch_size: Sequence[int], *, crop: bool = False) -> t
 
 
 def patchify(x: Tensor, patch_size: Sequence[int], *, crop: bool = False) -> Tensor:
-    """Map [b, c, *size] to [b, patches, (c *patch)], the order of a convolution's weight."""
+    """Rearrange an image or a video into a sequence of flat patches.
+
+    Args:
+        x: `[b, c, *size]`.
+        patch_size: the size of a patch along each dim of `size`.
+        crop: whether to drop a remainder, as a convolution does, instead of refusing it.
+
+    Returns:
+        `[b, patches, c * prod(patch_size)]`. The channel is the outermost part of the features, as
+            in a convolution's weight.
+    """
     grid = patch_grid(x, patch_size, crop=crop)
     for axis, (count, patch) in reversed(list(enumerate(zip(grid, patch_size, strict=True), 2))):
         x = x.narrow(axis, 0, count * patch).unflatten(axis, (count, patch))
@@ -47,10 +59,17 @@ def patchify(x: Tensor, patch_size: Sequence[int], *, crop: bool = False) -> Ten
 def unpatchify(
     patches: Tensor, grid: Sequence[int], patch_size: Sequence[int], *, channels_last: bool = False
 ) -> Tensor:
-    """Undo `patchify`: map [b, patches, features] to [b, c, *size].
+    """Undo `patchify`.
 
     Args:
-        channels_last: whether the features are (*patch c), as a DiT's output head orders them.
+        patches: `[b, patches, features]`, the full sequence. All-gather a sharded one first.
+        grid: the number of patches along each dim, as from `patch_grid`.
+        patch_size: the size of a patch along each dim.
+        channels_last: whether the channel is the innermost part of the features, as in the output
+            of a DiT's head.
+
+    Returns:
+        `[b, c, *size]`.
     """
     axes, volume = len(grid), math.prod(patch_size)
     fits = patches.dim() == 3 and patches.shape[1] == math.prod(grid)
@@ -69,13 +88,18 @@ def unpatchify(
 
 
 class PatchEmbedding(ParallelLayer):
-    """A 2D or 3D convolution whose stride is its kernel, computed as one matrix product.
+    """A 2D or 3D convolution whose stride is its kernel size, computed as one matmul.
 
-    Its replicated parameters have a convolution's names and shapes.
+    The state dict is that of the convolution: `weight` of `[dim, in_channels, *patch_size]` and
+    `bias` of `[dim]`. Both are replicated.
 
     Args:
-        patch_size: (height, width) or (frames, height, width); one number for a square.
+        in_channels: the number of channels of the input.
+        dim: the width of the tokens.
+        patch_size: `(height, width)` or `(frames, height, width)`. One number means a square.
+        bias: whether the layer has a bias.
         crop: whether to drop a remainder at the far edges instead of refusing it.
+        parallel: the parallel context to bind. None takes the current one.
     """
 
     bias: nn.Parameter | None
@@ -102,15 +126,20 @@ class PatchEmbedding(ParallelLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the weight with the context's `init_method_std`, and zero the bias."""
         nn.init.normal_(self.weight, std=self.parallel.settings.init_method_std)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Map [b, c, *size] to [b, patches, dim].
+        """Embed the patches. Nothing is sent.
 
-        With three axes or fewer, `x` is taken as the result of `patchify` or any part of it, so
-        a rank can embed just its own tokens.
+        Args:
+            x: `[b, c, *size]`. With three dims or fewer, it is taken as the result of `patchify` or
+                a shard of that, so a rank can embed only its own tokens.
+
+        Returns:
+            `[b, patches, dim]`. For patches as input, only their last dim changes.
         """
         patches = x if x.dim() <= 3 else patchify(x, self.patch_size, crop=self.crop)
         weight = self.weight.flatten(1)

@@ -1,8 +1,4 @@
-"""Rotary positions along one axis or several.
-
-A table is one tensor, [s, b, 2, e]: each position's cosines, then its sines. Its batch size may
-be 1. `parallel.split_sequence(table, 0, over="cp")` cuts it for an attention layer.
-"""
+"""Rotary position embeddings (RoPE) along one axis or several."""
 
 from __future__ import annotations
 
@@ -21,19 +17,33 @@ __all__ = ["RotaryEmbedding"]
 
 
 class RotaryEmbedding:
-    """Makes tables and applies them. Pass it as the `rope` of an attention layer.
+    """Makes RoPE tables and applies them. Pass it as the `rope` of an attention layer.
 
-    It is no module and has no buffer, so casting a model leaves its frequencies exact.
+    A table is one tensor of `[s, b or 1, 2, e]`, with each position's cosines and then its sines.
+    The positions are on dim 0, whatever the layout of the tokens. An attention layer takes the
+    table of this rank's CP chunk, also under sequence parallelism. Shard the table or the positions
+    with `parallel.split_sequence(table, 0, over="cp")`.
+
+    By default, feature `i` of a head pairs with feature `i + e/2`, as in Llama. This class is not a
+    module and has no state dict, so casting a model leaves the frequencies exact. No method
+    communicates.
 
     Args:
-        dims: the head size, or the features of each axis. The frequencies restart on each axis.
-        theta: the base of the frequencies.
-        interleaved: whether feature 2i pairs with 2i + 1, rather than i with i + e/2.
-        halves_per_axis: whether feature i of an axis pairs with i + half of that axis' features.
-        sections: for M-RoPE, how many of the head's e/2 frequencies each axis takes, in order.
-        scaling: `rope_type` ("linear", "llama3" or "yarn") with its options, as in transformers.
+        dims: the head size `e`, or the number of features for each axis, such as `(44, 42, 42)` for
+            frames, rows and columns. Those must be even and add up to `e`. The frequencies restart
+            on each axis.
+        theta: the base of the frequencies. Pair `i` of `n` features has `theta ** (-2 i / n)`.
+        interleaved: whether feature `2i` pairs with `2i + 1`, as in Wan and Flux.
+        halves_per_axis: whether features pair within their axis, the first half with the second.
+        sections: for M-RoPE, how many of the head's `e/2` frequencies each axis takes, in order.
+        scaling: a `rope_type` of "linear", "llama3" or "yarn" with its options, spelled as in the
+            configs of transformers.
         float64_angles: whether the host computes the table in float64, before it is rounded and
             moved. Otherwise the positions' device computes it, in at least float32.
+
+    Attributes:
+        head_dim: the head size `e`.
+        same_for_all_heads: tells attention that it may rotate a few heads at a time.
     """
 
     same_for_all_heads = True  # so attention may rotate a few heads at a time
@@ -69,13 +79,19 @@ class RotaryEmbedding:
 
     @property
     def num_axes(self) -> int:
+        """The number of coordinates that a position has."""
         return len(self._pairs)
 
     def table(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return the table of any positions, on their device.
+        """Return the table of any positions.
 
         Args:
-            positions: [s] or [s, b], integers or not; with several axes, [s, axes] or [s, b, axes].
+            positions: `[s]` or `[s, b]`. With several axes, `[s, axes]` or `[s, b, axes]`. They may
+                be fractional or negative.
+            dtype: the dtype of the table.
+
+        Returns:
+            `[s, b or 1, 2, e]`, on the device of `positions`.
         """
         coordinates = positions[..., None] if self.num_axes == 1 else positions
         if coordinates.dim() not in (2, 3) or coordinates.shape[-1] != self.num_axes:
@@ -94,7 +110,16 @@ class RotaryEmbedding:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
     ) -> Tensor:
-        """Return the table of a whole grid, such as (frames, rows, columns), last axis fastest."""
+        """Return the table of a full grid in row-major order, with each axis counted from 0.
+
+        Args:
+            shape: the size of each axis, such as `(frames, rows, columns)`.
+            dtype: the dtype of the table.
+            device: its device. None means torch's default device.
+
+        Returns:
+            `[prod(shape), 1, 2, e]`.
+        """
         if len(shape) != self.num_axes:
             raise ValueError(f"The grid {list(shape)} must have {self.num_axes} axes.")
         device = torch.get_default_device() if device is None else torch.device(device)
@@ -108,7 +133,15 @@ class RotaryEmbedding:
         return self._spread(grids).flatten(0, -3)[:, None]
 
     def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor) -> Tensor:
-        """Turn [s, b, h, e] by a table of these `s` positions, in the wider of their dtypes."""
+        """Rotate queries or keys, computing in the wider of the two dtypes.
+
+        Args:
+            tokens: `[s, b, h, e]`.
+            freqs: `[s, b or 1, 2, e]`, the table of these `s` positions.
+
+        Returns:
+            `[s, b, h, e]`.
+        """
         length, batch, _, width = tokens.shape
         if freqs.shape not in ((length, 1, 2, width), (length, batch, 2, width)):
             raise ValueError(

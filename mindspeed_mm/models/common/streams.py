@@ -1,4 +1,4 @@
-"""Join sharded sequences, such as a prompt and an image, into one without moving a token."""
+"""Join sharded sequences into one without moving a token between ranks."""
 
 from __future__ import annotations
 
@@ -13,17 +13,22 @@ __all__ = ["JoinedStreams"]
 
 
 class JoinedStreams:
-    """One sequence in which each rank holds its own tokens of every stream, end to end.
+    """Joins sharded sequences, such as a text and an image, for a block that takes one.
 
-    The joined sequence thus alternates between the streams from rank to rank. Attention does not
-    mind that, if it is not causal or windowed and its table and mask are put in the same order.
-    No method communicates.
+    Each rank concatenates its own tokens of every stream, so no method communicates. The joined
+    sequence thus alternates between the streams from rank to rank. Attention gives the same result
+    if its table and mask are put in the same order. Causal and windowed attention need the natural
+    order, and cannot use this class.
 
     Args:
-        partitions: how each stream is sharded, as from `parallel.partition(length)`.
+        *partitions: how each stream is sharded, as from `parallel.partition(length)`.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
 
     Attributes:
-        partition: that of the joined sequence, for the blocks that are called on it.
+        partition: that of the joined sequence. Pass it to the blocks that are called on it.
     """
 
     def __init__(
@@ -42,14 +47,29 @@ class JoinedStreams:
         self.partition = joined(*(layout.partition for layout in self._layouts))
 
     def join(self, *streams: Tensor) -> Tensor:
-        """Join this rank's tokens of each stream, or values per token that are sharded alike."""
+        """Concatenate this rank's tokens of each stream along the sequence.
+
+        Args:
+            *streams: one `[length/(cp tp), b, ...]` for each partition, in the same order. Values
+                per token, such as conditions, are joined in the same way.
+
+        Returns:
+            This rank's shard of the joined sequence.
+        """
         self._check_count(streams, "tensors")
         for index, (x, layout) in enumerate(zip(streams, self._layouts, strict=True)):
             layout.check(x.shape[self._dim], f"stream at index {index}")
         return torch.cat(streams, self._dim)
 
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Undo `join`."""
+        """Undo `join`.
+
+        Args:
+            x: this rank's shard of the joined sequence.
+
+        Returns:
+            A view of this rank's tokens of each stream.
+        """
         sizes = [layout.span.size for layout in self._layouts]
         if x.shape[self._dim] != sum(sizes):
             raise ValueError(
@@ -59,9 +79,17 @@ class JoinedStreams:
         return tuple(span.of(x, self._dim) for span in Partition(tuple(sizes)).spans)
 
     def join_tables(self, *tables: Tensor) -> Tensor:
-        """Join the rotary tables for this rank's CP chunk of each stream into the joined chunk's.
+        """Join the streams' RoPE tables in the order of the joined sequence.
 
-        Concatenating them is wrong under sequence parallelism, where a chunk has several ranks.
+        Do not concatenate them yourself. Under sequence parallelism a CP chunk spans several ranks,
+        so tokens would get the positions of others.
+
+        Args:
+            *tables: for each stream, `[length/cp, b or 1, 2, e]`, the table of this rank's CP
+                chunk.
+
+        Returns:
+            The table of this rank's CP chunk of the joined sequence.
         """
         self._check_count(tables, "tables")
         for index, (table, layout) in enumerate(zip(tables, self._layouts, strict=True)):
@@ -74,7 +102,14 @@ class JoinedStreams:
         return in_rank_order(torch.cat(tables), 0, *(layout.over_tp for layout in self._layouts))
 
     def reorder_mask(self, mask: Tensor) -> Tensor:
-        """Turn a mask over the whole streams, end to end, into that of the joined sequence."""
+        """Put an attention mask in the order of the joined sequence.
+
+        Args:
+            mask: `[b, n]`, `[b, n, n]` or 4-D, replicated. It covers the full streams, end to end.
+
+        Returns:
+            The reordered mask, with the same shape.
+        """
         partitions, length = [layout.partition for layout in self._layouts], self.partition.total
         dims = (-1,) if mask.dim() == 2 else (-2, -1)
         if mask.dim() not in (2, 3, 4) or any(mask.shape[d] not in (1, length) for d in dims):

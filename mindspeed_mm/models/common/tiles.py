@@ -13,9 +13,15 @@ __all__ = ["set_tile_tokens"]
 
 
 def set_tile_tokens(model: nn.Module, tile_tokens: int | None) -> None:
-    """Make every feed-forward and loss in `model` work on about this many tokens at a time.
+    """Make every `FeedForward` and `VocabParallelHead` in a model work in tiles of tokens.
 
-    Results stay the same. Backward computes each tile again. None turns tiles off.
+    Their widest activations then exist for one tile at a time. The results stay the same, and
+    backward computes each tile again. Set the same value on all ranks.
+
+    Args:
+        model: a module that holds at least one such layer.
+        tile_tokens: about how many tokens make a tile, counted over the batch. None turns tiles
+            off.
     """
     check_tile_tokens(tile_tokens)
     layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "tile_tokens")]

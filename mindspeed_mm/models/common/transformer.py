@@ -1,4 +1,4 @@
-"""The pre-norm layer of encoders and decoders: ViT, SigLIP, Llama, Qwen and their kin."""
+"""The pre-norm transformer layer, for encoders as well as decoders."""
 
 from __future__ import annotations
 
@@ -19,21 +19,45 @@ __all__ = ["TransformerLayer"]
 
 
 class TransformerLayer(ParallelLayer):
-    """`x + attn(norm1(x))`, then `x + mlp(norm2(x))`.
+    """A pre-norm layer: `x + attn(norm1(x))`, then `x + mlp(norm2(x))`.
+
+    The defaults give the layer of ViT. For Llama, pass `norm_type="rmsnorm"`,
+    `activation_fn="swiglu"`, `causal=True`, a `rope`, and no biases. The heads and the inner width
+    are sharded over the TP ranks.
+
+    The state dict has these keys:
+
+    - `norm1.weight`, `norm2.weight`: `[dim]`, replicated. A layer norm also has a `bias`.
+    - `attn.proj_q`, `attn.proj_k`, `attn.proj_v` and `attn.proj_out`, as in `ParallelAttention`.
+      With `fused_qkv`, `attn.proj_qkv` replaces the first three.
+    - `attn.q_norm`, `attn.k_norm`, if `qk_norm` is set.
+    - `mlp.net.0.proj`, `mlp.net.2`: as in `FeedForward`.
 
     Args:
-        inner_dim: the feed-forward's width.
-        norm_type: "layernorm" or "rmsnorm", also for the QK norm.
+        dim: the width of the tokens.
+        num_heads: the number of query heads, `h`.
+        inner_dim: the width inside the feed-forward layer.
+        norm_type: "layernorm" or "rmsnorm", for the QK norm too.
+        norm_eps: the epsilon of all norms.
         activation_fn: as for `FeedForward`.
-        attention_bias: whether queries, keys and values have a bias.
-        out_bias: whether attention's output has one; as `attention_bias` if None.
-        head_dim: `dim // num_heads` if None.
-        fused_qkv: whether attention has one `proj_qkv`.
-        qk_norm: whether each head's queries and keys are normalised.
-        dropout: the rate on the results of attention and of the feed-forward.
-        sequence_dim: 0 for [s, b, d], or 1 for [b, s, d].
-
-    The others are those of `ParallelAttention` and `FeedForward`.
+        attention_bias: whether the projections of queries, keys and values have a bias.
+        out_bias: whether attention's output projection has one. None means `attention_bias`.
+        mlp_bias: whether the feed-forward layer has biases.
+        head_dim: the head size `e`. None means `dim / num_heads`.
+        num_key_value_heads: a divisor of `h`, for grouped-query attention. None means `h`.
+        fused_qkv: whether attention has one fused `proj_qkv`.
+        qk_norm: whether the queries and keys of each head are normalised.
+        causal: whether a token sees no later token.
+        sliding_window: a token sees only tokens that are fewer than this many positions away.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
+        dropout: the dropout rate on the outputs of attention and of the feed-forward layer.
+        attention_dropout: the dropout rate on the probabilities. Its mask depends on the layout.
+        tile_tokens: as for `FeedForward`.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -112,7 +136,23 @@ class TransformerLayer(ParallelLayer):
         cache: KeyValueCache | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
-        """Transform this rank's tokens. The other arguments are those of `ParallelAttention`."""
+        """Transform this rank's tokens. All ranks of the replica must call it.
+
+        Args:
+            x: `[s/(cp tp), b, dim]`, this rank's tokens.
+            mask: `[b, s]`, `[b, s, s]` or `[b, h, s, s]`, for the full sequence and replicated.
+                True hides a key. Floats are added to the scores.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`.
+            cu_seqlens: the borders of packed documents in the full sequence, such as
+                `[0, 7, 8, 12]`. A token attends only within its document.
+            cache: the KV cache of the inference engine, as for `ParallelAttention`.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+
+        Returns:
+            `[s/(cp tp), b, dim]`, sharded like `x`.
+        """
         x = x + self.attn(
             self.norm1(x),
             mask=mask,

@@ -1,4 +1,7 @@
-"""Find how the tokens of a `ParallelAttention` call are sharded, raising on all ranks if it is wrong."""
+"""Find how the tokens of a `ParallelAttention` call are sharded.
+
+A wrong call on one rank raises on all ranks, if they have to gather their lengths.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ def check_call(
     replicated: Mapping[str, Any] | None = None,
     grid: Sequence[int] | None = None,
 ) -> Call:
-    """Check a call on all ranks, and find where its queries and keys are.
+    """Check a call on all ranks, and find the layouts of its queries and keys.
 
     Args:
         replicated: further inputs that all ranks must share.
@@ -128,7 +131,7 @@ def check_core_call(
 
 
 def recall_partition(layer: Any, chunk: Tensor) -> Partition:
-    """Return the cut of the tokens whose CP chunks the ranks hold now."""
+    """Return the partition of the tokens whose CP chunks the ranks hold now."""
     chunks, last = layer.parallel.partition_of(chunk, 0, over="cp"), layer._last_partition
     tp = layer.parallel.tp_size
     return last if last is not None and last.merged(tp) == chunks else chunks.subdivided(tp)

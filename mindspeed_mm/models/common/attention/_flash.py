@@ -34,14 +34,21 @@ from .call import (
 
 
 class FlashAttention(ParallelLayer):
-    """Fused attention over whichever heads the caller holds.
+    """The fused attention kernel as a module, for layers that have their own projections.
+
+    It works on whichever heads the caller holds. It has no parameters.
 
     Args:
-        softmax_scale: what the scores are multiplied by; 1/sqrt(head size) if None.
-        fa_layout: the NPU kernel's inner layout. It changes no result.
-        context_parallel: True if the inputs are this CP rank's chunks, False if they hold the
-            whole sequence. None follows MindSpeed-MM: whole under Ulysses, where the caller
-            makes the all-to-alls, and chunks under the ring and the hybrid.
+        softmax_scale: the factor on the scores. None means `1 / sqrt(e)`.
+        attention_dropout: the dropout rate on the probabilities.
+        fa_layout: the inner layout of the NPU kernel: "sbh", "bsnd", "bnsd" or "tnd". It changes no
+            result.
+        causal: whether a query sees no later key. Unequal lengths align at their ends.
+        sliding_window: a query sees only keys that are fewer than this many positions away.
+        context_parallel: True if the inputs are this rank's CP chunks, or False if they hold the
+            full sequence. None follows MindSpeed-MM: the full sequence under Ulysses, where the
+            caller makes the all-to-alls, and chunks under the ring and the hybrid.
+        parallel: the parallel context to bind. None takes the current one.
     """
 
     def __init__(
@@ -84,10 +91,27 @@ class FlashAttention(ParallelLayer):
         key_partition: Partition | None = None,
         context_parallel: bool | None = None,
     ) -> Tensor:
-        """Map [s, b, h, e] to [s, b, h e]. Keys and values may have fewer heads.
+        """Attend from `query` to `key`.
 
-        The mask covers the whole sequence, and the heads that this rank passes in.
-        `context_parallel` takes the place of the module's for this call.
+        With `context_parallel`, all ranks of the replica must call it. Without it, nothing is sent,
+        and `s/cp` below is the full length.
+
+        Args:
+            query: `[s/cp, b, h, e]`, where `h` counts the heads on this rank.
+            key: `[t/cp, b, kv, e]`, where `kv` divides `h`.
+            value: `[t/cp, b, kv, e]`.
+            attention_mask: `[b, t]`, `[b, s, t]` or `[b, h, s, t]`, for the full sequence and this
+                rank's heads. True hides a key. Floats are added to the scores.
+            cu_seqlens: the borders of packed documents in the full sequence, such as
+                `[0, 7, 8, 12]`. A token attends only within its document.
+            partition: how the queries are sharded over the CP ranks, as from
+                `parallel.partition(s, over="cp")`. Without it, the ranks first gather their
+                lengths.
+            key_partition: the same for the keys. None means `partition`.
+            context_parallel: replaces the module's setting for this call.
+
+        Returns:
+            `[s/cp, b, h e]`.
         """
         self.parallel.check_usable()
         note_masks(self, "forward", attention_mask, cu_seqlens)

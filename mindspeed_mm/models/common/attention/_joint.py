@@ -1,4 +1,4 @@
-"""`JointAttention`: image and text tokens, with weights of their own, under one softmax.
+"""`JointAttention`, which puts two streams of tokens under one softmax.
 
 A rank joins its own text with its own image tokens, so joining sends nothing and keeps the ranks'
 loads even. The joint sequence then alternates between the streams from rank to rank. Attention
@@ -40,15 +40,34 @@ from .options import layout_name, projection_options
 class JointAttention(ParallelLayer):
     """Attention over an image and a text at once, as in MMDiT, Flux and Open-Sora-Plan 1.5.
 
-    `image` and `text` are the streams' `ParallelAttention` layers, and hold all parameters.
+    Each stream has its own projections. Every token attends to the tokens of both streams.
+
+    The submodules `image` and `text` are `ParallelAttention` layers, and hold all parameters. The
+    state dict has `image.proj_q`, `image.proj_k`, `image.proj_v` and `image.proj_out`, each with a
+    `weight` and an optional `bias`. A QK norm adds `image.q_norm` and `image.k_norm`. The same keys
+    exist under `text.`. The `forward` of these two layers is never called, so hooks on them do not
+    run.
 
     Args:
-        hidden_size: heads times head size; `dim` if None.
-        text_dim: the width of the text; `dim` if None.
-        qk_norm: None, "rmsnorm" or "layernorm", on each head.
+        dim: the width of the image tokens.
+        num_attention_heads: the number of query heads, `h`. They are sharded over the TP ranks.
+        hidden_size: the number of heads times the head size, `h e`. None means `dim`.
+        text_dim: the width of the text tokens. None means `dim`.
+        num_key_value_heads: a divisor of `h`, for grouped-query attention. None means `h`.
+        bias: whether all projections have a bias.
+        qk_norm: None, "rmsnorm" or "layernorm", on the queries and keys of each head.
+        norm_eps: the epsilon of the QK norms.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
+        dropout: the dropout rate on both outputs.
+        attention_dropout: the dropout rate on the probabilities. Its mask depends on the layout.
         text_first: whether the mask lists the text before the image.
-        whole_text: whether the text, its table and its output are whole on every rank, rather
-            than cut like the image's.
+        whole_text: whether the text, its table and its output are replicated on every rank.
+            Otherwise they are sharded as the image's are.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -103,12 +122,25 @@ class JointAttention(ParallelLayer):
         partition: Partition | None = None,
         text_partition: Partition | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return the image's and the text's outputs, each cut like its input.
+        """Attend over both streams. All ranks of the replica must call it.
 
         Args:
-            mask: as for `ParallelAttention`, over the whole text and the whole image, end to end.
-            rotary_pos_emb: the table for this rank's CP chunk of the image.
-            text_rotary_pos_emb: the same for the text, which is not rotated without one.
+            image: `[s/(cp tp), b, dim]`, this rank's image tokens.
+            text: `[t/(cp tp), b, text_dim]`, or `[t, b, text_dim]` with `whole_text`.
+            mask: `[b, n]`, `[b, n, n]` or `[b, h, n, n]` with `n = t + s`, replicated. It covers
+                the full text and then the full image, or the reverse without `text_first`. True
+                hides a key. Floats are added to the scores.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`. It rotates the image tokens.
+            text_rotary_pos_emb: the same for the text, or its full table with `whole_text`. Without
+                it, the text is not rotated.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+            text_partition: the same for the text.
+
+        Returns:
+            The image's output, shaped and sharded like `image`.
+            The text's output, shaped and sharded like `text`.
         """
         self._refuse_ignored_overrides()
         rotary, text_rotary, dim = rotary_pos_emb, text_rotary_pos_emb, self.sequence_dim
@@ -178,7 +210,7 @@ class JointAttention(ParallelLayer):
         partition: Partition | None,
         text_partition: Partition | None,
     ) -> list[TokenLayout]:
-        """Check a call on all ranks, and return where its image and text tokens are."""
+        """Check a call on all ranks, and return the layouts of its image and text tokens."""
 
         def inspect() -> list[LocalTokens]:
             held = [

@@ -1,4 +1,4 @@
-"""From the masks that users pass to the symbolic form that kernels take."""
+"""Convert the masks that users pass into the symbolic form that kernels take."""
 
 from __future__ import annotations
 

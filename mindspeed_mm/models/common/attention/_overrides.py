@@ -1,4 +1,7 @@
-"""What users put in the place of an attention layer's parts. It takes effect, or is refused."""
+"""Support for users who replace a part of an attention layer.
+
+A replacement either takes effect or is refused.
+"""
 
 from __future__ import annotations
 

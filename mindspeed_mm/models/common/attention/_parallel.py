@@ -1,7 +1,4 @@
-"""`ParallelAttention`: projections cut over TP ranks, around attention cut over CP ranks.
-
-Shapes: s tokens, b batch, d width, h heads, e head size; `s/cp` is one rank's share.
-"""
+"""`ParallelAttention`, the multi-head attention layer that the others build on."""
 
 from __future__ import annotations
 
@@ -39,27 +36,56 @@ from .call import (
 
 
 class ParallelAttention(Overridable):
-    """Multi-head attention that gives one device's numbers in any layout.
+    """Multi-head attention that gives one device's results in any layout.
 
-    Any length and any head count will do; a rank may be left without tokens or heads.
+    The heads are sharded over the TP ranks, and the sequence over the CP ranks. Any length and any
+    head count will do, even if a rank is left without tokens or heads. The steps are: input
+    projections, QK norm, RoPE, attention, `proj_out`, dropout.
+
+    The state dict has these keys, shown with their full shapes. `kv` is `num_key_value_heads`. Each
+    projection also has a `bias` if its flag is set.
+
+    - `proj_q.weight`: `[h e, query_dim]`, with its rows sharded by head.
+    - `proj_k.weight`, `proj_v.weight`: `[kv e, key_dim]`. A rank holds the heads that its queries
+      read.
+    - `proj_qkv.weight` or `proj_kv.weight` replaces those that it fuses. It stacks all query rows,
+      then all key rows, then all value rows.
+    - `proj_out.weight`: `[query_dim, h e]`, with its columns sharded. Its bias is replicated.
+    - `q_norm.weight`, `k_norm.weight`: `[e]`, replicated. A layer norm also has a `bias`. With
+      `qk_norm_across_heads` they are `[h e]` and `[kv e]`, sharded by head.
 
     Args:
         query_dim: the width of the input and of the output.
-        key_dim: the width of `key`; `query_dim` if None.
-        hidden_size: heads times head size.
-        dropout: the rate on the output and, unless `attention_dropout` is given, on the scores.
-        norm_type: "layernorm" or "rmsnorm", for the QK norm.
-        is_qkv_concat: whether self-attention has one `proj_qkv`. Its bias is `proj_q_bias`.
-        is_kv_concat: whether cross-attention has one `proj_kv`. Its bias is `proj_k_bias`.
-        fa_layout: the NPU kernel's inner layout. It changes no result.
-        rope: an object with `apply_rotary_pos_emb(tokens, freqs)`.
-        split_kv_in_forward: False if `key` is whole over CP; it is still cut over TP under SP.
-        num_key_value_heads: fewer than the query heads for grouped or multi-query attention.
+        key_dim: the width of `key`. None means `query_dim`.
+        num_attention_heads: the number of query heads, `h`.
+        hidden_size: the number of heads times the head size, `h e`.
+        proj_q_bias: whether `proj_q` has a bias. It also decides for `proj_qkv`.
+        proj_k_bias: whether `proj_k` has a bias. It also decides for `proj_kv`.
+        proj_v_bias: whether `proj_v` has a bias.
+        proj_out_bias: whether `proj_out` has a bias.
+        dropout: the dropout rate on the output, and the default of `attention_dropout`.
+        use_qk_norm: whether the queries and keys are normalised before RoPE.
+        norm_type: "layernorm" or "rmsnorm". The QK norm requires it.
+        norm_elementwise_affine: whether the QK norms have parameters.
+        norm_eps: the epsilon of the QK norms.
+        is_qkv_concat: whether self-attention has one fused `proj_qkv`. It then takes no `key`.
+        attention_type: whether this is self-attention or cross-attention. See `AttnType`.
+        is_kv_concat: whether cross-attention has one fused `proj_kv`.
+        fa_layout: the inner layout of the NPU kernel. It changes no result.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
+        split_kv_in_forward: False if `key` is replicated over the CP ranks. Under sequence
+            parallelism it is still sharded over the TP ranks.
+        num_key_value_heads: a divisor of `h`, for grouped-query attention. None means `h`.
         causal: whether a query sees no later key. Unequal lengths align at their ends.
         sliding_window: a query sees only keys that are fewer than this many positions away.
-        whole_key: whether `key` is whole on every rank.
-        qk_norm_across_heads: whether the RMS norm spans all heads, not each head alone.
-        softmax_scale: what the scores are multiplied by; 1/sqrt(head size) if None.
+        whole_key: whether `key` is replicated on every rank, as a prompt usually is.
+        attention_dropout: the dropout rate on the probabilities. Its mask depends on the layout.
+        qk_norm_across_heads: whether one RMS norm spans all heads, as in Wan.
+        softmax_scale: the factor on the scores. None means `1 / sqrt(e)`.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
     """
 
     def __init__(
@@ -176,18 +202,31 @@ class ParallelAttention(Overridable):
         partition: Partition | None = None,
         key_partition: Partition | None = None,
     ) -> Tensor:
-        """Attend. The result is cut and laid out like `query`.
+        """Attend from `query` to `key`. All ranks of the replica must call it.
+
+        A query that sees no key gives zeros before `proj_out`.
 
         Args:
-            query: this rank's tokens, [s, b, d] or, with `input_layout="bsh"`, [b, s, d].
-            key: the tokens that keys and values come from; `query` if None.
-            mask: [b, sk], [b, sq, sk] or 4-D, for the whole sequence. True hides a key; floats
-                are added to the scores.
-            rotary_pos_emb: one table or a (query, key) pair, for this rank's CP chunk.
-            cu_seqlens: the borders of packed documents in the whole sequence, from 0.
-            cache: takes the place of the attention kernel during generation.
-            partition: how `query` is cut. Without it, the ranks tell each other their lengths.
+            query: `[s/(cp tp), b, query_dim]`, this rank's tokens.
+            key: `[t/(cp tp), b, key_dim]`, the source of the keys and values, or `[t, b, key_dim]`
+                with `whole_key`. None means `query`.
+            mask: `[b, t]`, `[b, s, t]` or `[b, h, s, t]`, for the full sequence and replicated.
+                True hides a key. Floats are added to the scores. In 4-D, a dim of size 1 is
+                broadcast.
+            input_layout: "sbh", or "bsh" if `query`, `key` and the result have the batch first.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`. A pair holds a table or None for the
+                queries, then for the keys.
+            cu_seqlens: the borders of packed documents in the full sequence, such as
+                `[0, 7, 8, 12]`. A token attends only within its document.
+            cache: the KV cache of the inference engine, which replaces the attention kernel. It
+                excludes `mask`, `cu_seqlens` and context parallelism.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
             key_partition: the same for `key`.
+
+        Returns:
+            `[s/(cp tp), b, query_dim]`, sharded like `query`.
         """
         inputs = (query, key, input_layout, rotary_pos_emb)
         call = check_call(self, *inputs, partition, key_partition, mask, cu_seqlens, cache)
@@ -211,7 +250,13 @@ class ParallelAttention(Overridable):
         partition: Partition | None = None,
         key_partition: Partition | None = None,
     ) -> QKV:
-        """Project, split heads, normalise and rotate. The results are [s/cp, b, h/tp, e]."""
+        """Run the first stage: the input projections, the QK norm and RoPE.
+
+        The arguments are those of `forward`. All ranks of the replica must call it.
+
+        Returns:
+            The queries, keys and values of this rank's CP chunk, each `[s/cp, b, heads/tp, e]`.
+        """
         inputs = (query, key, input_layout, rotary_pos_emb, partition, key_partition)
         call = check_call(self, *inputs, method="function_before_core_attention")
         overridden = self._replaces("get_query_key_value_tensors")
@@ -221,7 +266,18 @@ class ParallelAttention(Overridable):
     def get_query_key_value_tensors(
         self, hidden_states: Tensor, key_value_states: Tensor | None = None
     ) -> QKV:
-        """Project this rank's whole CP chunk, [s/cp, b, d], to three of [s/cp, b, h/tp e]."""
+        """Apply the input projections. Override this to use projections of your own.
+
+        The tokens have been all-gathered already, so build a `ColumnParallelLinear` for use here
+        with `sequence_parallel=False`.
+
+        Args:
+            hidden_states: `[s/cp, b, query_dim]`, this rank's CP chunk.
+            key_value_states: `[t/cp, b, key_dim]`. None means `hidden_states`.
+
+        Returns:
+            The queries, keys and values, each `[tokens, b, heads/tp e]`.
+        """
         source = hidden_states if key_value_states is None else key_value_states
         if self.is_qkv_concat:
             sizes = [span.size for span in self.proj_qkv.shard.local_spans]
@@ -246,9 +302,19 @@ class ParallelAttention(Overridable):
         partition: Partition | None = None,
         key_partition: Partition | None = None,
     ) -> Tensor:
-        """Attend across the CP ranks, from three of [s/cp, b, h/tp, e] to [s/cp, b, h/tp e].
+        """Run the second stage: attention across the CP ranks.
 
-        The partitions are those of the layer's inputs, or of their CP chunks.
+        All ranks of the replica must call it. `mask` and `cu_seqlens` are as in `forward`.
+
+        Args:
+            query: `[s/cp, b, h/tp, e]`, from the first stage.
+            key: `[t/cp, b, kv/tp, e]`.
+            value: `[t/cp, b, kv/tp, e]`.
+            partition: that of the layer's input, or of its CP chunks.
+            key_partition: the same for the keys.
+
+        Returns:
+            `[s/cp, b, h/tp e]`.
         """
 
         inputs = (query, key, value, mask, cu_seqlens, partition, key_partition)
@@ -264,9 +330,15 @@ class ParallelAttention(Overridable):
         *,
         partition: Partition | None = None,
     ) -> Tensor:
-        """Apply `proj_out` and dropout to [s/cp, b, h/tp e], and keep this rank's own tokens.
+        """Run the last stage: `proj_out`, then dropout. All ranks of the replica must call it.
 
-        Without a `partition`, those are the tokens that the first stage was last given.
+        Args:
+            core_attn_out: `[s/cp, b, h/tp e]`, from the second stage.
+            output_layout: "sbh", or "bsh" to put the batch first.
+            partition: how to shard the result. None means as the first stage's last input was.
+
+        Returns:
+            `[s/(cp tp), b, query_dim]`, this rank's tokens.
         """
         check_layout(output_layout)
         if partition is None and self.token_axes.tp.size > 1:

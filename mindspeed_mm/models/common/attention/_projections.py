@@ -1,4 +1,7 @@
-"""The first part of an attention layer: the input projections, with the QK norm and RoPE."""
+"""The first part of an attention layer, which makes the inputs of the core.
+
+It applies the input projections, the QK norm and RoPE.
+"""
 
 from __future__ import annotations
 

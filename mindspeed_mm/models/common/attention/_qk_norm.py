@@ -1,4 +1,4 @@
-"""The QK norms. The statistics of one span all heads, and so all tensor-parallel ranks."""
+"""The norms on attention's queries or keys."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from mindspeed_mm.parallel.parameters.sharding import declare_shard
 
 
 class RMSNormAcrossHeads(ParallelLayer):
-    """An RMS norm over features of which this rank holds its span of `features`."""
+    """An RMS norm over all heads, whose statistics are all-reduced over the TP ranks."""
 
     weight: nn.Parameter | None
 

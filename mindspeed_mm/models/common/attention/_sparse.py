@@ -1,4 +1,4 @@
-"""Skip-sparse attention: n groups of tokens that attend apart, for 1/n of the cost.
+"""Skip-sparse attention, in which n groups of tokens attend separately.
 
 The pattern repeats every n * n tokens. So once the borders between the ranks of a ring are
 multiples of that, each rank can move its groups into the batch alone, and what is left is dense
@@ -107,14 +107,37 @@ class _SparseCore(SoftmaxCore):
 
 
 class MultiHeadSparseAttentionSBH(ParallelAttention):
-    """The skip-sparse attention of Open-Sora-Plan. Other arguments are `ParallelAttention`'s.
+    """The skip-sparse attention of Open-Sora-Plan.
 
-    Cross-attention is dense, since every group reads all keys.
+    The tokens form `n` groups and attend only within their group, for `1/n` of the cost. Any length
+    will do, since the layer pads it and hides the padding. Cross-attention is dense, since every
+    group reads all keys. The sharding and the state dict are those of `ParallelAttention`.
 
     Args:
+        query_dim: the width of the input and of the output.
+        key_dim: the width of `key`. None means `query_dim`.
+        num_attention_heads: the number of query heads, `h`.
+        hidden_size: the number of heads times the head size, `h e`.
+        proj_q_bias: whether `proj_q` has a bias. It also decides for `proj_qkv`.
+        proj_k_bias: whether `proj_k` has a bias. It also decides for `proj_kv`.
+        proj_v_bias: whether `proj_v` has a bias.
+        proj_out_bias: whether `proj_out` has a bias.
+        dropout: the dropout rate on the output, and the default of `attention_dropout`.
+        use_qk_norm: whether the queries and keys are normalised before RoPE.
+        norm_type: "layernorm" or "rmsnorm". The QK norm requires it.
+        norm_elementwise_affine: whether the QK norms have parameters.
+        norm_eps: the epsilon of the QK norms.
+        is_qkv_concat: whether self-attention has one fused `proj_qkv`. It then takes no `key`.
+        attention_type: whether this is self-attention or cross-attention. See `AttnType`.
+        is_kv_concat: whether cross-attention has one fused `proj_kv`.
+        fa_layout: the inner layout of the NPU kernel. It changes no result.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
         sparse1d: whether to attend in groups at all.
-        sparse_n: the number of groups, n.
-        sparse_group: whether token i is in group (i // n) % n, rather than i % n.
+        sparse_n: the number of groups, `n`.
+        sparse_group: whether token `i` is in group `(i // n) % n`, rather than `i % n`.
+        **options: the keyword-only arguments of `ParallelAttention`, such as `parallel`. Sparse
+            self-attention refuses `sliding_window` and `whole_key`.
     """
 
     def __init__(
@@ -187,13 +210,29 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         partition: Partition | None = None,
         key_partition: Partition | None = None,
     ) -> Tensor:
-        """Attend, as `ParallelAttention.forward` does.
+        """Attend within the groups. All ranks of the replica must call it.
+
+        The groups do not depend on `frames`, `height` and `width`, so those may be left out. If
+        they are given, they must multiply to the length of the full sequence or of a CP chunk.
 
         Args:
-            mask: over the whole sequence in natural order. With a batch of `sparse_n` times the
-                tokens', it is taken as regrouped: groups outermost, padded to a multiple of n * n.
-            frames, height, width: the video, whole or one CP chunk of it. The groups do not
-                depend on them, so they may be left out; if given, they are checked.
+            query: `[s/(cp tp), b, query_dim]`, this rank's tokens.
+            key: the source of the keys and values, as for `ParallelAttention`. None means `query`.
+            mask: as for `ParallelAttention`, over the full sequence in its natural order. A mask
+                with a batch of `n b` is taken as regrouped: its groups are outermost, and the
+                sequence is padded to a multiple of `n * n`.
+            frames: the number of frames of the video's grid of tokens.
+            height: the number of rows of that grid.
+            width: the number of columns of that grid.
+            input_layout: "sbh", or "bsh" if `query`, `key` and the result have the batch first.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+            key_partition: the same for `key`.
+
+        Returns:
+            `[s/(cp tp), b, query_dim]`, sharded like `query`.
         """
         self._check_pattern()
         grid = (frames, height, width)

@@ -1,4 +1,4 @@
-"""Comparing, once, what must be the same in an attention layer on all ranks of a replica."""
+"""Check once that an attention layer has the same structure on all ranks of a replica."""
 
 from __future__ import annotations
 

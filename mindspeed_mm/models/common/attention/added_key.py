@@ -1,4 +1,4 @@
-"""Cross-attention to a second source that has its own projections and its own softmax. Internal."""
+"""Cross-attention to a second source, under a softmax of its own. Internal."""
 
 from __future__ import annotations
 

@@ -14,6 +14,15 @@ CumulativeLengths = Sequence[int] | Tensor
 
 
 class AttnType(Enum):
+    """The kind of an attention layer, with the values of Megatron's enum.
+
+    In `ParallelAttention` it decides only which fusing flag applies.
+
+    Attributes:
+        self_attn: `is_qkv_concat` applies.
+        cross_attn: `is_kv_concat` applies. Sparse attention is then dense.
+    """
+
     self_attn = 1
     cross_attn = 2
 
@@ -27,7 +36,10 @@ def as_attention_type(value: Any) -> AttnType:
 
 
 class Rope(Protocol):
-    """One that sets `same_for_all_heads = True` may be given a few heads at a time."""
+    """What an attention layer needs of its `rope`.
+
+    One that sets `same_for_all_heads = True` may be given a few heads at a time.
+    """
 
     def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor, /) -> Tensor:
         """Rotate [s/cp, b, h/tp, e] by a table that has the positions on dim 0."""

@@ -25,7 +25,7 @@ from .argument_types import CumulativeLengths
 
 
 class Stream(NamedTuple):
-    """The queries or the keys of a call: how they are cut, and what the caller says of it."""
+    """The queries or the keys of a call: their axes, and the partition that the caller passed."""
 
     name: str
     axes: TokenAxes

@@ -1,4 +1,4 @@
-"""From the options of a block to those of its `ParallelAttention` layers. Internal."""
+"""Translate the options of a block into those of its attention layers. Internal."""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""Attention that shares its gather and its output projection with a feed-forward branch.
-
-Internal.
-"""
+"""Attention that shares its communication with a feed-forward branch. Internal."""
 
 from __future__ import annotations
 

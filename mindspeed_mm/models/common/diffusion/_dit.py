@@ -1,4 +1,4 @@
-"""Ready blocks of diffusion transformers. Tokens are [s, b, d], or [b, s, d] by `sequence_dim`."""
+"""The block with cross-attention to a text, as in Wan."""
 
 from __future__ import annotations
 
@@ -26,16 +26,43 @@ from ._feed_forward import feed_forward
 
 
 class DiTBlock(ParallelLayer):
-    """Self-attention, cross-attention to a whole text, and a feed-forward layer, as in Wan.
+    """Self-attention, cross-attention to a text, and a feed-forward layer, as in Wan.
 
-    The first and the last are modulated and gated in float32.
+    Self-attention and the feed-forward layer each compute
+    `x + gate * f(norm(x) * (1 + scale) + shift)`, with the modulation in float32. Cross-attention
+    computes `x + cross_attn(norm2(x), text)`. The heads and the inner width are sharded over the TP
+    ranks.
+
+    The state dict has these keys:
+
+    - `modulation.table`: `[1, 6, dim]`, which is added to the `modulation` argument.
+    - `attn.*` and `cross_attn.*`: `proj_q`, `proj_k`, `proj_v`, `proj_out`, and with a QK norm
+      `q_norm` and `k_norm`, as in `ParallelAttention`.
+    - `cross_attn.added_k`, `cross_attn.added_v` and with a QK norm `cross_attn.added_k_norm`, if
+      there is an `added_key_dim`.
+    - `norm2.weight`, `norm2.bias`: `[dim]`, if `cross_attention_norm` is set.
+    - `mlp.net.0.proj`, `mlp.net.2`: as in `FeedForward`.
 
     Args:
+        dim: the width of the tokens, `d`.
+        num_heads: the number of attention heads, `h`. The head size `e` is `dim / num_heads`.
         inner_dim: the width inside the feed-forward layer.
-        text_dim: the width of the text; `dim` if None.
-        added_key_dim: the width of a second source for cross-attention, such as image features.
-        qk_norm: None, "rmsnorm" or "layernorm".
+        text_dim: the width of the text. None means `dim`.
+        added_key_dim: the width of a second source for cross-attention, such as image features. It
+            has a softmax of its own, and the two results are added.
+        qk_norm: None, "rmsnorm" or "layernorm", in both attention layers.
+        qk_norm_across_heads: whether one RMS norm spans all heads, rather than each head alone.
         cross_attention_norm: whether a layer norm comes before cross-attention.
+        norm_eps: the epsilon of all norms.
+        activation_fn: as for `FeedForward`.
+        bias: whether the linear layers have biases.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
+        dropout: the dropout rate on the outputs of attention, and inside the feed-forward layer.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -98,11 +125,26 @@ class DiTBlock(ParallelLayer):
         added_key: Tensor | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
-        """Update this rank's tokens. `text`, `added_key` and the masks are whole.
+        """Update this rank's tokens. All ranks of the replica must call it.
 
         Args:
-            modulation: [b, 6, d], or per token and partition like `x`: shift, scale and gate for
-                self-attention, then for the feed-forward layer.
+            x: `[s/(cp tp), b, dim]`, this rank's tokens.
+            text: `[t, b, text_dim]`, replicated.
+            modulation: `[b, 6, dim]` and replicated, or `[s/(cp tp), b, 6, dim]` and sharded like
+                `x`. It holds the shift, scale and gate of self-attention, then those of the
+                feed-forward layer.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`. Only self-attention uses it.
+            mask: for self-attention, `[b, s]`, `[b, s, s]` or `[b, h, s, s]`, for the full sequence
+                and replicated. True hides a key. Floats are added to the scores.
+            text_mask: `[b, t]` or `[b, s, t]`, replicated. True hides a text token.
+            added_key: `[n, b, added_key_dim]`, replicated. Pass it exactly if the block has an
+                `added_key_dim`.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+
+        Returns:
+            `[s/(cp tp), b, dim]`, sharded like `x`.
         """
         if (added_key is None) != (self.added_key_dim is None):
             raise ValueError(

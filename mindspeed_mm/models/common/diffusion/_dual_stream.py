@@ -24,9 +24,36 @@ from ._float16 import clamp_float16
 class DualStreamBlock(ParallelLayer):
     """Joint attention, then a feed-forward layer per stream, as in the first blocks of Flux.
 
+    In each stream, both steps compute `x + gate * f(norm(x) * (1 + scale) + shift)`. The layer norm
+    has no parameters. The heads, the inner width and the modulation's weights are sharded over the
+    TP ranks. In float16, the text's result is clamped to finite values.
+
+    The state dict has these keys:
+
+    - `modulation.linear`, `text_modulation.linear`: a `weight` of `[6 dim, condition_dim]` and a
+      `bias`. The rows give the shift, scale and gate of attention, then those of the feed-forward
+      layer.
+    - `attn.image.*` and `attn.text.*`: `proj_q`, `proj_k`, `proj_v`, `proj_out`, and with a QK norm
+      `q_norm` and `k_norm`, as in `ParallelAttention`.
+    - `mlp.*` and `text_mlp.*`: `net.0.proj` and `net.2`, as in `FeedForward`.
+
     Args:
-        condition_dim: the width of the condition; `dim` if None.
+        dim: the width of the tokens, `d`.
+        num_heads: the number of attention heads, `h`. The head size `e` is `dim / num_heads`.
+        inner_dim: the width inside the feed-forward layer.
+        condition_dim: the width of the condition. None means `dim`.
+        qk_norm: None, "rmsnorm" or "layernorm", on the queries and keys of each head.
+        norm_eps: the epsilon of all norms.
+        activation_fn: as for `FeedForward`.
+        bias: whether attention and the feed-forward layers have biases. The modulation always has.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
+        dropout: the dropout rate on the outputs of attention, and inside the feed-forward layers.
         text_first: whether the mask lists the text before the image.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -79,11 +106,28 @@ class DualStreamBlock(ParallelLayer):
         partition: Partition | None = None,
         text_partition: Partition | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Update this rank's image and text tokens. See `JointAttention` for masks and tables.
+        """Update this rank's image and text tokens. All ranks of the replica must call it.
 
         Args:
-            condition: [b, c], or per token and partition like `image`.
-            text_condition: the same for the text; `condition` if None.
+            image: `[s/(cp tp), b, dim]`, this rank's image tokens.
+            text: `[t/(cp tp), b, dim]`, this rank's text tokens.
+            condition: `[b, condition_dim]` and replicated, or `[s/(cp tp), b, condition_dim]` and
+                sharded like `image`. The block applies SiLU to it.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`. It rotates the image tokens.
+            text_rotary_pos_emb: the same for the text. Without it, the text is not rotated.
+            text_condition: the text's condition. None means `condition`, which must then be per
+                sample.
+            mask: `[b, n]`, `[b, n, n]` or `[b, h, n, n]` with `n = t + s`, replicated. It covers
+                the full text and then the full image, or the reverse without `text_first`. True
+                hides a key. Floats are added to the scores.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+            text_partition: the same for the text.
+
+        Returns:
+            The new image tokens, shaped and sharded like `image`.
+            The new text tokens, shaped and sharded like `text`.
         """
         if text_condition is None and condition.dim() == 3:
             raise ValueError("A condition per image token needs a text_condition for the text.")

@@ -26,10 +26,39 @@ from ._float16 import clamp_float16
 
 
 class SingleStreamBlock(ParallelLayer):
-    """Attention and a feed-forward layer side by side on one sequence, as in Flux's later blocks.
+    """Attention and a feed-forward layer side by side, as in the later blocks of Flux.
 
-    The two share one gather of the tokens, one `proj_out` and so one reduction. `JoinedStreams`
-    makes the one sequence from a text and an image.
+    With `y = norm(x) * (1 + scale) + shift`, it computes
+    `x + gate * proj_out(cat(attention(y), activation(proj_mlp(y))))`. The two branches share one
+    all-gather of the tokens and one reduction. In float16, the result is clamped to finite values.
+    Use `JoinedStreams` to make the one sequence from a text and an image.
+
+    The state dict has these keys, shown with their full shapes. All linear layers are sharded over
+    the TP ranks.
+
+    - `modulation.linear`: a `weight` of `[3 dim, condition_dim]` and a `bias`. The rows give the
+      shift, scale and gate.
+    - `attn.proj_q`, `attn.proj_k`, `attn.proj_v`, and with a QK norm `attn.q_norm` and
+      `attn.k_norm`, as in `ParallelAttention`.
+    - `proj_mlp`: a `weight` of `[inner_dim, dim]` and an optional `bias`.
+    - `proj_out`: a `weight` of `[dim, dim + inner_dim]`, with attention's columns first, and an
+      optional `bias`.
+
+    Args:
+        dim: the width of the tokens, `d`.
+        num_heads: the number of attention heads, `h`. The head size `e` is `dim / num_heads`.
+        inner_dim: the width inside the feed-forward layer.
+        condition_dim: the width of the condition. None means `dim`.
+        qk_norm: None, "rmsnorm" or "layernorm", on the queries and keys of each head.
+        norm_eps: the epsilon of all norms.
+        activation_fn: a name that `get_activation_layer` takes. It cannot be gated.
+        bias: whether the projections have biases. The modulation always has.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -78,7 +107,24 @@ class SingleStreamBlock(ParallelLayer):
         mask: Tensor | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
-        """Update this rank's tokens. `condition` is [b, c], or per token and partition like `x`."""
+        """Update this rank's tokens. All ranks of the replica must call it.
+
+        For joined streams, take the table, the mask and the partition from `JoinedStreams`.
+
+        Args:
+            x: `[s/(cp tp), b, dim]`, this rank's tokens.
+            condition: `[b, condition_dim]` and replicated, or `[s/(cp tp), b, condition_dim]` and
+                sharded like `x`. The block applies SiLU to it.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`.
+            mask: `[b, s]`, `[b, s, s]` or `[b, h, s, s]`, for the full sequence and replicated.
+                True hides a key. Floats are added to the scores.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+
+        Returns:
+            `[s/(cp tp), b, dim]`, sharded like `x`.
+        """
         tokens = Tokens("input", x, partition, rotary_pos_emb, {"condition": condition})
         (partition,) = partitions_of(self, [tokens], mask=mask)
         shift, scale, gate = spread(

@@ -1,4 +1,4 @@
-"""Low-rank adapters (LoRA), which come from and go to the files of PEFT and diffusers."""
+"""Low-rank adapters (LoRA), compatible with the files of PEFT or diffusers."""
 
 from ._adding import add_lora
 from ._loading import load_adapter

@@ -1,4 +1,4 @@
-"""Give a model adapters, and merge them into its weights."""
+"""Add adapters to a model's linear layers."""
 
 from __future__ import annotations
 
@@ -33,21 +33,30 @@ def add_lora(
     alpha_pattern: Mapping[str, float] | None = None,
     modules_to_save: str | Iterable[str] = (),
 ) -> list[str]:
-    """Give linear layers an adapter that starts at zero, and return their names.
+    """Give linear layers an adapter whose update starts at zero.
 
-    Call it before `ddp` or `fully_shard`.
+    Call it on every rank, before `ddp` or `fully_shard`. A layer's factors get the state-dict keys
+    `adapter.down` and `adapter.up`. Where each part of a fused weight has its own, they are
+    `adapter.0.down` and so on.
 
     Args:
-        alpha: the update is scaled by `alpha / rank`. By default it is each adapter's rank.
-        targets: the ends of the layers' names. Under ours, such as "proj_qkv" or "blocks.*.attn.*",
-            a fused weight gets one adapter. Under the original model's, such as "q_proj", each
-            part gets its own. "all-linear" is all of the original's but `lm_head`.
-        dtype: of the adapters; by default that of each layer.
-        freeze: whether to stop training all but the adapters and `modules_to_save`.
-        dropout: on the adapters' input.
-        use_rslora: whether to scale by `alpha / sqrt(rank)`.
-        rank_pattern, alpha_pattern: other values for the targets whose names end in these keys.
+        model: a model in any layout. It is changed in place.
+        rank: the rank of each adapter.
+        alpha: the update is scaled by `alpha / rank`. None means each adapter's rank.
+        targets: the ends of the layers' names. With our names, such as `"proj_qkv"` or
+            `"blocks.*.attn.*"`, a fused weight gets one adapter. With the original model's names,
+            such as `"q_proj"`, each part gets its own. `"all-linear"` means all of the original's
+            linear layers except `lm_head`.
+        dtype: the dtype of the adapters. None means that of each layer.
+        freeze: whether to stop training everything but the adapters and `modules_to_save`.
+        dropout: the dropout rate on the adapters' input.
+        use_rslora: whether to scale by `alpha / sqrt(rank)` instead.
+        rank_pattern: other ranks for the targets whose names end in these keys.
+        alpha_pattern: other values of `alpha`, in the same way.
         modules_to_save: modules that train in full, and that `save_adapter` writes too.
+
+    Returns:
+        The names of the adapted layers.
     """
     ranks, alphas = rank_pattern or {}, alpha_pattern or {}
     if small := [each for each in (rank, *ranks.values()) if each < 1]:

@@ -1,4 +1,7 @@
-"""The files of PEFT and of diffusers. Both hold PEFT's settings, and the factors by layer."""
+"""The formats of adapter files.
+
+Those of PEFT and of diffusers both hold PEFT's settings, and the factors by layer.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A model's layers under our names and those of the original model, and the choice among them."""
+"""A model's linear layers, with their names in the original model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Load an adapter that PEFT, diffusers or `save_adapter` wrote, into a model in any layout."""
+"""Load a stored adapter into a model in any layout."""
 
 from __future__ import annotations
 
@@ -27,15 +27,19 @@ from .adapters import Options, adapters_of
 def load_adapter(
     model: nn.Module, folder: str | os.PathLike[str], *, scale: float = 1.0
 ) -> list[str]:
-    """Give `model` a stored LoRA, and return the names of the adapted layers. A collective.
+    """Give a model a LoRA that PEFT, diffusers or `save_adapter` wrote.
 
-    Layers that have an adapter of the same shape are filled in place. As after `add_lora`, only the
-    adapters and the file's `modules_to_save` train. What does not fit raises on every rank, before
-    anything has changed.
+    All ranks must call it. Layers that have an adapter of the same shape are filled in place.
+    Afterwards only the adapters and the file's `modules_to_save` train. A file that does not fit
+    raises on every rank, before anything has changed.
 
     Args:
+        model: a model in any layout. It is changed in place.
         folder: a folder of PEFT or diffusers, or a file of weights in diffusers' format.
         scale: a factor on the stored strength.
+
+    Returns:
+        The names of the adapted layers.
     """
     if not math.isfinite(scale):
         raise ValueError(f"scale={scale} must be a finite number.")

@@ -27,10 +27,15 @@ from .merging import applied_twice
 
 
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write the adapters, and any other weights that train. A collective.
+    """Write a model's adapters, with any other weights that train.
 
-    Wan and Flux get the file that a pipeline's `load_lora_weights` reads. All other models get the
-    folder that `PeftModel.from_pretrained` reads.
+    All ranks must call it, and the first one writes. A model that comes from diffusers gets the
+    file that a pipeline's `load_lora_weights` reads. Any other gets the folder that
+    `PeftModel.from_pretrained` reads.
+
+    Args:
+        model: a model with adapters, in any layout without pipeline stages.
+        folder: where to write. It is created if it is missing.
     """
     parallel, root = context_of(model), unwrapped(model)
     require_one_stage(parallel)

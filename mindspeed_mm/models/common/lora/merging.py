@@ -22,7 +22,16 @@ from .adapters import adapters_of, detach, full_term, merged_weight
 
 @torch.no_grad()
 def merge_lora(model: nn.Module) -> list[str]:
-    """Add each adapter into its layer's weight and remove it. Return those layers' names."""
+    """Add each adapter into its layer's weight, and remove the adapter.
+
+    Call it on every rank. It refuses a model under FSDP, and an adapted weight that is tied.
+
+    Args:
+        model: a model in any layout. It is changed in place.
+
+    Returns:
+        The names of the layers that had an adapter.
+    """
     refuse_fsdp(model, "Save a checkpoint, and load it into a model without FSDP to merge.")
     adapted: dict[str, Any] = {name: m for name, m in model.named_modules() if adapters_of(m)}
     tied = {id(weight.parameter) for weight in weights_of(model) if len(weight.owners) > 1}

@@ -25,11 +25,19 @@ def vocab_parallel_cross_entropy(
     ignore_index: int = -100,
     parallel: ParallelContext | None = None,
 ) -> Tensor:
-    """Return each token's loss in at least float32, and 0 where its label is ignored.
+    """Return each token's cross-entropy, without an all-gather of the logits.
+
+    All ranks of the replica must call it.
 
     Args:
-        logits: [..., vocab_size/tp], this rank's columns, as a column-parallel layer gives them.
-        labels: [...], the same on all TP ranks.
+        logits: `[..., vocab_size/tp]`, this rank's columns, as a `ColumnParallelLinear` gives them.
+        labels: `[...]`, replicated over the TP ranks.
+        vocab_size: the size of the full vocabulary.
+        ignore_index: the label of tokens whose loss is 0.
+        parallel: the parallel context. None takes the current one.
+
+    Returns:
+        `[...]` in at least float32, replicated over the TP ranks.
     """
     parallel = get_parallel_context() if parallel is None else parallel
     group = parallel.groups.tp

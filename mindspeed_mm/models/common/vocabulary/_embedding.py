@@ -20,10 +20,19 @@ from ._ties import TiedWeight
 
 
 class VocabParallelEmbedding(ParallelLayer, TiedWeight):
-    """An embedding table of which each TP rank holds some rows.
+    """An embedding table whose rows are sharded over the TP ranks.
+
+    Any vocabulary size will do, without padding. The state dict has `weight`, in full
+    `[num_embeddings, embedding_dim]`.
 
     Args:
-        padding_idx: a row that starts as zeros, and that lookups give no gradient.
+        num_embeddings: the size of the vocabulary.
+        embedding_dim: the width of the tokens, `d`.
+        padding_idx: a row that starts as zeros, and that gets no gradient from lookups.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -57,6 +66,7 @@ class VocabParallelEmbedding(ParallelLayer, TiedWeight):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the table with the context's `init_method_std`, and zero the padding row."""
         init_normal_(self, "weight", self.parallel.settings.init_method_std)
         (rows,) = shards_of(self)["weight"].local_spans  # all of them in gathered_parameters
         if self.padding_idx is not None and rows.start <= self.padding_idx < rows.stop:
@@ -69,10 +79,15 @@ class VocabParallelEmbedding(ParallelLayer, TiedWeight):
         return self.padding_idx - self.rows.start
 
     def forward(self, ids: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Look up ids that are whole on every rank.
+        """Look up token ids. All ranks of the replica must call it.
 
-        The result is whole too. With a `partition` it is just this rank's tokens, as from
-        `split_sequence`, and no rank builds the whole.
+        Args:
+            ids: `[s, b]` in int64 or int32, replicated. An id outside the vocabulary raises.
+            partition: how to shard the result, as from `parallel.partition(s)`. No rank then builds
+                the embeddings of the full sequence.
+
+        Returns:
+            `[s/(cp tp), b, d]` with a `partition`. Without one, `[s, b, d]` and replicated.
         """
         axes, group, dim = self.token_axes, self.parallel.groups.tp, self.sequence_dim
         if partition is not None:

@@ -1,7 +1,4 @@
-"""Embedding, head and loss for a vocabulary that is cut over the tensor-parallel ranks.
-
-Any size will do, with no padding; a rank may hold no entry. The loss never gathers the logits.
-"""
+"""The output layer of a language model, with the vocabulary sharded over the TP ranks."""
 
 from __future__ import annotations
 
@@ -34,14 +31,25 @@ from ._ties import TiedWeight
 
 
 class VocabParallelHead(ColumnParallelLinear, TiedWeight):
-    """The output layer of a language model. Use `logits` or `loss`.
+    """The output layer of a language model, with the vocabulary sharded over the TP ranks.
 
-    Called directly on tokens that all TP ranks hold, it returns this rank's columns of the logits.
+    Use `loss` or `log_probs` to train, and `logits` to predict. Called directly on tokens that are
+    replicated over the TP ranks, it returns `[..., vocab_size/tp]`.
+
+    The state dict has `weight`, in full `[vocab_size, dim]`, and an optional `bias`. Both are
+    sharded along dim 0. A tied weight appears under both this layer and the embedding.
 
     Args:
+        dim: the width of the tokens.
+        vocab_size: the size of the vocabulary. Any size will do, without padding.
+        bias: whether the layer has a bias.
         tied_to: an embedding whose weight this layer shares.
-        tile_tokens: `loss` computes the logits of at most this many tokens at a time, and again
-            in backward. None computes all at once.
+        tile_tokens: `loss` computes the logits of at most this many tokens at a time, and again in
+            backward. None computes all at once.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the input of `loss` and `log_probs` is sharded over the TP ranks
+            too. Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -71,7 +79,14 @@ class VocabParallelHead(ColumnParallelLinear, TiedWeight):
             self._tie_to(tied_to)
 
     def logits(self, x: Tensor) -> Tensor:
-        """Map tokens that all TP ranks hold, [..., dim], to whole logits, [..., vocab_size]."""
+        """Return the logits of the full vocabulary. All TP ranks must call it.
+
+        Args:
+            x: `[..., dim]`, replicated over the TP ranks.
+
+        Returns:
+            `[..., vocab_size]`, replicated over the TP ranks.
+        """
         return self.shard.gather(self(x), -1)
 
     def loss(
@@ -83,14 +98,23 @@ class VocabParallelHead(ColumnParallelLinear, TiedWeight):
         num_items: float | Tensor | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
-        """Return the mean cross-entropy of the whole sequence, the same on every rank.
+        """Return the mean cross-entropy of the full sequence.
 
-        It is 0 if all labels are ignored. The logits of ignored tokens are never computed.
+        All ranks of the replica must call it. The logits are never all-gathered, and those of
+        ignored tokens are never computed.
 
         Args:
-            x: this rank's tokens, cut by `partition` or else by `split_sequence`.
-            labels: what each token should predict, whole on every rank. They are not shifted.
-            num_items: what the sum is divided by, instead of the number of labels that count.
+            x: `[s/(cp tp), b, dim]`, this rank's tokens.
+            labels: `[s, b]`, replicated. They say what each token should predict, and are not
+                shifted here.
+            ignore_index: the label of tokens that do not count.
+            num_items: what to divide the sum by, for gradient accumulation. None means the number
+                of labels that count.
+            partition: how `x` is sharded. None means as `split_sequence` shards it.
+
+        Returns:
+            A scalar that is the same on every rank of the replica. Call `backward()` on it as it
+                is. It is 0 if no label counts.
         """
         compare_inputs(
             self, {"labels": labels, "ignore_index": ignore_index, "num_items": num_items}
@@ -114,9 +138,16 @@ class VocabParallelHead(ColumnParallelLinear, TiedWeight):
         ignore_index: int = -100,
         partition: Partition | None = None,
     ) -> Tensor:
-        """Return each label's log-probability, whole on every rank, and 0 where it is ignored.
+        """Return the log-probability of each label. All ranks of the replica must call it.
 
-        It takes the arguments of `loss`, and no logits are gathered.
+        Args:
+            x: `[s/(cp tp), b, dim]`, this rank's tokens.
+            labels: `[s, b]`, replicated. They are not shifted here.
+            ignore_index: the label of tokens whose result is 0.
+            partition: how `x` is sharded. None means as `split_sequence` shards it.
+
+        Returns:
+            `[s, b]`, replicated.
         """
         compare_inputs(self, {"labels": labels, "ignore_index": ignore_index})
         invalid = check_ids(labels, self.out_features, "labels", ignore_index)

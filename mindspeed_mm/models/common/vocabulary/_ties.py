@@ -1,4 +1,4 @@
-"""Keep a weight that several layers share one parameter where torch would make it two."""
+"""Keep a tied weight one parameter where torch would make it two."""
 
 from __future__ import annotations
 
