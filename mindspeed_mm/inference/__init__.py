@@ -1,4 +1,4 @@
-"""Generation on the layers that train: a batching engine, and `decoder` for array requests."""
+"""Text generation with continuous batching, on the same layers that train."""
 
 from ._config import InferenceConfig
 from ._engine import InferenceEngine

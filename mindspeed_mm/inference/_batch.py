@@ -1,4 +1,4 @@
-"""One step: schedule, draft, run the model, choose tokens, and record them."""
+"""Run one step of the engine on a batch of requests."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ class Batcher:
         self.scheduler.remove(generation.sequence)
 
     def step(self) -> list[Update]:
-        """Run one batch. If the model raises, no request has lost or gained a token."""
+        """Schedule, draft, run the model, choose tokens, and record them.
+
+        If the model raises, no request has lost or gained a token.
+        """
         self.agree()
         chunks = self.scheduler.schedule()
         generations = [self._generations[chunk.sequence] for chunk in chunks]

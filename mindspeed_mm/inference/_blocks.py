@@ -1,4 +1,4 @@
-"""Who owns which block of the KV cache, and which blocks can be found again by their content."""
+"""Allocate the blocks of the KV cache, reusing those of a common prefix."""
 
 from __future__ import annotations
 

@@ -22,19 +22,22 @@ _MOST_SEQUENCES = 256
 
 @dataclass
 class InferenceConfig:
-    """The limits of an engine. What is left at None follows the model, its context and the cache.
+    """The limits of an engine. A limit that is None follows from the model and the cache.
 
     Args:
-        max_batch_size: how many requests run at once; the others wait.
+        max_batch_size: how many requests run at once. The others wait.
         max_input_len: a prompt of this many tokens or more is refused.
         max_output_len: a request ends after this many new tokens, whatever it asks for.
-        max_seq_len: a request ends when prompt and completion are this long together.
-        block_size: tokens per cache block. The default is what the device's kernel reads in place.
-        dtype: a torch dtype, or "fp32", "fp16" or "bf16". Another than the model's makes a copy.
+        max_seq_len: a request ends when its prompt and completion are this long together.
+        block_size: the tokens per cache block. None means the size that the device's kernel reads
+            in place.
+        dtype: a torch dtype, or "fp32", "fp16", "bf16" or "fp64". If it differs from the model's,
+            the engine works on a copy.
         tp_size: if given, it must be that of the model's context.
-        max_batch_tokens: the tokens of one step, drafts aside. Longer prompts go in chunks.
+        pp_size: must be 1.
+        max_batch_tokens: the most tokens in one step, without drafts. Longer prompts go in chunks.
         num_blocks: the size of the KV cache in blocks.
-        cache_bytes: the size of each rank's KV cache in bytes, in place of `num_blocks`.
+        cache_bytes: the size of each rank's KV cache in bytes, instead of `num_blocks`.
         share_prefixes: whether requests that start alike share cache blocks.
         pack_weights: whether, on an x86 CPU, float32 weights whose values fit 16 bits get a second
             copy of half the size. Decoding then reads less, and still computes in float32.

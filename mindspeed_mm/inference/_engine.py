@@ -1,4 +1,4 @@
-"""`InferenceEngine`: requests in, tokens and text out."""
+"""`InferenceEngine`, the interface through which callers generate text."""
 
 from __future__ import annotations
 
@@ -25,15 +25,20 @@ _DRAFT_MODEL_TOKENS = 4
 
 
 class InferenceEngine:
-    """Generates for many requests at once, on the weights and the ranks of a model.
+    """Generates text for many requests at once, on the weights and the ranks of a model.
 
-    All tensor-parallel ranks make the same calls, and get the same results. Building the engine
-    and running it are collectives; preparing, adding and cancelling requests are not.
+    Queue requests with `add_request`. Then call `generate` or `complete` to run them all, or
+    `advance` to stream.
+
+    All tensor-parallel ranks must make the same calls in the same order, and they get the same
+    results. Building the engine and running it are collectives. Preparing, adding and cancelling
+    requests send nothing. Context and pipeline parallelism are not supported.
 
     Args:
-        model: one of our language models, whose weights the engine shares, or a transformers
-            model, which it copies into the current context.
+        model: one of our language models, whose weights the engine shares, or a transformers model,
+            which it copies into the current context.
         tokenizer: the model's tokenizer or, for images, its processor.
+        inference_config: the limits. None means the defaults.
         verbose: whether the first rank prints the limits, and a line for each finished request.
         draft: a smaller model with the same tokenizer, or "prompt_lookup". Requests then speculate
             unless they set `num_draft_tokens=0`. That changes their speed, but not their tokens.
@@ -97,18 +102,24 @@ class InferenceEngine:
         generation_config: Any = None,
         chat: bool = False,
     ) -> list[RequestId]:
-        """Queue one prompt or a list of them, and return their ids.
-
-        If some are refused, the others are queued, and `RefusedRequests` names both.
+        """Queue one prompt or a list of them. Give either `prompts` or `prompts_token_ids`.
 
         Args:
-            prompts: each a text, or a list of messages as `apply_chat_template` takes them.
+            requests_id: an integer or a string for each prompt. None lets the engine number them.
+            prompts: each is a text, or a list of messages as `apply_chat_template` takes them.
+            prompts_token_ids: the token ids of one prompt, or a list with those of each.
             request_ids: another name for `requests_id`.
-            images: for each prompt an image, a list of images or None. In a conversation, they
-                fill the image parts that hold none.
-            generation_config: for all prompts, or a list with one each. Without it, they take that
-                of `generate`.
+            images: for each prompt an image, a list of images or None. In a conversation, they fill
+                the image parts that hold none.
+            generation_config: the settings for all prompts, or a list with those of each, as for
+                `prepare`. Without it, the requests take those passed to `generate` or `complete`.
             chat: whether each text is a user's message for the model's chat template.
+
+        Returns:
+            The ids of the requests.
+
+        Raises:
+            RefusedRequests: if some prompts are refused. The others are queued all the same.
         """
         if requests_id is not None and request_ids is not None:
             raise ValueError("requests_id and request_ids are one argument. Give one of them.")
@@ -139,19 +150,34 @@ class InferenceEngine:
         generation_config: Any = None,
         chat: bool = False,
     ) -> PreparedRequest:
-        """Tokenise and check one request, without changing the engine. It raises `ValueError`.
+        """Tokenise and check one request, without changing the engine.
 
         Args:
             text: a text, or a list of messages.
+            token_ids: the prompt's token ids, instead of `text`.
             images: PIL images, uint8 arrays, the bytes of image files, or paths.
-            generation_config: a `transformers.GenerationConfig`, or a dict of its fields. A request
-                that samples and has no `seed` draws one from torch's default generator.
+            generation_config: a `transformers.GenerationConfig`, or a dict of its fields. Other
+                fields come from the model's own. A request that samples and has no `seed` draws one
+                from torch's default generator.
+            chat: whether the text is a user's message for the model's chat template.
+
+        Returns:
+            The request, for `submit`.
+
+        Raises:
+            ValueError: if the prompt, an image or a setting is refused.
         """
         ids, pictures = self._reader.read(text, token_ids, images, chat)
         return PreparedRequest(ids, self._reader.settings(generation_config, len(ids)), pictures)
 
     def submit(self, request: PreparedRequest, request_id: RequestId | None = None) -> RequestId:
-        """Queue a prepared request, and return its id."""
+        """Queue a prepared request, and return its id.
+
+        Args:
+            request: from `prepare` of this engine, or of one with the same limits.
+            request_id: an integer or a string that no unfinished request has. None lets the engine
+                choose a number.
+        """
         if len(request.token_ids) + request._settings.max_new_tokens > self.limits.max_seq_len:
             raise ValueError(
                 f"The request may outgrow max_seq_len={self.limits.max_seq_len}. Prepare it with "
@@ -170,7 +196,11 @@ class InferenceEngine:
         return request_id
 
     def cancel(self, request_id: RequestId) -> Completion | None:
-        """End a request now, and return what it has so far. None if no such request is live."""
+        """End a request now.
+
+        Returns:
+            What it has generated so far, or None if the engine holds no request with this id.
+        """
         if (generation := self._live.pop(request_id, None)) is None:
             return None
         if request_id in self._ended:
@@ -179,10 +209,16 @@ class InferenceEngine:
         return generation.completion("cancelled")
 
     def has_unfinished(self) -> bool:
+        """Say whether the engine holds a request whose result it has not yet returned."""
         return bool(self._live)
 
     def advance(self) -> list[Update]:
-        """Run one batch, and return what it added. The engine keeps nothing of ended requests."""
+        """Run one batch. All tensor-parallel ranks must call it.
+
+        Returns:
+            An update for each request that gained tokens. The engine forgets a request once it has
+                returned its last update.
+        """
         if not self._live:
             self._batcher.agree()  # another rank may have a request, and would wait
             return []
@@ -192,14 +228,22 @@ class InferenceEngine:
         return updates
 
     def step(self) -> list[str]:
-        """Run one batch, and return prompt plus completion of each request that it ended."""
+        """Run one batch. All tensor-parallel ranks must call it.
+
+        Returns:
+            The prompt plus the completion of each request that ended in this batch.
+        """
         return [update.result.full_text for update in self.advance() if update.result is not None]
 
     def complete(self, generation_config: Any = None) -> list[Completion]:
-        """Run until no request is left, and return their results in the order of submission.
+        """Run until no request is left. All tensor-parallel ranks must call it.
 
-        `generation_config` is for the requests that were added without one. If such a request has
-        begun under other settings, it starts again.
+        Args:
+            generation_config: the settings for the requests that were added without any. If such a
+                request has begun under other settings, it starts again.
+
+        Returns:
+            The results, in the order in which the requests were queued.
         """
         if generation_config is not None:
             self._apply(generation_config)
@@ -212,7 +256,14 @@ class InferenceEngine:
         return [update.result for update in updates if update.result is not None]
 
     def generate(self, generation_config: Any = None) -> list[str]:
-        """Like `complete`, but return each request's prompt plus completion as text."""
+        """Do `complete`, but return only text. All tensor-parallel ranks must call it.
+
+        Args:
+            generation_config: as for `complete`.
+
+        Returns:
+            The prompt plus the completion of each request, in the order in which they were queued.
+        """
         return [result.full_text for result in self.complete(generation_config)]
 
     def _run_batch(self) -> list[Update]:

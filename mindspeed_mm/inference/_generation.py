@@ -1,4 +1,4 @@
-"""A request while it runs: what it has produced, and when it ends."""
+"""The state of a request while it runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Take the caller's model for generation, and leave it as it is."""
+"""Take the caller's model for generation, without changing it."""
 
 from __future__ import annotations
 

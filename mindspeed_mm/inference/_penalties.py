@@ -1,4 +1,4 @@
-"""Biases and penalties: the settings that change the scores of single tokens."""
+"""Apply the settings that change the scores of single tokens, such as penalties."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turn what a caller asks for into a checked request. Nothing here touches the model's ranks."""
+"""Turn what a caller asks for into a checked request. Nothing here communicates."""
 
 from __future__ import annotations
 

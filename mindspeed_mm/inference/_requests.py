@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""The requests that go into the engine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,13 @@ class Images:
 
 @dataclass(frozen=True, eq=False)
 class PreparedRequest:
-    """A checked request from `InferenceEngine.prepare`. It can be pickled for other ranks."""
+    """A checked request for `InferenceEngine.submit`. It can be pickled for other ranks.
+
+    Make one with `InferenceEngine.prepare`, not with this constructor.
+
+    Attributes:
+        token_ids: the tokens of the prompt, including the placeholders of its images.
+    """
 
     token_ids: tuple[int, ...]
     _settings: Settings = field(repr=False)
@@ -30,12 +36,18 @@ class PreparedRequest:
 
     @property
     def image_bytes(self) -> int:
-        """The memory that its processed images take."""
+        """The memory that its processed images take, in bytes."""
         return sum(x.nbytes for x in self._images.inputs.values()) if self._images else 0
 
 
 class RefusedRequests(ValueError):
-    """Some requests of an `add_request` call were refused. The `accepted` ones are queued."""
+    """Raised when `add_request` refuses some of its prompts. The others are queued.
+
+    Args:
+        message: the text of the error.
+        reasons: why each prompt was refused, by its index in the call. It is kept as an attribute.
+        accepted: the ids of the requests that are queued. It is kept as an attribute.
+    """
 
     def __init__(
         self,

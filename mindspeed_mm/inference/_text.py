@@ -1,4 +1,4 @@
-"""From tokens to text, while they arrive."""
+"""Decode tokens into text while they arrive."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Check a list of chat messages, and take its images out. Internal."""
+"""Normalise a list of chat messages for a chat template. Internal."""
 
 from __future__ import annotations
 

@@ -13,7 +13,18 @@ _BRIGHTEST_MEAN = 2.0  # of floats that run from 0 to 1, with room for highlight
 
 
 def read_image(source: Any, index: int = 0) -> Any:
-    """Return an upright RGB copy of a PIL image, encoded bytes, a uint8 array or a file."""
+    """Return an upright RGB copy of an image, as a PIL image.
+
+    The EXIF orientation is applied, and transparent parts become white.
+
+    Args:
+        source: a PIL image, a uint8 array, or the path or the bytes of a JPEG, PNG, WebP, GIF, BMP,
+            TIFF or PPM file.
+        index: the image's number in its request, for the error message.
+
+    Raises:
+        ValueError: if the image cannot be read.
+    """
     from PIL import Image, ImageOps
 
     is_path = isinstance(source, str | os.PathLike)

@@ -1,4 +1,7 @@
-"""A server for the Triton / KServe v2 protocol, and a load test. See docs/serving.md."""
+"""Serving over the Triton / KServe v2 protocol.
+
+`Server` puts a model behind the protocol. `load_test` measures any server that speaks it.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The processes of a load test. This module is their program, and must not import torch."""
+"""The client processes of a load test. This module is their program, so it imports no torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A generator's inputs and outputs, under the names of Triton's TensorRT-LLM models."""
+"""Turn a generator's input tensors into a request for its decoder."""
 
 from __future__ import annotations
 

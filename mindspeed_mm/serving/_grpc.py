@@ -1,4 +1,7 @@
-"""The protocol's gRPC methods, on tritonclient's own messages, and gRPC's own health check."""
+"""The methods of the gRPC transport.
+
+They are those of the protocol, on tritonclient's own messages, plus gRPC's standard health check.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Read and write tritonclient's messages for inference."""
+"""The format of inference requests over gRPC, in tritonclient's messages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Read and write the bodies of HTTP requests: JSON, and binary tensors."""
+"""Receive the body of an HTTP request within the server's limits."""
 
 from __future__ import annotations
 

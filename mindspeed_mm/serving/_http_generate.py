@@ -1,4 +1,4 @@
-"""The bodies of the `generate` routes: Triton's flat fields, and those that KServe adds."""
+"""The format of the `generate` routes: Triton's flat fields, with KServe's additions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a request passes from the network's thread to the model's, and its replies back."""
+"""The queue through which a request reaches the model's thread."""
 
 from __future__ import annotations
 

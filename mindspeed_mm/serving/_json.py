@@ -1,4 +1,4 @@
-"""Parse a client's JSON under the server's limits, and read its fields."""
+"""Read a client's JSON within the server's limits."""
 
 from __future__ import annotations
 

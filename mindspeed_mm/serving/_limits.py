@@ -14,7 +14,25 @@ def _limit(default: int, meaning: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """A request that passes one of these is refused, by the name of the limit."""
+    """The limits of a server. Each is a positive integer.
+
+    A request that exceeds one is refused with an error that names the limit.
+
+    Args:
+        max_body_bytes: the size of a request, also once it is decompressed.
+        max_json_bytes: the size of the JSON in an HTTP request.
+        max_json_depth: how deeply that JSON may be nested.
+        max_elements: the number of elements of one input tensor.
+        max_images: the number of images in one request to a generator.
+        max_image_pixels: the pixels of those images together.
+        max_queue_size: the number of requests that are accepted and not yet answered.
+        max_queue_bytes: the memory of their inputs, and of the replies that streams have not read.
+        max_upload_seconds: the time in which a request must arrive.
+        max_drain_seconds: the time that accepted requests get after SIGTERM. Under torchrun, the
+            default shrinks to half of the time that torchrun waits before it kills the ranks.
+        max_unread_seconds: how long a stream's unread replies may keep other requests waiting.
+        max_silence_seconds: how long a rank may be silent before the server is no longer ready.
+    """
 
     max_body_bytes: int = _limit(64 << 20, "size of a request, also once it is decompressed")
     max_json_bytes: int = _limit(32 << 20, "size of the JSON in an HTTP request")

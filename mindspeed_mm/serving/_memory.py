@@ -1,4 +1,7 @@
-"""What `max_queue_bytes` bounds: requests' inputs, and the replies that streams have not sent."""
+"""Account for the memory that `max_queue_bytes` bounds.
+
+It counts the inputs of requests, and the replies that streams have not yet sent.
+"""
 
 from __future__ import annotations
 

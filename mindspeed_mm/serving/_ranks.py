@@ -1,9 +1,7 @@
-"""Keep the ranks of a server in step, and notice when one is lost.
+"""Keep the ranks of a server in step.
 
-Gloo groups of the server's own do this, so that no message is ever taken for one of the model's.
-On one, the first rank gives orders and all tell how they fared. The others each pair the first rank
-with another, so that it knows which one is silent. A thread at each end of a pair listens for the
-other, even while the model waits in a collective that will never end.
+The first rank broadcasts orders, and all ranks then gather whether they raised. The server has Gloo
+groups of its own for this, so that none of its messages is ever taken for one of the model's.
 """
 
 from __future__ import annotations

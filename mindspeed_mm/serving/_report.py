@@ -1,4 +1,4 @@
-"""The result of a load test, as numbers, a table, JSON and a plot."""
+"""The result of a load test."""
 
 from __future__ import annotations
 
@@ -22,15 +22,24 @@ _PERCENTILES = (50, 95, 99)
 
 @dataclass(frozen=True)
 class LoadReport:
-    """One run of `load_test`. Throughput and latency count the correct replies only.
+    """The result of one `load_test`. Throughput and latency count only the correct replies.
 
     Attributes:
+        model: the name of the model.
+        protocol: "grpc" or "http".
+        mode: "sync" or "async".
+        processes: the number of client processes.
         reference: where the expected outputs came from, "given" or "server".
-        wrong: replies with another request's id, or with other outputs than expected.
-        failed: requests that got an error, or no reply in time.
-        unsent: requests that were left when `max_seconds` had passed.
+        correct: the number of replies with the expected outputs.
+        wrong: the number of replies with other outputs, or with another request's id.
+        failed: the number of requests that got an error, or no reply in time.
+        unsent: the number of requests that were left when `max_seconds` had passed.
         seconds: the wall time from the first request to the last reply, over all processes.
-        p50_ms: None without a correct reply, as are `p95_ms` and `p99_ms`.
+        requests_per_second: the correct replies per second.
+        samples_per_second: the same, counting each row of a batched request.
+        p50_ms: the median latency in milliseconds, or None without a correct reply.
+        p95_ms: the 95th percentile.
+        p99_ms: the 99th percentile.
         problems: the first few wrong and failed requests of each process.
     """
 
@@ -53,11 +62,12 @@ class LoadReport:
 
     @property
     def ok(self) -> bool:
+        """Whether some reply was correct, and no request was wrong or failed."""
         return self.correct > 0 and not (self.wrong or self.failed)
 
     @staticmethod
     def table(reports: Sequence[LoadReport]) -> Table:
-        """Return a table for `rich.print`."""
+        """Return a table for `rich.print`, with a row for each report."""
         from rich.table import Table
 
         counts, times = ("correct", "wrong", "failed"), [f"p{p}_ms" for p in _PERCENTILES]
@@ -75,12 +85,18 @@ class LoadReport:
 
     @staticmethod
     def save_json(reports: Sequence[LoadReport], path: str | os.PathLike[str]) -> None:
+        """Write the reports to `path` as a JSON object with a `version` and a list of `runs`."""
         document = {"version": _FORMAT_VERSION, "runs": [asdict(report) for report in reports]}
         Path(path).write_text(json.dumps(document, indent=2) + "\n")
 
     @staticmethod
     def save_plot(reports: Sequence[LoadReport], path: str | os.PathLike[str]) -> None:
-        """Draw throughput and latency for each run. It needs the `plot` extra."""
+        """Draw the throughput and the latency of each report. This needs the `plot` extra.
+
+        Args:
+            reports: the runs to compare.
+            path: the image file to write. Its suffix selects the format.
+        """
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(max(8, 1.6 * len(reports)), 3.6), layout="constrained")

@@ -1,4 +1,4 @@
-"""A request as both transports deliver it, and its check against a model's signature."""
+"""An inference request, in the form in which both transports deliver it."""
 
 from __future__ import annotations
 

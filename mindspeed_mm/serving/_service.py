@@ -1,4 +1,4 @@
-"""The protocol without its transports: who may ask, what is accepted, and what is answered."""
+"""The life of a request, from its admission to its last reply, whatever the transport."""
 
 from __future__ import annotations
 

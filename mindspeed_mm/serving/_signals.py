@@ -1,4 +1,4 @@
-"""Hear SIGTERM and SIGINT, also while the main thread waits in a collective."""
+"""Notice a signal to stop, even while the main thread waits in a collective."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the server has done, as Triton's statistics extension and as its Prometheus metrics."""
+"""Count what the server has done, for Triton's statistics or its Prometheus metrics."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The protocol's tensors: what a model accepts, and their encodings as bytes and as values."""
+"""Describe tensors in the protocol's terms."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ DATATYPES = ("BOOL", *INTEGERS, "FP16", "BF16", "FP32", "FP64", "BYTES")
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or an output of a model.
+    """The description of an input or an output of a served model.
 
     Args:
-        datatype: the protocol's name, such as "FP32" or "INT64".
-        shape: without the batch axis. An axis is a size, a `range` of sizes, or -1 for any.
+        datatype: the protocol's name: "BOOL", "INT8" to "INT64", "UINT8" to "UINT64", "FP16",
+            "BF16", "FP32", "FP64" or "BYTES".
+        shape: the shape without the batch dim. Each entry is a size, a `range` of sizes, or -1 for
+            any.
         optional: whether a request may leave this input out. The model then gets None.
     """
 

@@ -1,4 +1,4 @@
-"""The interface between the server on one side, a kind of model on the other."""
+"""The interface through which the server runs a kind of model."""
 
 from __future__ import annotations
 

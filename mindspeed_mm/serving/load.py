@@ -1,4 +1,4 @@
-"""Load a v2 server from several processes, and check every reply. Internal."""
+"""The load test of a v2 server. Internal."""
 
 from __future__ import annotations
 
@@ -58,22 +58,36 @@ def load_test(
     shapes: Mapping[str, Sequence[int]] | None = None,
     token: str | None = None,
 ) -> LoadReport:
-    """Send `requests` requests to a model through tritonclient, and report how it did.
+    """Send requests to a served model from several processes, and check every reply.
+
+    It works with any server of the v2 protocol, through tritonclient.
 
     Args:
-        inputs: the samples to send in turn, each one request's arrays by name. By default random
-            ones, after the model's metadata.
-        expected: each sample's outputs by name. By default the server's replies to the samples
-            one at a time, which shows what load and batching break, but not a wrong model.
-        url: "host:port". By default the protocol's usual port on this machine.
+        model: the name of the model on the server.
+        inputs: the samples to send in turn, each with one request's arrays by name. None draws
+            random ones that fit the model's metadata.
+        expected: each sample's outputs by name. None takes the server's replies to the samples,
+            sent one at a time. That shows what load and batching break, but not a wrong model.
+        url: "host:port". None means the protocol's usual port on this machine.
         protocol: "grpc" or "http".
-        mode: "sync" has one request in flight per process, and "async" has `concurrency`.
-        warmup: requests per process before the clock starts.
-        max_seconds: after this long no further request is sent.
+        mode: "sync" keeps one request in flight per process, and "async" keeps `concurrency`.
+        processes: the number of client processes.
+        requests: the number of requests, over all processes.
+        concurrency: the requests in flight per process, in the "async" mode.
+        warmup: the requests per process before the clock starts.
+        max_seconds: after this long, no further request is sent.
         timeout: the seconds after which a request counts as failed.
-        batch_size: the size of the first axis of random inputs, where that axis varies.
-        shapes: the whole shape of each random input that has another axis that varies.
-        token: a bearer token. By default $MINDSPEED_MM_TOKEN, if set.
+        rtol: the relative tolerance for floating-point outputs.
+        atol: their absolute tolerance.
+        batch_size: the size of the first dim of random inputs, where that dim varies.
+        shapes: the full shape of each random input that has another dim that varies.
+        token: a bearer token. None means `$MINDSPEED_MM_TOKEN`, if that is set.
+
+    Returns:
+        The counts, the throughput and the latencies.
+
+    Raises:
+        ConnectionError: if the model does not answer before the test begins.
     """
     _check_bounds(locals())
     if protocol not in DEFAULT_URLS or mode not in MODES:

@@ -35,30 +35,40 @@ _LAST_ERRORS_SECONDS = 2.0  # for the errors to reach the clients, once a rank i
 
 
 class Server:
-    """Serves one model over HTTP and gRPC. All ranks build it, and the first one listens.
+    """Serves one model over HTTP and gRPC.
 
-    `run` serves on the calling thread. A `with` block serves in the background, until the first
-    rank leaves it.
+    All ranks of one replica must build it and run it, and the first one listens. `run` serves on
+    the calling thread. A `with` block serves in the background, until the first rank leaves it.
 
     Args:
         model: an `InferenceEngine`, one of our other models, or a module or function that takes
-            whole tensors by position and returns whole tensors. A module is put in eval mode.
-        inputs: a `TensorSpec` or an example for each argument. In a list they are called input_0,
-            input_1, ...; a dict names them. Our own models need none, or take a list of names.
-        outputs: a list of names for the returned tensors, which one trial call then describes, or
-            a `TensorSpec` for each, in a list or a dict. By default output_0, output_1, ...
+            full tensors by position and returns full tensors. A module is put in eval mode.
+        name: the model's name in the protocol's routes.
+        inputs: a `TensorSpec` or an example tensor for each argument. A dict names them. In a list
+            they are called `input_0`, `input_1` and so on. Our own models need none, or take a list
+            of names.
+        outputs: a list of names for the returned tensors, which one trial call then describes. Or a
+            `TensorSpec` for each, in a list or a dict. The default names are `output_0`, `output_1`
+            and so on.
         max_batch_size: the most rows in a batch, 8 by default. With 0, the tensors have no batch
-            axis and each request runs alone.
-        batch_delay: the seconds that a request may wait for others. By default a tenth of the
-            last batch's time, and only while its clients have not come back.
-        check: gets each request's arrays by name, on the first rank. A `ValueError` refuses it.
+            dim and each request runs alone.
+        batch_delay: the seconds that a request may wait for others. By default it is a tenth of the
+            last batch's time, and applies only while that batch's clients have not come back.
+        check: called with each request's arrays by name, on the first rank. If it raises
+            `ValueError`, the request is refused.
         chat: whether an engine's prompts are messages for its chat template.
-        http_port, grpc_port: 0 takes a free one.
-        token: what clients must send as a bearer token. By default $MINDSPEED_MM_TOKEN, if set.
-        parallel: the model's context, if it has no `parallel` and the current one is another.
+        host: the address to listen on. "0.0.0.0" means all interfaces.
+        http_port: the port for HTTP. 0 takes a free one.
+        grpc_port: the port for gRPC. 0 takes a free one.
+        token: what clients must send as a bearer token. None means `$MINDSPEED_MM_TOKEN`, if that
+            is set.
+        limits: how much the server accepts. None means the defaults.
+        parallel: the model's context, if the model has no `parallel` and the current one is
+            another.
 
     Attributes:
-        http_address, grpc_address: "host:port", as tritonclient takes it.
+        http_address: "host:port" of the HTTP transport, as tritonclient takes it.
+        grpc_address: the same for gRPC.
     """
 
     def __init__(
@@ -129,12 +139,14 @@ class Server:
             self._service.accepting = False
 
     def __enter__(self) -> Server:
+        """Start to serve on a background thread."""
         thread = ThreadPoolExecutor(1, "model", backends.select_device, (self._ranks.device,))
         self._background = thread.submit(self._serve)
         thread.shutdown(wait=False)
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
+        """Wait until the server has ended. The first rank, or an exception, also stops it."""
         assert self._background is not None
         if self._ranks.is_first or kind is not None:
             self.stop()
@@ -172,7 +184,13 @@ class Server:
 
 
 def serve(model: Any, name: str = "model", **options: Any) -> None:
-    """Serve a model until SIGTERM or SIGINT. All ranks call this, with `Server`'s arguments."""
+    """Build a `Server`, and run it until SIGTERM or SIGINT. All ranks must call it.
+
+    Args:
+        model: what to serve, as for `Server`.
+        name: the model's name in the protocol's routes.
+        **options: the other arguments of `Server`.
+    """
     Server(model, name, **options).run()
 
 

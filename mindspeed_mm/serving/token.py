@@ -1,4 +1,4 @@
-"""The bearer token: where it comes from, and whether a client has it. Internal."""
+"""The bearer token with which clients authenticate. Internal."""
 
 import hashlib
 import hmac

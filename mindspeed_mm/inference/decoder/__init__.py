@@ -1,4 +1,4 @@
-"""Requests and responses as numpy arrays, with the interface of TensorRT-LLM's BLS decoder."""
+"""Generation on numpy arrays, with the interface of TensorRT-LLM's BLS decoder."""
 
 from ._base import Decoder
 from ._on_engine import EngineDecoder

@@ -1,4 +1,4 @@
-"""The order in which a request passes through tokenizer, models and detokenizer."""
+"""The order of the steps through which a decoder passes a request."""
 
 from __future__ import annotations
 
@@ -22,10 +22,24 @@ from ._types import (
 
 
 class Decoder:
-    """Runs requests through the hooks of a subclass, which may leave out those it never uses.
+    """Runs requests through the hooks of a subclass.
+
+    `EngineDecoder` is the subclass for our engine. For another model, define the hooks that your
+    requests use:
+
+    - `preprocess(request)` tokenises the prompts.
+    - `_generate_non_streaming(preproc, request, draft_request, multimodal_enc_response)` returns a
+      `GenerationResponse` with the full sequence. Given a draft, it returns the inputs, the
+      accepted tokens, and one more.
+    - `_generate` takes the same arguments. It yields new tokens when streaming, and otherwise the
+      full sequence of each prompt of a batch.
+    - `_draft_generate_non_streaming(preproc, request, num_draft_tokens)` returns the inputs
+      followed by at most that many tokens.
+    - `_multimodal_enc_generate(request)` returns a `MultimodalEncResponse`.
+    - `_postprocess(tokens, sequence_lengths, gen_response)` turns tokens into a `Response`.
 
     Args:
-        streaming: whether there is a response for each item of `_generate`.
+        streaming: whether there is a response for each item that `_generate` yields.
         accumulate: whether, when streaming, `_postprocess` gets all tokens so far.
     """
 
@@ -36,7 +50,14 @@ class Decoder:
     def decode(
         self, request: Request, speculative_decoding: bool = False, is_multimodal: bool = False
     ) -> Iterator[Response]:
-        """Yield the responses to a request. Validating it is the caller's part."""
+        """Yield the responses to a request.
+
+        Args:
+            request: the prompts with their settings. This base class does not validate it.
+            speculative_decoding: whether a draft proposes tokens for the target to check. The
+                request must then hold one prompt, and gets one response.
+            is_multimodal: whether to call `_multimodal_enc_generate` first.
+        """
         self.reset_decoder()
         batch_size = len(request.text_input)
         if speculative_decoding and batch_size != 1:
@@ -59,6 +80,7 @@ class Decoder:
         self._accumulated_tokens.clear()
 
     def postprocess(self, gen_response: GenerationResponse) -> Response:
+        """Turn generated tokens into a response, after adding them to those accumulated."""
         ids = gen_response.output_ids
         if not (self._streaming and self._accumulate):
             return self._postprocess(ids, None, gen_response)
@@ -111,6 +133,7 @@ class Decoder:
     # The hooks
 
     def preprocess(self, request: Request) -> PreprocResponse:
+        """Tokenise the prompts of a request. A subclass must define this."""
         raise self._missing("preprocess")
 
     def _postprocess(

@@ -34,13 +34,17 @@ class _Generated(GenerationResponse):
 
 
 class EngineDecoder(Decoder):
-    """Serves `Request`s from an engine that nobody else uses meanwhile.
+    """A `Decoder` that generates with an `InferenceEngine`.
 
-    Without streaming, the text is prompt plus completion, unless the request sets
-    `exclude_input_in_output`. Drafts come from the engine's draft model, or else from prompt
-    lookup, and never change the tokens.
+    Without streaming, each prompt gets one response when it ends. Its text is the prompt plus the
+    completion, unless the request sets `exclude_input_in_output`. Drafts come from the engine's
+    draft model, or else from prompt lookup, and never change the tokens. All tensor-parallel ranks
+    must decode the same requests.
 
     Args:
+        engine: an engine that nobody else uses during a call of `decode`.
+        streaming: whether each prompt gets a response in every step, with the new text.
+        accumulate: whether a streamed response holds all text so far instead.
         chat: whether each prompt is a user's message for the model's chat template.
     """
 
@@ -56,7 +60,11 @@ class EngineDecoder(Decoder):
         self.engine, self.chat = engine, chat
 
     def prepare(self, request: Request) -> list[PreparedRequest]:
-        """Check a request, and return each of its prompts as `engine.submit` takes it."""
+        """Check a request, and return each of its prompts as `engine.submit` takes it.
+
+        Raises:
+            RequestValidationError: if a prompt or a setting is refused.
+        """
         request.validate()
         rows = [Row(request, index) for index in range(len(request.text_input))]
         prepared = []
@@ -77,6 +85,7 @@ class EngineDecoder(Decoder):
         return prepared
 
     def preprocess(self, request: Request) -> PreprocResponse:
+        """Check and tokenise a request. The ids are padded on the right with its `pad_id`."""
         requests = self.prepare(request)
         lengths = np.array([[len(prepared.token_ids)] for prepared in requests], np.int32)
         ids = np.zeros((len(requests), lengths.max()), np.int32)
