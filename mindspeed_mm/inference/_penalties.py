@@ -16,7 +16,7 @@ from ._settings import Settings
 
 
 class TokenContext(NamedTuple):
-    """What the choice of one token depends on, beside the logits."""
+    """What the choice of one token depends on, apart from the logits."""
 
     settings: Settings
     tokens: list[int]  # all that precede it
@@ -24,7 +24,7 @@ class TokenContext(NamedTuple):
 
 
 class Penalties(NamedTuple):
-    """Those of a whole batch, as places in its flattened logits and a number for each place."""
+    """The penalties of a batch, as indices into its flattened logits with a number for each."""
 
     biased: Tensor
     biases: Tensor

@@ -1,4 +1,4 @@
-"""What the tensor-parallel ranks of one engine tell each other, to stay in step."""
+"""Keep the tensor-parallel ranks of one engine in step."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from ._requests import Images
 
 @dataclass(eq=False)
 class SequenceState:
-    """A request's tokens, and its share of the cache."""
+    """A request's tokens, and its blocks of the cache."""
 
     tokens: list[int]
     images: Images | None = None

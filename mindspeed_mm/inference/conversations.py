@@ -50,7 +50,7 @@ def split_images(
     if (vacant := sum(source is None for source in sources)) != len(images):
         raise ValueError(
             f"The conversation has {vacant} image part(s) without an image, but {len(images)} "
-            "image(s) are given beside it. Write {'type': 'image'} once for each of those."
+            "image(s) are given separately. Write {'type': 'image'} once for each of those."
         )
     given = iter(images)
     return copies, [next(given) if source is None else source for source in sources]

@@ -65,7 +65,7 @@ def _input(tensor: Any, raw: bytes | None) -> Input:
         known = field in tensor.contents.DESCRIPTOR.fields_by_name
         data = getattr(tensor.contents, field) if known else []
     elif tensor.contents.ListFields():
-        raise RequestError(f"The input {tensor.name!r} has contents beside raw_input_contents.")
+        raise RequestError(f"The input {tensor.name!r} has both contents and raw_input_contents.")
     else:
         data = memoryview(raw)
     return Input(tensor.name, tensor.datatype, tensor.shape, data)

@@ -18,7 +18,7 @@ from mindspeed_mm.parallel.mesh.group import Group
 
 from ._errors import log
 
-_PULSE_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _STRAGGLER_SECONDS = 30.0  # how long a rank whose model raised waits for the others
 _EXIT_SECONDS = 3.0
 
@@ -77,7 +77,7 @@ class Liveness:
         try:
             while not self._exchange_states(peer):
                 self._beats[peer] += 1
-                self._finished.wait(_PULSE_SECONDS)
+                self._finished.wait(_POLL_SECONDS)
             del self._beats[peer]
         except ConnectionError as error:
             del self._beats[peer]

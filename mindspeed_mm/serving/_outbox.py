@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from ._errors import RequestError, Status
 from ._memory import MemoryBudget
 
-_ENTRY_BYTES = 200  # what Python keeps beside a waiting reply's own bytes
+_ENTRY_BYTES = 200  # what Python keeps in addition to a waiting reply's own bytes
 
 
 class Outbox:

@@ -33,7 +33,7 @@ class Ranks:
     def __init__(self, parallel: ParallelContext) -> None:
         if parallel.dp_size > 1 or parallel.pp_size > 1:
             raise ValueError(
-                f"A server runs one whole replica, but the layout is {parallel}. Start "
+                f"A server runs exactly one replica, but the layout is {parallel}. Start "
                 f"{parallel.tp_size * parallel.cp_size} rank(s), and a server for each replica."
             )
         self.device, self._timeout = parallel.device, parallel.timeout.total_seconds()

@@ -56,7 +56,7 @@ class Service:
                 Status.NOT_FOUND,
             )
 
-    # Descriptions, with the field names that JSON and protobuf share
+    # Descriptions
 
     def index(self) -> list[dict[str, Any]]:
         state = {"state": "READY" if self.accepting else "UNLOADING"}

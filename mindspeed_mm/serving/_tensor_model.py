@@ -23,7 +23,7 @@ from ._worker import Worker
 Inputs = Sequence[TensorSpec | Tensor] | Mapping[str, TensorSpec | Tensor]
 Outputs = Sequence[str | TensorSpec] | Mapping[str, TensorSpec]
 
-_PATIENCE = 0.1  # the share of a batch's time for which the next may wait to fill
+_PATIENCE = 0.1  # the fraction of a batch's time for which the next may wait to fill
 
 
 class TensorWorker(Worker):

@@ -6,9 +6,9 @@ import torch
 from mindspeed_mm.models.common.vocabulary import (
     VocabParallelEmbedding,
     VocabParallelHead,
+    _ids,
     vocab_parallel_cross_entropy,
 )
-from mindspeed_mm.models.common.vocabulary import _head as vocabulary
 from tests.dry_run import counting, run_dry
 
 
@@ -43,7 +43,7 @@ def test_a_device_that_cannot_assert_gives_nan_for_a_bad_id():
     expected = outputs(good, good)
     with pytest.raises(RuntimeError, match="outside the vocabulary"):
         outputs(good, wrong)
-    with mock.patch.object(vocabulary, "supports_async_assert", lambda device: False):
+    with mock.patch.object(_ids, "supports_async_assert", lambda device: False):
         torch.testing.assert_close(outputs(good, good), expected, rtol=0, atol=0)
         assert [bool(x.isnan().all()) for x in outputs(wrong, good)] == [True, True, True]
         assert [bool(x.isnan().all()) for x in outputs(good, wrong)] == [False, True, True]

@@ -40,7 +40,7 @@ def test_float32_modulation_rounds_once(kind, norm, affine):
 
 
 def test_uncut_modulation_is_refused():
-    with pytest.raises(ValueError, match="cut like the tokens"):
+    with pytest.raises(ValueError, match="sharded like the tokens"):
         gated_residual(torch.zeros(1, 2, 8), torch.zeros(1, 2, 8), torch.zeros(4, 2, 8))
 
 

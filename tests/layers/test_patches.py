@@ -34,5 +34,5 @@ def test_wrong_shapes_are_named():
         layer(torch.zeros(1, 3, 4, 5))
     with pytest.raises(ValueError, match="3 channels"):
         layer(torch.zeros(1, 4, 4, 4))
-    with pytest.raises(ValueError, match="Gather a split sequence"):
+    with pytest.raises(ValueError, match="Gather a sharded sequence"):
         unpatchify(torch.zeros(1, 3, 12), (2, 2), (2, 2))

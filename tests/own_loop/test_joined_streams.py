@@ -48,7 +48,7 @@ def compare(parallel, lengths, mask_rows):
         streams.join_tables(*table.split(lengths))
     with pytest.raises(ValueError, match="Split before you gather"):
         streams.split(x)
-    with pytest.raises(ValueError, match="never split"):
+    with pytest.raises(ValueError, match="never sharded"):
         streams.reorder_mask(mask[..., :2])
     with pytest.raises(ValueError, match="1 tensors for"):
         streams.join(tokens[0])

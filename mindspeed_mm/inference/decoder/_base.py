@@ -116,7 +116,7 @@ class Decoder:
     def _propose(
         self, inputs: PreprocResponse, request: Request, limit: int
     ) -> tuple[DraftRequest, list[int] | None]:
-        """Return the draft's proposal, and its whole output."""
+        """Return the draft's proposal, and its full output."""
         length = inputs.input_ids.shape[1]
         count = min(max(values_of(request.num_draft_tokens), default=0), limit - length - 1)
         if count <= 0:
@@ -157,7 +157,7 @@ class Decoder:
         draft_request: DraftRequest | None = None,
         multimodal_enc_response: MultimodalEncResponse | None = None,
     ) -> Iterator[GenerationResponse]:
-        """Yield new tokens when streaming, and otherwise each prompt's whole sequence."""
+        """Yield new tokens when streaming, and otherwise each prompt's full sequence."""
         raise self._missing("_generate")
 
     def _generate_non_streaming(
@@ -167,7 +167,7 @@ class Decoder:
         draft_request: DraftRequest | None = None,
         multimodal_enc_response: MultimodalEncResponse | None = None,
     ) -> GenerationResponse:
-        """Return the whole sequence. With a draft: the inputs, what is accepted, and one more."""
+        """Return the full sequence. With a draft: the inputs, what is accepted, and one more."""
         raise self._missing("_generate_non_streaming")
 
     def _missing(self, hook: str) -> NotImplementedError:

@@ -166,12 +166,12 @@ def _joined(old: Update, new: Update) -> Update:
     return replace(new, text=old.text + new.text, token_ids=tokens, logprobs=logprobs)
 
 
-def _final_response(row: Row, whole: Update) -> _Generated:
-    assert whole.result is not None
+def _final_response(row: Row, so_far: Update) -> _Generated:
+    assert so_far.result is not None
     if row.scalar("exclude_input_in_output"):
-        return _response(row, whole.token_ids, whole, whole)
-    tokens = whole.result.prompt_token_ids + whole.token_ids
-    return _response(row, tokens, replace(whole, text=whole.result.full_text), whole)
+        return _response(row, so_far.token_ids, so_far, so_far)
+    tokens = so_far.result.prompt_token_ids + so_far.token_ids
+    return _response(row, tokens, replace(so_far, text=so_far.result.full_text), so_far)
 
 
 def _response(row: Row, tokens: list[int], shown: Update, so_far: Update) -> _Generated:

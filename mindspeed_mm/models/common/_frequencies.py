@@ -94,7 +94,7 @@ def _ramp(x: float, start: float, stop: float) -> float:
 
 
 def _blend(plain: list[float], slowed: list[float], factor: float) -> list[float]:
-    return [f * (1 - share + share / factor) for f, share in zip(plain, slowed, strict=True)]
+    return [f * (1 - part + part / factor) for f, part in zip(plain, slowed, strict=True)]
 
 
 _SCALINGS: dict[str, Callable[..., Frequencies]] = {

@@ -28,9 +28,9 @@ class LateGradient:
 
 
 class _InputGradient(torch.autograd.Function):
-    """Gives [parts, ..., features]: a product with each part of the weight, the last one first."""
+    """Gives [parts, ..., features]: a matmul with each part of the weight, the last one first."""
 
-    only_computes = True  # see parallel.arrivals
+    only_computes = True  # see parallel/gradients/_arrivals.py
 
     @staticmethod
     def forward(

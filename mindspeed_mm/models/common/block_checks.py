@@ -49,7 +49,7 @@ def block_checks(block: ParallelLayer, _: object = None) -> InputChecks:
 def partitions_of(
     block: ParallelLayer, streams: Sequence[Tokens], **replicated: Any
 ) -> list[Partition]:
-    """Return how each stream is sharded. The ranks talk only if that is not given."""
+    """Return how each stream is sharded. The ranks gather their lengths only if needed."""
     axes, dim = block.token_axes, block.sequence_dim
     missing = [tokens.partition is None for tokens in streams]
     alone = torch.compiler.is_compiling() or block.parallel.groups.replica_host.size == 1
@@ -97,8 +97,8 @@ def _inspect(tokens: Tokens, dim: int) -> LocalTokens:
         if _is_per_token(value, tokens) and value.shape[dim] not in (1, length):
             raise ValueError(
                 f"The {name} of the shape {list(value.shape)} does not fit tokens of the shape "
-                f"{list(tokens.x.shape)}. Values per token must be cut like the tokens, with "
-                "parallel.split_sequence."
+                f"{list(tokens.x.shape)}. Values per token must be sharded like the tokens, "
+                "with parallel.split_sequence."
             )
     return LocalTokens(
         length, tokens.rotary.shape[0] if isinstance(tokens.rotary, Tensor) else None

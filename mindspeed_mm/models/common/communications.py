@@ -76,7 +76,7 @@ def all_to_all(
 
     Args:
         input_: this rank's tensor, such as `[s/cp, b, h, e]`.
-        process_group: the ranks that take part. None means this rank alone.
+        process_group: the ranks that take part. None means the default group.
         scatter_dim: the dim to shard.
         gather_dim: the dim that is sharded now, along which the pieces are concatenated.
         scatter_sizes: the size of each rank's piece of `scatter_dim`. None balances them.
@@ -109,7 +109,7 @@ def split_forward_gather_backward(
 
     Args:
         input_: the full tensor, the same on all ranks of the group.
-        process_group: the ranks that take part. None means this rank alone.
+        process_group: the ranks that take part. None means the default group.
         dim: the dim to shard.
         grad_scale: "down" divides the gradient by the number of ranks, "up" multiplies it by that
             number, and None leaves it.
@@ -153,7 +153,7 @@ def gather_forward_split_backward(
 
     Args:
         input_: this rank's chunk.
-        process_group: the ranks that take part. None means this rank alone.
+        process_group: the ranks that take part. None means the default group.
         dim: the dim that is sharded.
         grad_scale: "up" multiplies the gradient by the number of ranks, "down" divides it by that
             number, and None leaves it.

@@ -17,8 +17,8 @@ __all__ = ["Dropout"]
 class Dropout(ParallelLayer):
     """Dropout whose mask is the same in every layout.
 
-    Each element's fate depends on the seed and on its index in the global batch. Every replica must
-    hold equally many samples of that batch. The layer has no parameters.
+    The mask depends only on the seed and on each element's global index. Every replica must
+    hold equally many samples. The layer has no parameters.
 
     Args:
         p: the probability of zeroing an element. The others are scaled by `1 / (1 - p)`.
@@ -49,7 +49,7 @@ class Dropout(ParallelLayer):
             raise ValueError(f"The dropout probability {p} must be from 0 to 1.")
         if feature_partition is not None and len(feature_partition) != self.parallel.tp_size:
             raise ValueError(
-                f"feature_partition={feature_partition} must have one run for each of the "
+                f"feature_partition={feature_partition} must have one slice for each of the "
                 f"{self.parallel.tp_size} tensor-parallel rank(s)."
             )
         self.p, self.batch_dim, self.whole = p, batch_dim, whole

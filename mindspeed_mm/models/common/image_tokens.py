@@ -25,7 +25,7 @@ def pixel_shuffle(x: Tensor, factor: int, grid: tuple[int, ...]) -> Tensor:
     if x.dim() != 3 or x.shape[1] != rows * columns:
         raise ValueError(
             f"{list(x.shape)} is no [batch, patches, width] of {rows} x {columns} patches. "
-            "Gather a split sequence first."
+            "Gather a sharded sequence first."
         )
     if factor < 1 or rows % factor or columns % factor:
         raise ValueError(

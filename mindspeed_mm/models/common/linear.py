@@ -37,7 +37,7 @@ class ParallelLinear(ParallelLayer):
     def _create(
         self, shape: tuple[int, int], dim: int, bias: bool, parts: Partition | Sequence[Part] | None
     ) -> None:
-        """Make this rank's share of a weight of `shape`, which is cut along `dim`."""
+        """Make this rank's shard of a weight of `shape`, which is sharded along `dim`."""
         self.out_features, self.in_features = shape
         if min(shape) < 1:
             raise ValueError(
@@ -59,7 +59,7 @@ class ParallelLinear(ParallelLayer):
         )
         if bias and dim == 0:
             declare_shard(self, "bias", self.shard)
-        self.adapter: nn.Module | None = None  # adds to this rank's product; see `lora`
+        self.adapter: nn.Module | None = None  # adds to this rank's result; see `lora`
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -70,26 +70,26 @@ class ParallelLinear(ParallelLayer):
 
     @property
     def _is_token_wise(self) -> bool:
-        """Whether `_matmul` gives all that `_local_matmul` does. A hook wants its whole input."""
+        """Whether `_matmul` gives all that `_local_matmul` does. A hook wants its full input."""
         if (adapter := self.adapter) is None:
             return True
         is_low_rank = hasattr(adapter, "low_rank") and not getattr(adapter, "drops", False)
         return is_low_rank and is_untouched(adapter)
 
     def _matmul(self) -> Matmul:
-        """Return this rank's share of the layer as a function of any of the tokens."""
+        """Return this rank's shard of the layer as a function of any of the tokens."""
         low_rank = None if self.adapter is None else self.adapter.low_rank()  # type: ignore[operator]
         return Matmul(local_parameter(self, "weight"), self._local_bias(), low_rank)
 
     def _local_matmul(self, x: Tensor) -> Tensor:
-        """Multiply by this rank's share of the weight. Nothing is sent."""
+        """Multiply by this rank's shard of the weight. Nothing is sent."""
         weight = local_parameter(self, "weight")
         self._check_width(x, weight.shape[1])
         y = backends.linear(x, weight, self._local_bias())
         return y if self.adapter is None else y + self.adapter(x).to(y.dtype)
 
     def _local_bias(self) -> Tensor | None:
-        """Return the bias that goes with this rank's product. A sum over ranks gets it later."""
+        """Return the bias that goes with this rank's result. A sum over ranks gets it later."""
         bias = self.bias
         if bias is None or self.shard.group.size == 1:
             return bias
@@ -170,7 +170,7 @@ class ColumnParallelLinear(ParallelLinear):
     def _map_tokens(
         self, x: Tensor, partition: Partition | None, function: OfMatmul | None = None
     ) -> Tensor:
-        """Return the product for this rank's CP chunk, or a token-wise `function` of it."""
+        """Return the matmul of this rank's CP chunk, or a token-wise `function` of it."""
         self.parallel.check_usable()
         gathers = self.sequence_parallel and self.shard.group.size > 1
         if not gathers and function is None:
@@ -268,7 +268,7 @@ class RowParallelLinear(ParallelLinear):
         return self._complete(steps.reduce_scatter(lambda step: matmul(by_step[step])))
 
     def _steps(self, like: Tensor, chunk: Partition) -> Steps:
-        """Return the steps in which the ranks' products for a CP chunk are summed and cut."""
+        """Return the steps in which the ranks' results for a CP chunk are reduce-scattered."""
         group, dim = self.token_axes.tp, self.sequence_dim
         return schedule.steps_for(self.parallel, group, chunk, like, dim, self.out_features)
 
@@ -287,6 +287,6 @@ class RowParallelLinear(ParallelLinear):
         if chunk.total != length:
             raise ValueError(
                 f"The input has {length} tokens, but {partition} gives this rank's CP chunk "
-                f"{chunk.total}. Pass the partition that the sequence was cut by."
+                f"{chunk.total}. Pass the partition that the sequence was sharded by."
             )
         return chunk

@@ -36,7 +36,7 @@ class Matmul:
     late: LateGradient | None = None
 
     def __call__(self, x: Tensor, total: Tensor | None = None) -> Tensor:
-        """Multiply, or add the product of a matrix to `total`, an earlier result.
+        """Apply the layer to `x`. If `total` holds an earlier result, add to that.
 
         Only the first term of such a sum may have a bias.
         """
@@ -53,7 +53,7 @@ class Matmul:
         return y if self.low_rank is None else y + self.low_rank(x).to(y.dtype)
 
     def halves_swapped(self, x: Tensor) -> Tensor:
-        """Return the second half of the product's features and then the first, as [2, ...]."""
+        """Return the second half of the output features and then the first, as [2, ...]."""
         matmul = self if self.late is not None else self._split_backward()
         assert matmul.late is not None
         y = matmul.late.multiply(backends.autocast_inputs(x)[0], matmul.weight, matmul.bias, 2)
@@ -87,9 +87,9 @@ class Matmul:
         return [replace(self.low_rank, **{factor: piece}) for piece in pieces]
 
     def with_late_weight_gradient(self) -> Matmul:
-        """Return a matmul whose weight gets its gradient at this place in the graph.
+        """Return a matmul whose weight gets its gradient at this point in the graph.
 
-        Call it between the starts and the waits of a gather. Backward then sends the gradients of
+        Call it between the starts and the waits of an all-gather. Backward then sends the gradients of
         all tokens first, and computes that of the weight while they are in flight.
         """
         trains = self.weight.requires_grad and torch.is_grad_enabled()

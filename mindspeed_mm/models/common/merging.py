@@ -79,7 +79,7 @@ class PatchMerger(ParallelLayer):
         if any(size % group for size in sizes):
             raise ValueError(
                 f"The ranks hold {list(sizes)} patches, but each {group} in a row become one "
-                f"token. Cut them by parallel.partition(tokens).scaled({group})."
+                f"token. Shard them by parallel.partition(tokens).scaled({group})."
             )
         dim = self.sequence_dim % x.dim()
         groups = self.norm(x).unflatten(dim, (x.shape[dim] // group, group))

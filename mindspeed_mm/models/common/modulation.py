@@ -106,14 +106,14 @@ def gated_residual(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
 
 
 def _check_fits(values: Tensor, x: Tensor) -> None:
-    # Broadcasting would silently blow a lone token up to the length of uncut values.
+    # Broadcasting would silently blow a lone token up to the length of unsharded values.
     if values.dim() != x.dim() or any(
         size != 1 and size != full for size, full in zip(values.shape, x.shape, strict=True)
     ):
         raise ValueError(
             f"Modulation of the shape {list(values.shape)} does not fit tokens of the shape "
             f"{list(x.shape)}. Values per sample need a sequence axis of 1; values per token "
-            "must be cut like the tokens, with parallel.split_sequence."
+            "must be sharded like the tokens, with parallel.split_sequence."
         )
 
 

@@ -162,7 +162,7 @@ def normalize(
     if gather or norm_type == "aelayernorm":
         raise ValueError(
             f"norm_type={norm_type!r} with gather={gather} is a VAE norm, which is not offered. "
-            "Use 'groupnorm' on whole frames, 'layernorm' or 'rmsnorm'."
+            "Use 'groupnorm' on full frames, 'layernorm' or 'rmsnorm'."
         )
     dtype = (parallel or get_parallel_context()).params_dtype
     if norm_type == "groupnorm":

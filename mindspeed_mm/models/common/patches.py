@@ -25,8 +25,8 @@ def patch_grid(x: Tensor, patch_size: Sequence[int], *, crop: bool = False) -> t
     """
     if x.dim() != len(patch_size) + 2:
         raise ValueError(
-            f"The input has the shape {list(x.shape)}, but patches of {tuple(patch_size)} are cut "
-            f"from [batch, channels] and {len(patch_size)} more axes."
+            f"The input has the shape {list(x.shape)}, but patches of {tuple(patch_size)} need "
+            f"[batch, channels] and {len(patch_size)} more axes."
         )
     sides = list(zip(x.shape[2:], patch_size, strict=True))
     if any(side < patch or (side % patch and not crop) for side, patch in sides):
@@ -76,7 +76,7 @@ def unpatchify(
     if not fits or patches.shape[2] % volume or len(patch_size) != axes:
         raise ValueError(
             f"{list(patches.shape)} is no [batch, patches, features] of a grid of {tuple(grid)} "
-            f"patches of {tuple(patch_size)}. Gather a split sequence first."
+            f"patches of {tuple(patch_size)}. Gather a sharded sequence first."
         )
     batch, channels = patches.shape[0], patches.shape[2] // volume
     if channels_last:

@@ -97,7 +97,8 @@ class JoinedStreams:
                 raise ValueError(
                     f"The table at index {index} covers {table.shape[0]} positions, but this "
                     f"rank's CP chunk of that stream has {layout.chunk.size}. Pass the tables in "
-                    "the order of the streams, cut by parallel.split_sequence(table, 0, over='cp')."
+                    "the order of the streams, sharded by "
+                    "parallel.split_sequence(table, 0, over='cp')."
                 )
         return in_rank_order(torch.cat(tables), 0, *(layout.over_tp for layout in self._layouts))
 
@@ -116,7 +117,7 @@ class JoinedStreams:
             raise ValueError(
                 f"The mask has the shape {list(mask.shape)}, but the streams have "
                 f"{[partition.total for partition in partitions]} tokens. Pass [batch, {length}], "
-                f"[batch, {length}, {length}] or 4-D. A mask is never split over ranks."
+                f"[batch, {length}, {length}] or 4-D. A mask is never sharded."
             )
         for dim in dims:
             mask = mask if mask.shape[dim] == 1 else in_rank_order(mask, dim, *partitions)
@@ -130,7 +131,7 @@ class JoinedStreams:
 
 
 def joined(*partitions: Partition) -> Partition:
-    """Return the partition in which each rank holds its runs of all."""
+    """Return the partition in which each rank holds its slices of all the sequences."""
     by_rank = zip(*[partition.sizes for partition in partitions], strict=True)
     return Partition(tuple(sum(sizes) for sizes in by_rank))
 

@@ -65,5 +65,5 @@ def run_tile(function: Callable[..., Tensor], *args: Any) -> Tensor:
 
 
 def split_tiles(x: Tensor, dim: int, count: int) -> tuple[Tensor, ...]:
-    # Not tensor_split, whose backward fills a tensor of the whole size for every tile.
+    # Not tensor_split, whose backward fills a tensor of the full size for every tile.
     return x.split(list(Partition.balanced(x.shape[dim], count).sizes), dim)

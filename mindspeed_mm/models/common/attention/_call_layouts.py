@@ -49,7 +49,7 @@ def check_call(
     """Check a call on all ranks, and find the layouts of its queries and keys.
 
     Args:
-        replicated: further inputs that all ranks must share.
+        replicated: further inputs that must be the same on all ranks.
         grid: the frames, height and width that the caller states for the queries.
     """
     if cache is not None and (mask is not None or cu_seqlens is not None or layer.cp_size > 1):

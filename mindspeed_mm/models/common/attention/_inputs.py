@@ -17,7 +17,7 @@ Rotary = Tensor | Sequence[Tensor | None] | None
 
 @dataclass
 class Call:
-    """The tensors of a checked call as they were passed, and where their tokens are."""
+    """The tensors of a checked call as they were passed, and the layouts of their tokens."""
 
     query: Tensor
     key: Tensor | None
@@ -42,7 +42,7 @@ def inspect_inputs(
     if key is None and (layer.whole_key or not layer.split_kv_in_forward):
         raise ValueError(
             "A layer with whole_key=True or split_kv_in_forward=False needs a key, "
-            "since its query is cut over the ranks."
+            "since its query is sharded over the ranks."
         )
     if rotary is not None and layer.rope is None:
         raise ValueError("rotary_pos_emb was given, but the layer was built without a rope.")

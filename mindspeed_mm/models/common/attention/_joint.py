@@ -147,7 +147,7 @@ class JointAttention(ParallelLayer):
         images, texts = self._check_call(
             image, text, mask, rotary, text_rotary, partition, text_partition
         )
-        if self.whole_text:  # each rank takes a share, so that a text token counts once
+        if self.whole_text:  # each rank takes a slice, so that a text token counts once
             texts = self.token_axes.balanced(texts.length)
             text = texts.span.of(text, dim)
             if text_rotary is not None:

@@ -16,7 +16,7 @@ from .argument_types import CumulativeLengths
 
 
 class Scores(NamedTuple):
-    """The shape of the scores of the whole sequence and all heads."""
+    """The shape of the scores of the full sequence and all heads."""
 
     batch: int
     heads: int
@@ -33,7 +33,7 @@ def describe_mask(mask: Any) -> str | None:
 def _check_kind(mask: Any) -> None:
     if mask is not None and not isinstance(mask, Tensor):
         raise TypeError(
-            f"The mask is a {type(mask).__name__}. Pass one tensor that covers the whole "
+            f"The mask is a {type(mask).__name__}. Pass one tensor that covers the full "
             "sequence, under ring attention too."
         )
     if mask is not None and not (mask.dtype == torch.bool or mask.is_floating_point()):
@@ -86,9 +86,9 @@ def _four_dimensional(mask: Tensor, scores: Scores) -> Tensor:
     if not fits or (mask.dim() < 4 and mask.shape[-1] != scores.keys):
         b, n, sq, sk = scores
         raise ValueError(
-            f"The mask has the shape {list(mask.shape)}, but the whole sequence has batch size "
+            f"The mask has the shape {list(mask.shape)}, but the full sequence has batch size "
             f"{b}, {n} heads, {sq} queries and {sk} keys. Pass [{b}, {sk}], [{b}, {sq}, {sk}] or "
-            f"[{b}, {n}, {sq}, {sk}], where 4-D axes may be 1. A mask is never split over ranks."
+            f"[{b}, {n}, {sq}, {sk}], where 4-D axes may be 1. A mask is never sharded."
         )
     return spread.expand(-1, -1, -1, scores.keys)
 
@@ -98,12 +98,12 @@ def _segments(
 ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     if bounds is None:
         return None
-    whole_numbers = bounds and all(isinstance(bound, int) for bound in bounds)
-    rising = whole_numbers and all(a <= b for a, b in pairwise(bounds))
+    integers = bounds and all(isinstance(bound, int) for bound in bounds)
+    rising = integers and all(a <= b for a, b in pairwise(bounds))
     if not rising or bounds[0] != 0 or not bounds[-1] == scores.queries == scores.keys:
         raise ValueError(
             f"cu_seqlens={list(bounds)} must be integers that rise from 0 to the length of the "
-            f"whole sequence, which has {scores.queries} queries and {scores.keys} keys. "
+            f"full sequence, which has {scores.queries} queries and {scores.keys} keys. "
             "Documents of 7, 1 and 4 tokens are [0, 7, 8, 12]."
         )
     return bounds, bounds

@@ -26,7 +26,7 @@ def project_out(
 
 
 class OutputProjection:
-    """One call's use of a `proj_out`. See `parallel.parts.Output`.
+    """One call's use of a `proj_out`. See `parallel.attention.parts.Output`.
 
     Args:
         linear_layout: that of the tokens that `linear` takes. The route's are "sbh".

@@ -100,12 +100,13 @@ def overridden_core(
 
 
 def _on_chunks(flash: FlashAttention, queries: TokenLayout, keys: TokenLayout) -> dict[str, Any]:
-    """Return the keywords that keep `flash` from taking a CP chunk for the whole sequence."""
+    """Return the keywords that keep `flash` from taking a CP chunk for the full sequence."""
     sharded_keys = keys.axes.cp.size > 1
     if not sharded_keys and (flash.causal or flash.sliding_window):
         raise ValueError(
-            "A causal or windowed FlashAttention cannot be the core for keys that are whole over "
-            "CP. Keep the layer's own core, and build the layer with causal= or sliding_window=."
+            "A causal or windowed FlashAttention cannot be the core for keys that are "
+            "replicated over CP. Keep the layer's own core, and build the layer with causal= or "
+            "sliding_window=."
         )
     if type(flash).forward is FlashAttention.forward:
         partitions = {"partition": queries.over_cp, "key_partition": keys.over_cp}

@@ -27,7 +27,9 @@ from .argument_types import SideBranch
 
 
 class InputProjections:
-    """One call's use of the modules of a `ParallelAttention`. See `parallel.parts.Projections`.
+    """One call's use of the modules of a `ParallelAttention`.
+
+    It implements `parallel.attention.parts.Projections`.
 
     Args:
         overridden: whether the layer has a `get_query_key_value_tensors` of its own.
@@ -100,7 +102,7 @@ class InputProjections:
         return [swapped(activation(linear(swapped(gathered[0], layout))), layout)]
 
     def _rotates_together(self) -> bool:
-        """Whether queries and keys can be rotated in one call, which a decoding step feels."""
+        """Whether queries and keys can be rotated in one call, which speeds up decoding."""
         layer = self._layer
         return (
             layer.is_qkv_concat

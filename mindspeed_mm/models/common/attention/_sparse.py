@@ -2,7 +2,7 @@
 
 The pattern repeats every n * n tokens. So once the borders between the ranks of a ring are
 multiples of that, each rank can move its groups into the batch alone, and what is left is dense
-attention. Ulysses needs no such step, since it gives each rank the whole sequence.
+attention. Ulysses needs no such step, since it gives each rank the full sequence.
 """
 
 from __future__ import annotations

@@ -45,7 +45,7 @@ class _TwoSoftmaxes(Core):
 
 
 class AddedKeyAttention(ParallelAttention):
-    """One query reads two whole sources, and the results are added before `proj_out`."""
+    """One query reads two replicated sources, and the results are added before `proj_out`."""
 
     def __init__(self, *sizes: Any, added_key_dim: int, **options: Any) -> None:
         super().__init__(*sizes, **options)

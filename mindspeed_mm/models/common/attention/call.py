@@ -43,14 +43,14 @@ class LocalTokens(NamedTuple):
 
 @dataclass
 class Replicated:
-    """The inputs of a call that ranks must share, by name. See `ReplicatedInputs`."""
+    """The inputs of a call that must be replicated, by name. See `ReplicatedInputs`."""
 
     everywhere: dict[str, Any] = field(default_factory=dict)
     along_cp: dict[str, Any] = field(default_factory=dict)
     along_tp: dict[str, Any] = field(default_factory=dict)
 
     def add(self, name: str, value: Any, sharded_over: TokenAxes) -> None:
-        """Add tokens, which the ranks share along each axis that does not shard them."""
+        """Add tokens, which are replicated along each axis that does not shard them."""
         if sharded_over.size == 1:
             self.everywhere[name] = value
         elif sharded_over.cp.size == 1 or sharded_over.tp.size == 1:
@@ -70,9 +70,9 @@ def layouts_of(
     inspect: Callable[[], Sequence[LocalTokens]],
     common: Callable[[Replicated], dict[str, Any]] | None,
 ) -> list[TokenLayout]:
-    """Check a call of a layer's `method`, and return where the tokens of each stream are.
+    """Check a call of a layer's `method`, and return the layout of each stream.
 
-    The ranks talk only if none was given a partition, or one that is needed is missing.
+    The ranks gather their lengths only if no partition was given, or a needed one is missing.
 
     Args:
         inspect: checks this rank's arguments, and returns what it has of each stream.
@@ -157,7 +157,7 @@ def _check_fit(held: LocalTokens, layout: TokenLayout, cp_rank: int, name: str) 
         raise ValueError(
             f"rotary_pos_emb for the {name} covers {rows} positions on CP rank {cp_rank}, whose "
             f"chunk has {layout.over_cp.sizes[cp_rank]} of {layout.length} tokens. Put positions "
-            "on dim 0, and cut them with parallel.split_sequence(table, 0, over='cp'). For "
+            "on dim 0, and shard them with parallel.split_sequence(table, 0, over='cp'). For "
             "tokens of several streams, use JoinedStreams.join_tables."
         )
     if held.grid is not None and math.prod(held.grid) not in (layout.length, *layout.over_cp.sizes):
@@ -183,14 +183,14 @@ def common_facts(
 
 
 def kernel_settings(layer: Any) -> dict[str, Any]:
-    """Return what decides, beside a call's arguments, which keys count and by how much."""
+    """Return the layer's settings that decide which keys count, and by how much."""
     return {name: getattr(layer, name) for name in ("causal", "sliding_window", "softmax_scale")}
 
 
 def table_facts(
     name: str, table: Any, rope: Any, axes: TokenAxes, shared: Replicated
 ) -> dict[str, Any]:
-    """Return what the rotary tables of a stream have in common, and note who shares one."""
+    """Return what the rotary tables of a stream have in common, and note where one is replicated."""
     same = isinstance(table, Tensor) and getattr(rope, "same_for_all_heads", False)
     if same:
         shared.add(f"rotary_pos_emb of the {name}", table, TokenAxes(axes.cp, ALONE))
@@ -219,6 +219,6 @@ def inspect_heads(q: Tensor, k: Tensor, v: Tensor) -> list[LocalTokens]:
 
 def _form(*tensors: Tensor) -> str:
     if torch.compiler.is_compiling():
-        return ""  # compiled ranks do not talk
+        return ""  # compiled ranks gather no reports
     dtypes = ", ".join(str(x.dtype) for x in tensors)
     return f"{tensors[0].shape[2]} heads of {tensors[0].shape[3]} in {dtypes}"

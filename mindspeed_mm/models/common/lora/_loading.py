@@ -120,14 +120,14 @@ class _Plan:
             each == options and up.shape[1:] == (options.rank,) and torch.equal(own, down)
             for each, own, up in found.values()
         )
-        if shares_down:  # one adapter for the whole weight, as `save_adapter` has split it
+        if shares_down:  # one adapter for the fused weight, as `save_adapter` has split it
             ups = [up for *_, up in found.values()]
             found = {None: (options, down, torch.cat(ups))}
         self._choices[layer] = {part: options for part, (options, *_) in found.items()}
         self._factors[layer] = [(down, up) for _, down, up in found.values()]
 
     def _plan_weights(self, state: ModelState) -> None:
-        """Place the whole tensors of `modules_to_save`, and those of an adapted head."""
+        """Plan the full tensors of `modules_to_save`, and those of an adapted head."""
         # PEFT adds the base weight of a head or an embedding that it has adapted.
         names = {key.replace(".base_layer.", "."): key for key in self._left}
         root = unwrapped(self._model)

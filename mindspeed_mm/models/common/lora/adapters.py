@@ -80,7 +80,7 @@ class Adapter(nn.Module):
         return self.dropout.training and self.dropout.p > 0
 
     def held(self, factor: str) -> Held:
-        """Describe this rank's share of "down" or "up"."""
+        """Describe this rank's shard of "down" or "up"."""
         return Held(getattr(self, factor), shards_of(self).get(factor))
 
     def low_rank(self) -> LowRank:
@@ -126,7 +126,7 @@ class PartAdapters(nn.ModuleDict):
         return any(adapter.drops for adapter in self.values())
 
     def low_rank(self) -> LowRank:
-        """Return one term for the whole weight. Its `up` is block-diagonal."""
+        """Return one term for the fused weight. Its `up` is block-diagonal."""
         terms: dict[str, LowRank] = {part: each.low_rank() for part, each in self.items()}  # type: ignore[operator]
         down = torch.cat([term.down for term in terms.values()])
         blocks, left = [], 0
@@ -173,7 +173,7 @@ def _add_term(linear: Any, args: tuple, y: Tensor) -> Tensor:
 
 
 def local_height(linear: Linear, rows: Span) -> int:
-    """Return how many of the whole weight's `rows` this rank holds."""
+    """Return how many of the full weight's `rows` this rank holds."""
     shard = shards_of(linear).get("weight")
     if shard is None or shard.dim != 0:
         return rows.size

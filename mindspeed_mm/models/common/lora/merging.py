@@ -56,7 +56,7 @@ def merge_lora(model: nn.Module) -> list[str]:
 
 
 def merges(model: nn.Module) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Return, by a weight's name, what adds its adapters to the whole of it. A collective."""
+    """Return, by a weight's name, what adds its adapters to the full weight. A collective."""
 
     def merge(terms: list[tuple[Span, LowRank]], weight: Tensor) -> Tensor:
         merged = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)

@@ -47,7 +47,7 @@ def vocab_parallel_cross_entropy(
         if logits.shape != (*labels.shape, columns.size):
             raise ValueError(
                 f"The logits have the shape {list(logits.shape)}, but labels of "
-                f"{list(labels.shape)} and this rank's share of vocab_size={vocab_size} make "
+                f"{list(labels.shape)} and this rank's shard of vocab_size={vocab_size} make "
                 f"{[*labels.shape, columns.size]}."
             )
         return check_ids(labels, vocab_size, "labels", ignore_index)
@@ -61,7 +61,7 @@ def vocab_parallel_cross_entropy(
 def cross_entropy(
     logits: Tensor, labels: Tensor, columns: Span, group: Group, ignore_index: int
 ) -> Tensor:
-    # Two numbers per token and rank are all that travels, in one collective.
+    # One all-gather sends only two numbers per token and rank.
     summarize = _summarize_plainly if is_transformed() else _Summarize.apply
     summary = summarize(logits, *local_index(labels.long(), columns))
     one_each = Partition((1,) * group.size)

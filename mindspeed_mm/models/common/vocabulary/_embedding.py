@@ -92,7 +92,7 @@ class VocabParallelEmbedding(ParallelLayer, TiedWeight):
         axes, group, dim = self.token_axes, self.parallel.groups.tp, self.sequence_dim
         if partition is not None:
             compare_inputs(self, {"ids": ids})
-        elif group.size > 1:  # the caller may have cut the ids over CP
+        elif group.size > 1:  # the caller may have sharded the ids over CP
             compare_inputs(self, {}, along_tp={"ids": ids})
         invalid = check_ids(ids, self.num_embeddings, "token ids")
         if ids.is_cpu:  # ids on the host were checked without waiting for the device

@@ -173,12 +173,12 @@ class VocabParallelHead(ColumnParallelLinear, TiedWeight):
         if x.shape[:-1] != targets.shape:
             raise ValueError(
                 f"The labels {list(labels.shape)} do not match the input {list(x.shape)}. "
-                "Pass one label per token of the whole sequence, with the axes in the same order."
+                "Pass one label per token of the full sequence, with the axes in the same order."
             )
         return x, targets, partition
 
     def _losses(self, x: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor | None]:
-        """Return the losses of the tokens that count, and their places. None stands for all."""
+        """Return the losses of the tokens that count, and their indices. None stands for all."""
         counted = None
         if has_values(labels):
             counted = (labels != ignore_index).nonzero()[:, 0]

@@ -11,7 +11,7 @@ from mindspeed_mm.parallel.partition import Span
 
 
 def local_index(ids: Tensor, held: Span) -> tuple[Tensor, Tensor]:
-    """Return each id's place among the `held` ones, and where it has none (and reads place 0)."""
+    """Return each id's index among the `held` ones, and a mask of the others, whose index is 0."""
     foreign = (ids < held.start) | (ids >= held.stop)
     return (ids - held.start).masked_fill(foreign, 0), foreign
 
