@@ -10,12 +10,7 @@ import numpy as np
 from tritonclient.utils import serialize_byte_tensor
 
 from ._errors import RequestError
-from ._tensors import (
-    INTEGERS,
-    Array,
-    datatype_of,
-    dtype_of,
-)
+from ._tensors import INTEGERS, Array, datatype_of, dtype_of
 
 _VALUE_TYPES: dict[str, set[type]] = {"BYTES": {str, bytes}, "BOOL": {bool}}
 _VALUE_TYPES |= {name: {int} for name in INTEGERS}

@@ -9,9 +9,7 @@ from mindspeed_mm.inference.decoder import Request
 from mindspeed_mm.inference.images import count_pixels
 
 from ._errors import RequestError, Status
-from ._generator_signature import (
-    LIST_INPUTS,
-)
+from ._generator_signature import LIST_INPUTS
 from ._json import parse_json
 from ._limits import Limits, too_large
 from ._requests import limit_entries

@@ -11,9 +11,7 @@ from torch import Tensor
 from mindspeed_mm import backends
 from mindspeed_mm.backends.derivatives import is_transformed
 
-from ._late_gradient import (
-    LateGradient,
-)
+from ._late_gradient import LateGradient
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class Matmul:
     def with_late_weight_gradient(self) -> Matmul:
         """Return a matmul whose weight gets its gradient at this point in the graph.
 
-        Call it between the starts and the waits of an all-gather. Backward then sends the gradients of
+        Call it between the starts and waits of an all-gather. Backward then sends the gradients of
         all tokens first, and computes that of the weight while they are in flight.
         """
         trains = self.weight.requires_grad and torch.is_grad_enabled()

@@ -21,18 +21,12 @@ from ._call_layouts import check_call, check_core_call, recall_partition
 from ._inputs import Rotary, check_layout, swapped
 from ._masks import Scores, build_mask
 from ._output import project_out
-from ._overrides import (
-    Overridable,
-    stage_method,
-)
+from ._overrides import Overridable, stage_method
 from ._parts import build_core, in_head_groups, run_route
 from ._projections import InputProjections
 from ._qk_norm import build_qk_norm
 from .argument_types import AttnType, CumulativeLengths, KeyValueCache, Rope, as_attention_type
-from .call import (
-    attention_checks,
-    check_kernel_options,
-)
+from .call import attention_checks, check_kernel_options
 
 
 class ParallelAttention(Overridable):

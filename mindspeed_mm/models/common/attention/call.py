@@ -190,7 +190,7 @@ def kernel_settings(layer: Any) -> dict[str, Any]:
 def table_facts(
     name: str, table: Any, rope: Any, axes: TokenAxes, shared: Replicated
 ) -> dict[str, Any]:
-    """Return what the rotary tables of a stream have in common, and note where one is replicated."""
+    """Return what the rotary tables of a stream have in common. Note where one is replicated."""
     same = isinstance(table, Tensor) and getattr(rope, "same_for_all_heads", False)
     if same:
         shared.add(f"rotary_pos_emb of the {name}", table, TokenAxes(axes.cp, ALONE))

@@ -21,9 +21,7 @@ from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce
 from mindspeed_mm.parallel.gradients.label_counts import record_mean
 
-from ._cross_entropy import (
-    cross_entropy,
-)
+from ._cross_entropy import cross_entropy
 from ._embedding import VocabParallelEmbedding
 from ._ids import check_ids, nan_if
 from ._replicated import compare_inputs
