@@ -160,9 +160,11 @@ def test_a_blocks_messages_in_the_steady_state(layout, messages):
             if isinstance(block, DualStreamBlock):
                 cuts["text_partition"] = parallel.partition(3)
             block(**arguments), block(**arguments)
-            with mock.patch.object(parallel, "survey", wraps=parallel.gather_reports) as survey:
+            with mock.patch.object(
+                parallel, "gather_reports", wraps=parallel.gather_reports
+            ) as spy:
                 assert_close(block(**arguments), block(**arguments, **cuts))
-            assert survey.call_count == messages
+            assert spy.call_count == messages
 
     run_ranks(program, **LAYOUTS[layout])
 

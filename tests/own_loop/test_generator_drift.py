@@ -57,11 +57,11 @@ def test_the_remedies_give_the_draws_of_one_device():
     assert_close(run_ranks(draws, cp=2), [expected, expected], rtol=0, atol=0)
 
 
-def test_a_draw_with_a_partition_sends_nothing_and_the_next_survey_compares_it():
+def test_a_draw_with_a_partition_sends_nothing_and_the_next_gather_compares_it():
     def program(parallel):
         x, block = parallel.split_sequence(torch.ones(7, 2, 8), 0), SingleStreamBlock(8, 2, 12)
         F.dropout(x)
-        with mock.patch.object(parallel, "survey", side_effect=AssertionError):
+        with mock.patch.object(parallel, "gather_reports", side_effect=AssertionError):
             Dropout(0.5)(x, partition=parallel.partition(7))
             randn_like(x, partition=parallel.partition(7))
             own_draw()
@@ -75,9 +75,9 @@ def test_a_draw_with_a_partition_sends_nothing_and_the_next_survey_compares_it()
 @pytest.mark.parametrize(("always", "messages"), [(False, 4), (True, 12)])
 def test_only_a_sample_of_the_draws_sends_a_message(always, messages):
     def program(parallel):
-        with mock.patch.object(parallel, "survey", wraps=parallel.gather_reports) as survey:
+        with mock.patch.object(parallel, "gather_reports", wraps=parallel.gather_reports) as spy:
             for _ in range(12):
                 rand_per_sample(2)
-        return survey.call_count
+        return spy.call_count
 
     assert run_ranks(program, cp=2, always_compare_inputs=always) == [messages] * 2

@@ -76,9 +76,9 @@ def test_a_model_with_towers_sends_one_message(architecture):
     def count(parallel):
         model, batch = build(architecture), batch_for(architecture)
         model(**batch), model(**batch)
-        with mock.patch.object(parallel, "survey", wraps=parallel.gather_reports) as survey:
+        with mock.patch.object(parallel, "gather_reports", wraps=parallel.gather_reports) as spy:
             model(**batch)
-        return survey.call_count
+        return spy.call_count
 
     assert run_ranks(count, cp=2) == [1, 1]
 
