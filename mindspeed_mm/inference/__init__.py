@@ -1,9 +1,10 @@
-"""Generation on the layers that train: a batching engine, and `decoder` for array requests."""
+"""Text generation with continuous batching, on the same layers that train."""
 
 from ._config import InferenceConfig
 from ._engine import InferenceEngine
+from ._requests import PreparedRequest, RefusedRequests
+from ._results import Completion, Update
 from .images import read_image
-from .requests import Completion, PreparedRequest, RefusedRequests, Update
 
 __all__ = [
     "Completion",

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none runs another program
 _BRIGHTEST_MEAN = 2.0  # of floats that run from 0 to 1, with room for highlights
 
 
 def read_image(source: Any, index: int = 0) -> Any:
-    """Return an upright RGB copy of a PIL image, encoded bytes, a uint8 array or a file."""
+    """Return an upright RGB copy of an image, as a PIL image.
+
+    The EXIF orientation is applied, and transparent parts become white.
+
+    Args:
+        source: a PIL image, a uint8 array, or the path or the bytes of a JPEG, PNG, WebP, GIF, BMP,
+            TIFF or PPM file.
+        index: the image's number in its request, for the error message.
+
+    Raises:
+        ValueError: if the image cannot be read.
+    """
     from PIL import Image, ImageOps
 
     is_path = isinstance(source, str | os.PathLike)
@@ -84,11 +92,3 @@ def _in_8_bits(image: Any) -> Any:
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
-
-
-def digest_of(inputs: Mapping[str, torch.Tensor]) -> bytes:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(inputs.items()):
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.digest()

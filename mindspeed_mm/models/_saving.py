@@ -25,7 +25,7 @@ from mindspeed_mm.parallel.mesh.agreement import gather_results
 from ._base import ModelBase
 from ._source import CONFIG, GENERATION_CONFIG
 from .building import build_fresh
-from .common.lora.saving import claim_for_merged, merges
+from .common.lora.merging import claim_for_merged, merges
 from .registry import spec_of
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}

@@ -13,12 +13,15 @@ from typing import NamedTuple
 from mindspeed_mm.inference import InferenceEngine, PreparedRequest, Update
 from mindspeed_mm.inference.decoder import EngineDecoder
 
-from . import _generator_fields as fields
 from ._errors import RequestError, Status
-from ._jobs import Job, Reply, Worker
+from ._generator_inputs import decoder_request
+from ._generator_outputs import log_probs_of, outputs_of, stacked, token_ids_of
+from ._generator_signature import generator_signature
+from ._jobs import Job, Reply
 from ._limits import Limits
 from ._ranks import Ranks
 from ._tensors import Arrays
+from ._worker import Worker
 
 _LOGIT_BYTES = 4
 
@@ -65,14 +68,12 @@ class GeneratorWorker(Worker):
         self._decoder = EngineDecoder(engine, chat=chat)
         self._vocabulary = engine.model.decoder.config.vocab_size
         rows = engine.limits.max_batch_size
-        self.signature = fields.generator_signature(
-            rows, self._vocabulary, engine.tokenizer, limits
-        )
+        self.signature = generator_signature(rows, self._vocabulary, engine.tokenizer, limits)
         # One thread, since a processor is not made for more, and a decoded image is large.
         self._preparing = ThreadPoolExecutor(1, "prepare")
         self._ids = itertools.count()
         self._running: dict[int, _Prompt] = {}
-        self._suspects: deque[list[_Prompt]] = deque()
+        self._to_retry: deque[list[_Prompt]] = deque()
         self._to_cancel: list[int] = []
         self._submitted: set[int] = set()  # what the engine holds, on every rank
 
@@ -95,7 +96,7 @@ class GeneratorWorker(Worker):
         )
 
     def _read(self, inputs: Arrays) -> list[PreparedRequest]:
-        return self._decoder.prepare(fields.decoder_request(inputs, self._limits))
+        return self._decoder.prepare(decoder_request(inputs, self._limits))
 
     def _logit_bytes(self, inputs: Arrays, requests: list[PreparedRequest]) -> int:
         steps = {
@@ -127,7 +128,7 @@ class GeneratorWorker(Worker):
         try:
             updates = self._ranks.order(self.execute, order)
         except RequestError as error:
-            self._split_up(error)
+            self._bisect_batch(error)
             return
         if self._running:
             self.statistics.count_batch(len(self._running), (0, time.monotonic_ns() - start, 0))
@@ -135,15 +136,15 @@ class GeneratorWorker(Worker):
             self._pass_on(update)
 
     def _next_prompts(self) -> list[_Prompt]:
-        if self._suspects:
-            group = [] if self._running else self._suspects.popleft()
+        if self._to_retry:
+            group = [] if self._running else self._to_retry.popleft()
             return [prompt for prompt in group if not prompt.job.ended]
         waiting = self.inbox.wait(0 if self._running or self._to_cancel else self.IDLE_SECONDS)
         room = self.signature.max_batch_size - len(self._running)
         count = sum(rows <= room for rows in itertools.accumulate(job.rows for job in waiting))
         return [prompt for job in self.inbox.take(waiting[:count]) for prompt in _prompts_of(job)]
 
-    def _split_up(self, error: RequestError) -> None:
+    def _bisect_batch(self, error: RequestError) -> None:
         """The model raised. Run each half of the batch again, to find the prompt to blame."""
         prompts = list(self._running.values())
         self._to_cancel, self._running = list(self._running), {}
@@ -152,7 +153,7 @@ class GeneratorWorker(Worker):
         if len(prompts) == 1:
             prompts[0].job.answer(error)
         elif prompts:
-            self._suspects.extendleft([prompts[len(prompts) // 2 :], prompts[: len(prompts) // 2]])
+            self._to_retry.extendleft([prompts[len(prompts) // 2 :], prompts[: len(prompts) // 2]])
 
     def execute(self, order: _Order) -> list[Update]:
         for key in order.cancel:
@@ -179,11 +180,11 @@ class GeneratorWorker(Worker):
         text = prompt.text[len(prompt.sent_text) :]
         if result is not None and prompt.echoes and not job.streams:
             text = result.full_text
-        row = fields.outputs_of(prompt.index, text, result)
+        row = outputs_of(prompt.index, text, result)
         if prompt.wants_log_probs:
-            row |= fields.log_probs_of(prompt.logprobs, prompt.sent_tokens)
+            row |= log_probs_of(prompt.logprobs, prompt.sent_tokens)
         if prompt.wants_token_ids:
-            row |= fields.token_ids_of(prompt.token_ids[prompt.sent_tokens :])
+            row |= token_ids_of(prompt.token_ids[prompt.sent_tokens :])
         prompt.sent_text, prompt.sent_tokens = prompt.text, len(prompt.logprobs)
         if result is not None:
             finished[prompt.index] = row
@@ -191,7 +192,7 @@ class GeneratorWorker(Worker):
         if job.streams:
             job.answer(Reply(row, final=len(finished) == job.rows))
         elif len(finished) == job.rows:
-            job.answer(Reply(fields.stacked([finished[i] for i in range(job.rows)]), final=True))
+            job.answer(Reply(stacked([finished[i] for i in range(job.rows)]), final=True))
 
     def gauges(self) -> dict[str, tuple[str, int]]:
         blocks = self._engine.limits.num_blocks

@@ -1,4 +1,4 @@
-"""Read and write tritonclient's messages for inference."""
+"""The format of inference requests over gRPC, in tritonclient's messages."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as messages
 
+from ._encoding import to_bytes
 from ._errors import RequestError
 from ._jobs import Job
-from ._requests import InferRequest, Input, few, refuse_parameters
-from ._service import VERSION, Service
-from ._tensors import Arrays, datatype_of, to_bytes
+from ._metadata import VERSION
+from ._requests import InferRequest, Input, limit_entries, refuse_parameters
+from ._service import Service
+from ._tensors import Arrays, datatype_of
 
 EMPTY_FINAL = "triton_enable_empty_final_response"
 
@@ -34,7 +36,7 @@ def parse(kind: Any, data: Any) -> Any:
 def parameters_of(message: Any) -> dict[str, Any]:
     return {
         name: getattr(value, value.WhichOneof("parameter_choice") or "bool_param")
-        for name, value in few("parameters", message.parameters).items()
+        for name, value in limit_entries("parameters", message.parameters).items()
     }
 
 
@@ -47,7 +49,10 @@ def read_request(service: Service, job: Job, message: Any, size: int) -> InferRe
         raise RequestError(
             f"There are {len(message.inputs)} inputs, but {len(raw)} raw_input_contents."
         )
-    for tensor in (*few("inputs", message.inputs), *few("outputs", message.outputs)):
+    for tensor in (
+        *limit_entries("inputs", message.inputs),
+        *limit_entries("outputs", message.outputs),
+    ):
         refuse_parameters(repr(tensor.name), tensor.parameters)
     inputs = [_input(x, raw[i] if raw else None) for i, x in enumerate(message.inputs)]
     parameters = {k: v for k, v in parameters_of(message).items() if k != EMPTY_FINAL}
@@ -60,7 +65,7 @@ def _input(tensor: Any, raw: bytes | None) -> Input:
         known = field in tensor.contents.DESCRIPTOR.fields_by_name
         data = getattr(tensor.contents, field) if known else []
     elif tensor.contents.ListFields():
-        raise RequestError(f"The input {tensor.name!r} has contents beside raw_input_contents.")
+        raise RequestError(f"The input {tensor.name!r} has both contents and raw_input_contents.")
     else:
         data = memoryview(raw)
     return Input(tensor.name, tensor.datatype, tensor.shape, data)

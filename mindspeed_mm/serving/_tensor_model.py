@@ -14,15 +14,16 @@ from torch import Tensor
 from mindspeed_mm import backends
 
 from ._errors import RequestError
-from ._jobs import Job, Reply, Worker
+from ._jobs import Job, Reply
+from ._model_signature import Signature
 from ._ranks import Ranks
-from ._requests import Signature
 from ._tensors import Array, Arrays, TensorSpec, datatype_of, describe_axes, dims_of, dtype_of, fits
+from ._worker import Worker
 
 Inputs = Sequence[TensorSpec | Tensor] | Mapping[str, TensorSpec | Tensor]
 Outputs = Sequence[str | TensorSpec] | Mapping[str, TensorSpec]
 
-_PATIENCE = 0.1  # the share of a batch's time for which the next may wait to fill
+_PATIENCE = 0.1  # the fraction of a batch's time for which the next may wait to fill
 
 
 class TensorWorker(Worker):
@@ -64,7 +65,7 @@ class TensorWorker(Worker):
         given = {} if outputs is None else _named("output", outputs)
         if given and all(isinstance(spec, TensorSpec) for spec in given.values()):
             return given
-        results = self._try_out(inputs)
+        results = self._trial_call(inputs)
         names = list(given) or [f"output_{index}" for index in range(len(results))]
         if len(names) != len(results) or not results:
             raise ValueError(f"The model returns {len(results)} tensor(s), but outputs={names}.")
@@ -75,7 +76,7 @@ class TensorWorker(Worker):
             for name, result, shape in zip(names, results, shapes, strict=True)
         }
 
-    def _try_out(self, inputs: Mapping[str, Any]) -> list[Array]:
+    def _trial_call(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Call the model once, on the examples or on zeros. That also warms it up."""
         rows = min(self._max_rows, 2)
         batch = {}
@@ -120,7 +121,7 @@ class TensorWorker(Worker):
         if self.batch_delay is not None:
             rows, until = self._max_rows, oldest.queued_ns / 1e9 + self.batch_delay
         # A long wait goes in steps, between which the server sees to its ranks.
-        left = 0 if self._ranks.wants_stop else until - time.monotonic()
+        left = 0 if self._ranks.liveness.wants_stop else until - time.monotonic()
         jobs = self.inbox.wait(min(left, self.IDLE_SECONDS), lambda jobs: _rows(jobs) >= rows)
         return jobs if _rows(jobs) >= rows or left <= self.IDLE_SECONDS else []
 

@@ -3,9 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_mm.inference._blocks import BlockManager, SequenceState
+from mindspeed_mm.inference._blocks import BlockManager
+from mindspeed_mm.inference._requests import Images
 from mindspeed_mm.inference._scheduler import Scheduler
-from mindspeed_mm.inference.requests import Images
+from mindspeed_mm.inference._sequence import SequenceState
 
 requests = st.fixed_dictionaries(
     {
@@ -42,7 +43,7 @@ class Simulation:
     @staticmethod
     def content(sequence, position):
         """What a key depends on."""
-        seen = sequence.images and sequence.images.places[0] <= position
+        seen = sequence.images and sequence.images.token_indices[0] <= position
         return sequence.tokens[: position + 1], sequence.images.digest if seen else None
 
     def step(self):

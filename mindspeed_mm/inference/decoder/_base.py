@@ -1,4 +1,4 @@
-"""The order in which a request passes through tokenizer, models and detokenizer."""
+"""The order of the steps through which a decoder passes a request."""
 
 from __future__ import annotations
 
@@ -22,10 +22,24 @@ from ._types import (
 
 
 class Decoder:
-    """Runs requests through the hooks of a subclass, which may leave out those it never uses.
+    """Runs requests through the hooks of a subclass.
+
+    `EngineDecoder` is the subclass for our engine. For another model, define the hooks that your
+    requests use:
+
+    - `preprocess(request)` tokenises the prompts.
+    - `_generate_non_streaming(preproc, request, draft_request, multimodal_enc_response)` returns a
+      `GenerationResponse` with the full sequence. Given a draft, it returns the inputs, the
+      accepted tokens, and one more.
+    - `_generate` takes the same arguments. It yields new tokens when streaming, and otherwise the
+      full sequence of each prompt of a batch.
+    - `_draft_generate_non_streaming(preproc, request, num_draft_tokens)` returns the inputs
+      followed by at most that many tokens.
+    - `_multimodal_enc_generate(request)` returns a `MultimodalEncResponse`.
+    - `_postprocess(tokens, sequence_lengths, gen_response)` turns tokens into a `Response`.
 
     Args:
-        streaming: whether there is a response for each item of `_generate`.
+        streaming: whether there is a response for each item that `_generate` yields.
         accumulate: whether, when streaming, `_postprocess` gets all tokens so far.
     """
 
@@ -36,7 +50,14 @@ class Decoder:
     def decode(
         self, request: Request, speculative_decoding: bool = False, is_multimodal: bool = False
     ) -> Iterator[Response]:
-        """Yield the responses to a request. Validating it is the caller's part."""
+        """Yield the responses to a request.
+
+        Args:
+            request: the prompts with their settings. This base class does not validate it.
+            speculative_decoding: whether a draft proposes tokens for the target to check. The
+                request must then hold one prompt, and gets one response.
+            is_multimodal: whether to call `_multimodal_enc_generate` first.
+        """
         self.reset_decoder()
         batch_size = len(request.text_input)
         if speculative_decoding and batch_size != 1:
@@ -59,6 +80,7 @@ class Decoder:
         self._accumulated_tokens.clear()
 
     def postprocess(self, gen_response: GenerationResponse) -> Response:
+        """Turn generated tokens into a response, after adding them to those accumulated."""
         ids = gen_response.output_ids
         if not (self._streaming and self._accumulate):
             return self._postprocess(ids, None, gen_response)
@@ -87,14 +109,14 @@ class Decoder:
             before, tokens = tokens, _first_sequence(response.output_ids, response.sequence_length)
             end = _first_end(tokens, start, endings, limit)
             if end is not None:
-                return _cut(response, end, len(tokens) - end)
+                return _truncated(response, end, len(tokens) - end)
             if len(tokens) <= len(before) or tokens == drafted:
                 return response
 
     def _propose(
         self, inputs: PreprocResponse, request: Request, limit: int
     ) -> tuple[DraftRequest, list[int] | None]:
-        """Return the draft's proposal, and its whole output."""
+        """Return the draft's proposal, and its full output."""
         length = inputs.input_ids.shape[1]
         count = min(max(values_of(request.num_draft_tokens), default=0), limit - length - 1)
         if count <= 0:
@@ -111,6 +133,7 @@ class Decoder:
     # The hooks
 
     def preprocess(self, request: Request) -> PreprocResponse:
+        """Tokenise the prompts of a request. A subclass must define this."""
         raise self._missing("preprocess")
 
     def _postprocess(
@@ -134,7 +157,7 @@ class Decoder:
         draft_request: DraftRequest | None = None,
         multimodal_enc_response: MultimodalEncResponse | None = None,
     ) -> Iterator[GenerationResponse]:
-        """Yield new tokens when streaming, and otherwise each prompt's whole sequence."""
+        """Yield new tokens when streaming, and otherwise each prompt's full sequence."""
         raise self._missing("_generate")
 
     def _generate_non_streaming(
@@ -144,7 +167,7 @@ class Decoder:
         draft_request: DraftRequest | None = None,
         multimodal_enc_response: MultimodalEncResponse | None = None,
     ) -> GenerationResponse:
-        """Return the whole sequence. With a draft: the inputs, what is accepted, and one more."""
+        """Return the full sequence. With a draft: the inputs, what is accepted, and one more."""
         raise self._missing("_generate_non_streaming")
 
     def _missing(self, hook: str) -> NotImplementedError:
@@ -173,15 +196,15 @@ def _first_end(tokens: list[int], start: int, endings: list[list[int]], limit: i
     return None
 
 
-def _cut(response: GenerationResponse, length: int, dropped: int) -> GenerationResponse:
+def _truncated(response: GenerationResponse, length: int, dropped: int) -> GenerationResponse:
     if not dropped:
         return response
-    cut = replace(response, output_ids=response.output_ids[..., :length])
-    cut.sequence_length = np.full((1, 1), length, np.int32)
+    kept = replace(response, output_ids=response.output_ids[..., :length])
+    kept.sequence_length = np.full((1, 1), length, np.int32)
     if response.generation_logits is not None:
-        cut.generation_logits = response.generation_logits[:, :, :-dropped]
+        kept.generation_logits = response.generation_logits[:, :, :-dropped]
     if (logprobs := response.output_log_probs) is not None:
-        cut.output_log_probs = logprobs[..., :-dropped]
+        kept.output_log_probs = logprobs[..., :-dropped]
         if response.cum_log_probs is not None:
-            cut.cum_log_probs = response.cum_log_probs - logprobs[..., -dropped:].sum(-1)
-    return cut
+            kept.cum_log_probs = response.cum_log_probs - logprobs[..., -dropped:].sum(-1)
+    return kept

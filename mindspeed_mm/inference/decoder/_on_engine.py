@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mindspeed_mm.inference import InferenceEngine
-from mindspeed_mm.inference.requests import PreparedRequest, Update
+from mindspeed_mm.inference import InferenceEngine, PreparedRequest, Update
 
 from ._base import Decoder
 from ._fields import Row
@@ -35,13 +34,17 @@ class _Generated(GenerationResponse):
 
 
 class EngineDecoder(Decoder):
-    """Serves `Request`s from an engine that nobody else uses meanwhile.
+    """A `Decoder` that generates with an `InferenceEngine`.
 
-    Without streaming, the text is prompt plus completion, unless the request sets
-    `exclude_input_in_output`. Drafts come from the engine's draft model, or else from prompt
-    lookup, and never change the tokens.
+    Without streaming, each prompt gets one response when it ends. Its text is the prompt plus the
+    completion, unless the request sets `exclude_input_in_output`. Drafts come from the engine's
+    draft model, or else from prompt lookup, and never change the tokens. All tensor-parallel ranks
+    must decode the same requests.
 
     Args:
+        engine: an engine that nobody else uses during a call of `decode`.
+        streaming: whether each prompt gets a response in every step, with the new text.
+        accumulate: whether a streamed response holds all text so far instead.
         chat: whether each prompt is a user's message for the model's chat template.
     """
 
@@ -57,7 +60,11 @@ class EngineDecoder(Decoder):
         self.engine, self.chat = engine, chat
 
     def prepare(self, request: Request) -> list[PreparedRequest]:
-        """Check a request, and return each of its prompts as `engine.submit` takes it."""
+        """Check a request, and return each of its prompts as `engine.submit` takes it.
+
+        Raises:
+            RequestValidationError: if a prompt or a setting is refused.
+        """
         request.validate()
         rows = [Row(request, index) for index in range(len(request.text_input))]
         prepared = []
@@ -78,6 +85,7 @@ class EngineDecoder(Decoder):
         return prepared
 
     def preprocess(self, request: Request) -> PreprocResponse:
+        """Check and tokenise a request. The ids are padded on the right with its `pad_id`."""
         requests = self.prepare(request)
         lengths = np.array([[len(prepared.token_ids)] for prepared in requests], np.int32)
         ids = np.zeros((len(requests), lengths.max()), np.int32)
@@ -134,7 +142,7 @@ class EngineDecoder(Decoder):
                         shown = so_far[key] if self._accumulate else update
                         yield _response(rows[key], update.token_ids, shown, so_far[key])
                     elif update.result is not None:
-                        yield _whole_response(rows[key], so_far[key])
+                        yield _final_response(rows[key], so_far[key])
         finally:  # the caller may stop reading early
             for key in rows:
                 self.engine.cancel(key)
@@ -158,12 +166,12 @@ def _joined(old: Update, new: Update) -> Update:
     return replace(new, text=old.text + new.text, token_ids=tokens, logprobs=logprobs)
 
 
-def _whole_response(row: Row, whole: Update) -> _Generated:
-    assert whole.result is not None
+def _final_response(row: Row, so_far: Update) -> _Generated:
+    assert so_far.result is not None
     if row.scalar("exclude_input_in_output"):
-        return _response(row, whole.token_ids, whole, whole)
-    tokens = whole.result.prompt_token_ids + whole.token_ids
-    return _response(row, tokens, replace(whole, text=whole.result.full_text), whole)
+        return _response(row, so_far.token_ids, so_far, so_far)
+    tokens = so_far.result.prompt_token_ids + so_far.token_ids
+    return _response(row, tokens, replace(so_far, text=so_far.result.full_text), so_far)
 
 
 def _response(row: Row, tokens: list[int], shown: Update, so_far: Update) -> _Generated:

@@ -15,16 +15,22 @@ __all__ = ["Dropout"]
 
 
 class Dropout(ParallelLayer):
-    """Zero each element with probability `p`, by a mask that is the same in every layout.
+    """Dropout whose mask is the same in every layout.
 
-    The mask belongs to the global batch, of which each replica holds equally many samples.
+    The mask depends only on the seed and on each element's global index. Every replica must
+    hold equally many samples. The layer has no parameters.
 
     Args:
-        batch_dim: by default the first dim that is not `sequence_dim`. A matrix with
-            `sequence_dim=0` is [tokens or samples, features].
-        whole: whether every rank of the replica holds the whole input, such as a pooled vector.
-        feature_partition: how the last dim is cut over the TP ranks, if it is. Such an input
+        p: the probability of zeroing an element. The others are scaled by `1 / (1 - p)`.
+        batch_dim: the dim of the samples. None means the first that is not `sequence_dim`. A matrix
+            with `sequence_dim=0` is read as `[tokens or samples, features]`.
+        whole: whether the input is replicated on every rank of the replica, as a pooled vector is.
+        feature_partition: how the last dim is sharded over the TP ranks, if it is. Such an input
             covers the CP chunk, so pass `sequence_parallel=False` too.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -43,18 +49,27 @@ class Dropout(ParallelLayer):
             raise ValueError(f"The dropout probability {p} must be from 0 to 1.")
         if feature_partition is not None and len(feature_partition) != self.parallel.tp_size:
             raise ValueError(
-                f"feature_partition={feature_partition} must have one run for each of the "
+                f"feature_partition={feature_partition} must have one slice for each of the "
                 f"{self.parallel.tp_size} tensor-parallel rank(s)."
             )
         self.p, self.batch_dim, self.whole = p, batch_dim, whole
         self.feature_partition = feature_partition
 
-    def _surveys(self, _: object) -> InputChecks:
+    def _input_checks(self, _: object) -> InputChecks:
         return InputChecks.ALWAYS if self.training and self.p else InputChecks.NEVER
 
-    @raises_on_all_ranks(_surveys)
+    @raises_on_all_ranks(_input_checks)
     def forward(self, x: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Drop from this rank's tokens. Without a `partition`, the ranks tell their lengths."""
+        """Apply dropout in training mode. All ranks of the replica must call it.
+
+        Args:
+            x: `[s/(cp tp), b, ...]`, this rank's tokens.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+
+        Returns:
+            A tensor that is shaped and sharded like `x`.
+        """
         if not self.training or self.p == 0:
             return x
         self.parallel.check_usable()

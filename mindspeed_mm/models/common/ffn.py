@@ -1,4 +1,4 @@
-"""The feed-forward block, with its inner width cut over the tensor-parallel ranks."""
+"""The feed-forward layer, with its inner width sharded over the tensor-parallel ranks."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._block_checks import Tokens, partitions_of
 from .activations import ACTIVATIONS, get_activation_layer
+from .block_checks import Tokens, partitions_of
 from .dropout import Dropout
 from .hooks import is_plain
 from .linear import ColumnParallelLinear, RowParallelLinear
@@ -29,19 +29,35 @@ _GATES = {"geglu": "gelu", "geglu-tanh": "gelu_tanh", "reglu": "relu", "swiglu":
 
 
 class FeedForward(ParallelLayer):
-    """Widen, activate and narrow each token. Any width will do in any layout.
+    """Two linear layers with an activation between them, applied to each token.
 
-    The weights are `net.0.proj` and `net.2`, as in diffusers. With a gate, `net.0.proj` stacks the
-    value's rows and then the gate's, so one gather and one product serve both.
+    The inner width is sharded over the TP ranks, and need not be a multiple of their number. A
+    gated layer computes `value * activation(gate)` between the two.
+
+    The state dict has these keys, shown with their full shapes. They are those of diffusers. Each
+    weight has a `bias` too, unless that is turned off.
+
+    - `net.0.proj.weight`: `[inner_dim, dim]`. With a gate it is `[2 inner_dim, dim]`, and stacks
+      the value's rows on the gate's. For Llama, that is `up_proj` and then `gate_proj`.
+    - `net.2.weight`: `[dim_out, inner_dim]`.
 
     Args:
-        dim_out: the width of the output; `dim` if None.
+        dim: the width of the input.
+        dim_out: the width of the output. None means `dim`.
         mult: the inner width as a multiple of `dim`, unless `inner_dim` is given.
-        dropout: the rate after the activation and, with `final_dropout`, on the output.
-        activation_fn: "geglu", "geglu-tanh", "reglu" or "swiglu", which are gated, or any name
-            that `get_activation_layer` takes.
+        dropout: the dropout rate after the activation.
+        activation_fn: "geglu", "geglu-tanh", "reglu" or "swiglu", which are gated, or any name that
+            `get_activation_layer` takes.
+        final_dropout: whether to apply `dropout` to the output too.
+        inner_dim: the inner width.
+        bias: whether both linear layers have a bias.
         tile_tokens: compute about this many tokens at a time, and again in backward, so that the
-            inner activation never exists for more. None computes all at once.
+            inner activation never exists for more. None computes all at once. Tiles exclude
+            dropout.
+        parallel: the parallel context to bind. None takes the current one.
+        sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
+            Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
+        sequence_dim: 0 for tokens of `[s, b, d]`, or 1 for `[b, s, d]`. Shapes are shown for 0.
     """
 
     def __init__(
@@ -66,11 +82,11 @@ class FeedForward(ParallelLayer):
         if inner_dim < 1:
             raise ValueError(f"The inner width {inner_dim} must be positive.")
         features = Partition.balanced(inner_dim, self.parallel.tp_size)
-        on_whole_chunk: dict[str, Any] = options | {"sequence_parallel": False}
+        on_cp_chunk: dict[str, Any] = options | {"sequence_parallel": False}
         # No ModuleList, whose entries `fully_shard` takes for blocks.
         self.net = nn.Sequential(
-            _Widen(dim, features, activation_fn, bias, options),
-            Dropout(dropout, feature_partition=features, **on_whole_chunk),
+            _UpProjection(dim, features, activation_fn, bias, options),
+            Dropout(dropout, feature_partition=features, **on_cp_chunk),
             RowParallelLinear(inner_dim, dim if dim_out is None else dim_out, bias, **options),
         )
         if final_dropout:
@@ -81,23 +97,32 @@ class FeedForward(ParallelLayer):
 
     @raises_on_all_ranks(lambda self, _: InputChecks.ALWAYS if self._gathers else InputChecks.NEVER)
     def forward(self, hidden_states: Tensor, *, partition: Partition | None = None) -> Tensor:
-        """Map this rank's tokens, [s, ..., dim], to [s, ..., dim_out]."""
+        """Transform this rank's tokens. All ranks of the replica must call it.
+
+        Args:
+            hidden_states: `[s/(cp tp), ..., dim]`, this rank's tokens.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. If the layer
+                needs it and it is missing, the ranks first gather their lengths.
+
+        Returns:
+            `[s/(cp tp), ..., dim_out]`, sharded like the input.
+        """
         if partition is None and self._gathers:
             (partition,) = partitions_of(self, [Tokens("sequence", hidden_states)])
         if self.tile_tokens is None:
-            return self._whole(hidden_states, partition)
+            return self._untiled(hidden_states, partition)
         return self._in_tiles(hidden_states, partition, self.tile_tokens)
 
     @property
     def _gathers(self) -> bool:
         return self.sequence_parallel and self.parallel.tp_size > 1
 
-    def _whole(self, x: Tensor, partition: Partition | None) -> Tensor:
-        widen, dropout, narrow, *further = self.net
-        inner = widen(x, partition=partition)
+    def _untiled(self, x: Tensor, partition: Partition | None) -> Tensor:
+        up, dropout, down, *further = self.net
+        inner = up(x, partition=partition)
         if not is_plain(dropout, Dropout) or (dropout.training and dropout.p):
             inner = _call(dropout, inner, partition)
-        out = narrow(inner, partition=partition)
+        out = down(inner, partition=partition)
         for module in further:
             out = _call(module, out, partition)
         return out
@@ -110,12 +135,12 @@ class FeedForward(ParallelLayer):
         layout = None if partition is None else self.token_layout(x, partition)
         length = x.shape[dim] if layout is None else layout.over_tp.total
         count = min(count_tiles(length * batch, tile_tokens), max(length, 1))
-        cuts: list[Partition | None] = [None] * count
+        partitions: list[Partition | None] = [None] * count
         if layout is not None:
             by_rank = (Partition.balanced(size, count).sizes for size in layout.partition.sizes)
-            cuts = [Partition(sizes) for sizes in zip(*by_rank, strict=True)]
-        tiles = zip(split_tiles(x, dim, count), cuts, strict=True)
-        out = torch.cat([run_tile(self._whole, tile, cut) for tile, cut in tiles], dim)
+            partitions = [Partition(sizes) for sizes in zip(*by_rank, strict=True)]
+        tiles = zip(split_tiles(x, dim, count), partitions, strict=True)
+        out = torch.cat([run_tile(self._untiled, *tile) for tile in tiles], dim)
         return out if self.parallel.tp_size == 1 else after_checkpointed_collectives(out)
 
     def _check_tiles(self) -> None:
@@ -133,7 +158,7 @@ def _call(module: nn.Module, x: Tensor, partition: Partition | None) -> Tensor:
     return module(x, partition=partition) if isinstance(module, ParallelLayer) else module(x)
 
 
-class _Widen(nn.Module):
+class _UpProjection(nn.Module):
     """The first linear layer and its activation."""
 
     def __init__(
@@ -155,7 +180,7 @@ class _Widen(nn.Module):
         is_swiglu = self.gated and is_plain(self.activation, nn.SiLU)
         fused = is_swiglu and x.dim() > 1 and fuses_swiglu(x)
         if fused and is_plain(proj, ColumnParallelLinear) and proj._is_token_wise:
-            return proj._map_tokens(x, partition, _swiglu_of_product)
+            return proj._map_tokens(x, partition, _swiglu_of_matmul)
         inner = proj(x, partition=partition)
         if not self.gated:
             return self.activation(inner)
@@ -169,6 +194,6 @@ class _Widen(nn.Module):
         return self.activation_fn
 
 
-def _swiglu_of_product(matmul: Matmul, x: Tensor) -> Tensor:
+def _swiglu_of_matmul(matmul: Matmul, x: Tensor) -> Tensor:
     """The fused operator wants the gate first, and the weight has it last."""
     return stacked_swiglu(matmul.halves_swapped(x))

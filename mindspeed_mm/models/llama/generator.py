@@ -11,7 +11,7 @@ from torch import Tensor
 from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.models import PretrainedModel, hidden_keys
 from mindspeed_mm.models.common.attention import ParallelAttention
-from mindspeed_mm.models.common.attention.parallel import KeyValueCache
+from mindspeed_mm.models.common.attention.argument_types import KeyValueCache
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 from mindspeed_mm.models.labels import IGNORED
 

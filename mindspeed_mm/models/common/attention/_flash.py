@@ -19,8 +19,10 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Span
 
+from ._masks import Scores, build_mask, describe_mask, note_masks
+from .argument_types import CumulativeLengths
 from .call import (
-    Held,
+    LocalTokens,
     Replicated,
     Stream,
     check_kernel_options,
@@ -29,18 +31,24 @@ from .call import (
     kernel_settings,
     layouts_of,
 )
-from .masks import CumulativeLengths, Scores, build_mask, describe_mask, note_masks
 
 
 class FlashAttention(ParallelLayer):
-    """Fused attention over whichever heads the caller holds.
+    """The fused attention kernel as a module, for layers that have their own projections.
+
+    It works on whichever heads the caller holds. It has no parameters.
 
     Args:
-        softmax_scale: what the scores are multiplied by; 1/sqrt(head size) if None.
-        fa_layout: the NPU kernel's inner layout. It changes no result.
-        context_parallel: True if the inputs are this CP rank's chunks, False if they hold the
-            whole sequence. None follows MindSpeed-MM: whole under Ulysses, where the caller
-            makes the all-to-alls, and chunks under the ring and the hybrid.
+        softmax_scale: the factor on the scores. None means `1 / sqrt(e)`.
+        attention_dropout: the dropout rate on the probabilities.
+        fa_layout: the inner layout of the NPU kernel: "sbh", "bsnd", "bnsd" or "tnd". It changes no
+            result.
+        causal: whether a query sees no later key. Unequal lengths align at their ends.
+        sliding_window: a query sees only keys that are fewer than this many positions away.
+        context_parallel: True if the inputs are this rank's CP chunks, or False if they hold the
+            full sequence. None follows MindSpeed-MM: the full sequence under Ulysses, where the
+            caller makes the all-to-alls, and chunks under the ring and the hybrid.
+        parallel: the parallel context to bind. None takes the current one.
     """
 
     def __init__(
@@ -62,7 +70,7 @@ class FlashAttention(ParallelLayer):
             context_parallel = self.parallel.groups.ring.size > 1
         self.context_parallel = context_parallel
 
-    def _surveys(self, keywords: Mapping[str, Any]) -> InputChecks:
+    def _input_checks(self, keywords: Mapping[str, Any]) -> InputChecks:
         on_chunks = self._axes(keywords.get("context_parallel")).size > 1
         return InputChecks.ALWAYS if on_chunks else InputChecks.NEVER
 
@@ -70,7 +78,7 @@ class FlashAttention(ParallelLayer):
         on_chunks = self.context_parallel if context_parallel is None else context_parallel
         return TokenAxes(self.parallel.groups.cp if on_chunks else ALONE, ALONE)
 
-    @raises_on_all_ranks(_surveys)
+    @raises_on_all_ranks(_input_checks)
     def forward(
         self,
         query: Tensor,
@@ -83,16 +91,33 @@ class FlashAttention(ParallelLayer):
         key_partition: Partition | None = None,
         context_parallel: bool | None = None,
     ) -> Tensor:
-        """Map [s, b, h, e] to [s, b, h e]. Keys and values may have fewer heads.
+        """Attend from `query` to `key`.
 
-        The mask covers the whole sequence, and the heads that this rank passes in.
-        `context_parallel` takes the place of the module's for this call.
+        With `context_parallel`, all ranks of the replica must call it. Without it, nothing is sent,
+        and `s/cp` below is the full length.
+
+        Args:
+            query: `[s/cp, b, h, e]`, where `h` counts the heads on this rank.
+            key: `[t/cp, b, kv, e]`, where `kv` divides `h`.
+            value: `[t/cp, b, kv, e]`.
+            attention_mask: `[b, t]`, `[b, s, t]` or `[b, h, s, t]`, for the full sequence and this
+                rank's heads. True hides a key. Floats are added to the scores.
+            cu_seqlens: the borders of packed documents in the full sequence, such as
+                `[0, 7, 8, 12]`. A token attends only within its document.
+            partition: how the queries are sharded over the CP ranks, as from
+                `parallel.partition(s, over="cp")`. Without it, the ranks first gather their
+                lengths.
+            key_partition: the same for the keys. None means `partition`.
+            context_parallel: replaces the module's setting for this call.
+
+        Returns:
+            `[s/cp, b, h e]`.
         """
         self.parallel.check_usable()
         note_masks(self, "forward", attention_mask, cu_seqlens)
         dropout = self.attention_dropout if self.training else 0.0
 
-        def inspect() -> list[Held]:
+        def inspect() -> list[LocalTokens]:
             held = inspect_heads(query, key, value)
             if query.shape[2] != _ratio(query, key) * key.shape[2]:
                 raise ValueError(
@@ -100,7 +125,7 @@ class FlashAttention(ParallelLayer):
                 )
             return held
 
-        def inspect_with_mask() -> list[Held]:
+        def inspect_with_mask() -> list[LocalTokens]:
             # The mask covers this rank's heads, so only CP ranks have to agree on it.
             queries, keys = inspect()
             form = f"{queries.form}, with the mask {describe_mask(attention_mask)}"
@@ -114,11 +139,11 @@ class FlashAttention(ParallelLayer):
         if axes.size == 1:
             queries, keys = (axes.balanced(held.tokens) for held in inspect())
         else:
-            keys_cut = partition if key_partition is None else key_partition
+            keys_partition = partition if key_partition is None else key_partition
             queries, keys = layouts_of(
                 self,
                 "forward",
-                [Stream("query", axes, partition), Stream("key", axes, keys_cut)],
+                [Stream("query", axes, partition), Stream("key", axes, keys_partition)],
                 inspect if torch.compiler.is_compiling() else inspect_with_mask,
                 common,
             )

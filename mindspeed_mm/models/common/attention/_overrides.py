@@ -1,16 +1,25 @@
-"""What users put in the place of an attention layer's parts. It takes effect, or is refused."""
+"""Support for users who replace a part of an attention layer.
+
+A replacement either takes effect or is refused.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
+from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._flash import FlashAttention
-from .masks import CumulativeLengths
+from .argument_types import CumulativeLengths
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Our own implementation of each stage, by its name.
+STAGES: dict[str, Callable[..., Any]] = {}
 
 # The modules that only some layers have, each with what makes a layer call it.
 OPTIONAL_MODULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
@@ -27,6 +36,41 @@ OPTIONAL_MODULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         ),
     ),
 }
+
+
+def stage_method(method: F) -> F:
+    """Register a method as a stage that users may replace."""
+    STAGES[method.__name__] = method
+    return method
+
+
+class Overridable(ParallelLayer):
+    """A layer that knows which of its stages or modules a user has replaced."""
+
+    _added_modules: tuple[str, ...] = ()  # optional ones that were assigned after building
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in OPTIONAL_MODULES and name not in self._modules:
+            self._added_modules += (name,)
+        super().__setattr__(name, value)
+        if name in STAGES and name in self._modules:
+            # Python finds a method of the class before torch looks among the submodules.
+            self.__dict__.pop(name, None)
+            if isinstance(value, nn.Module):
+                self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self.__dict__.pop(name, None)
+
+    def _replaces(self, stage: str) -> bool:
+        """Say whether a subclass, the instance or a patch of this class has replaced a stage."""
+        return stage in self.__dict__ or getattr(type(self), stage) is not STAGES[stage]
+
+    def _is_as_shipped(self) -> bool:
+        """Say whether no code of the user's could call a module that we do not."""
+        ours = type(self).__module__.startswith(f"{__package__}.")
+        return ours and not any(self._replaces(stage) for stage in STAGES)
 
 
 def refuse_uncalled(layer: Any, added: tuple[str, ...]) -> None:
@@ -56,16 +100,17 @@ def overridden_core(
 
 
 def _on_chunks(flash: FlashAttention, queries: TokenLayout, keys: TokenLayout) -> dict[str, Any]:
-    """Return the keywords that keep `flash` from taking a CP chunk for the whole sequence."""
+    """Return the keywords that keep `flash` from taking a CP chunk for the full sequence."""
     sharded_keys = keys.axes.cp.size > 1
     if not sharded_keys and (flash.causal or flash.sliding_window):
         raise ValueError(
-            "A causal or windowed FlashAttention cannot be the core for keys that are whole over "
-            "CP. Keep the layer's own core, and build the layer with causal= or sliding_window=."
+            "A causal or windowed FlashAttention cannot be the core for keys that are "
+            "replicated over CP. Keep the layer's own core, and build the layer with causal= or "
+            "sliding_window=."
         )
     if type(flash).forward is FlashAttention.forward:
-        cuts = {"partition": queries.over_cp, "key_partition": keys.over_cp} if sharded_keys else {}
-        return {"context_parallel": sharded_keys, **cuts}
+        partitions = {"partition": queries.over_cp, "key_partition": keys.over_cp}
+        return {"context_parallel": sharded_keys, **(partitions if sharded_keys else {})}
     if flash.context_parallel != sharded_keys:
         raise ValueError(
             f"core_attention_flash is a {type(flash).__name__}, which gets this rank's CP chunk of "

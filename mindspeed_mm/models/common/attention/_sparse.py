@@ -1,8 +1,8 @@
-"""Skip-sparse attention: n groups of tokens that attend apart, for 1/n of the cost.
+"""Skip-sparse attention, in which n groups of tokens attend separately.
 
 The pattern repeats every n * n tokens. So once the borders between the ranks of a ring are
 multiples of that, each rank can move its groups into the batch alone, and what is left is dense
-attention. Ulysses needs no such step, since it gives each rank the whole sequence.
+attention. Ulysses needs no such step, since it gives each rank the full sequence.
 """
 
 from __future__ import annotations
@@ -24,32 +24,38 @@ from mindspeed_mm.parallel.exchanges.collectives import repartition
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.partition import Span
 
+from ._call_layouts import check_call
 from ._inputs import Rotary
+from ._masks import Scores, build_mask, describe_mask
+from ._parallel import ParallelAttention
+from ._parts import build_core, in_head_groups, run_route
+from .argument_types import AttnType, CumulativeLengths, Rope
 from .call import attention_checks
-from .masks import CumulativeLengths, Scores, build_mask, describe_mask
-from .parallel import AttnType, ParallelAttention
-from .projections import Rope
 
 _UNSTATED_GRID = (8, 16, 16)
 
 
 @dataclass(frozen=True)
 class _Pattern:
-    """Token i belongs to group (i // run) % groups."""
+    """Token i belongs to group (i // slice_size) % groups."""
 
     groups: int
-    run: int
+    slice_size: int
 
     def padded(self, length: int) -> int:
         return length + -length % self.groups**2
 
     def regroup(self, x: Tensor) -> Tensor:
         """Map [s, b, ...] to [s / groups, (groups b), ...]."""
-        x = x.unflatten(0, (x.shape[0] // (self.groups * self.run), self.groups, self.run))
+        x = x.unflatten(
+            0, (x.shape[0] // (self.groups * self.slice_size), self.groups, self.slice_size)
+        )
         return x.transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
     def restore(self, x: Tensor) -> Tensor:
-        x = x.unflatten(1, (self.groups, -1)).unflatten(0, (x.shape[0] // self.run, self.run))
+        x = x.unflatten(1, (self.groups, -1)).unflatten(
+            0, (x.shape[0] // self.slice_size, self.slice_size)
+        )
         return x.transpose(1, 2).flatten(0, 2)
 
     def members(self, length: int, device: torch.device) -> Tensor:
@@ -101,14 +107,37 @@ class _SparseCore(SoftmaxCore):
 
 
 class MultiHeadSparseAttentionSBH(ParallelAttention):
-    """The skip-sparse attention of Open-Sora-Plan. Other arguments are `ParallelAttention`'s.
+    """The skip-sparse attention of Open-Sora-Plan.
 
-    Cross-attention is dense, since every group reads all keys.
+    The tokens form `n` groups and attend only within their group, for `1/n` of the cost. Any length
+    will do, since the layer pads it and hides the padding. Cross-attention is dense, since every
+    group reads all keys. The sharding and the state dict are those of `ParallelAttention`.
 
     Args:
+        query_dim: the width of the input and of the output.
+        key_dim: the width of `key`. None means `query_dim`.
+        num_attention_heads: the number of query heads, `h`.
+        hidden_size: the number of heads times the head size, `h e`.
+        proj_q_bias: whether `proj_q` has a bias. It also decides for `proj_qkv`.
+        proj_k_bias: whether `proj_k` has a bias. It also decides for `proj_kv`.
+        proj_v_bias: whether `proj_v` has a bias.
+        proj_out_bias: whether `proj_out` has a bias.
+        dropout: the dropout rate on the output, and the default of `attention_dropout`.
+        use_qk_norm: whether the queries and keys are normalised before RoPE.
+        norm_type: "layernorm" or "rmsnorm". The QK norm requires it.
+        norm_elementwise_affine: whether the QK norms have parameters.
+        norm_eps: the epsilon of the QK norms.
+        is_qkv_concat: whether self-attention has one fused `proj_qkv`. It then takes no `key`.
+        attention_type: whether this is self-attention or cross-attention. See `AttnType`.
+        is_kv_concat: whether cross-attention has one fused `proj_kv`.
+        fa_layout: the inner layout of the NPU kernel. It changes no result.
+        rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
+            rotates the queries and keys of calls that pass a table.
         sparse1d: whether to attend in groups at all.
-        sparse_n: the number of groups, n.
-        sparse_group: whether token i is in group (i // n) % n, rather than i % n.
+        sparse_n: the number of groups, `n`.
+        sparse_group: whether token `i` is in group `(i // n) % n`, rather than `i % n`.
+        **options: the keyword-only arguments of `ParallelAttention`, such as `parallel`. Sparse
+            self-attention refuses `sliding_window` and `whole_key`.
     """
 
     def __init__(
@@ -181,22 +210,39 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         partition: Partition | None = None,
         key_partition: Partition | None = None,
     ) -> Tensor:
-        """Attend, as `ParallelAttention.forward` does.
+        """Attend within the groups. All ranks of the replica must call it.
+
+        The groups do not depend on `frames`, `height` and `width`, so those may be left out. If
+        they are given, they must multiply to the length of the full sequence or of a CP chunk.
 
         Args:
-            mask: over the whole sequence in natural order. With a batch of `sparse_n` times the
-                tokens', it is taken as regrouped: groups outermost, padded to a multiple of n * n.
-            frames, height, width: the video, whole or one CP chunk of it. The groups do not
-                depend on them, so they may be left out; if given, they are checked.
+            query: `[s/(cp tp), b, query_dim]`, this rank's tokens.
+            key: the source of the keys and values, as for `ParallelAttention`. None means `query`.
+            mask: as for `ParallelAttention`, over the full sequence in its natural order. A mask
+                with a batch of `n b` is taken as regrouped: its groups are outermost, and the
+                sequence is padded to a multiple of `n * n`.
+            frames: the number of frames of the video's grid of tokens.
+            height: the number of rows of that grid.
+            width: the number of columns of that grid.
+            input_layout: "sbh", or "bsh" if `query`, `key` and the result have the batch first.
+            rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
+                `parallel.split_sequence(table, 0, over="cp")`.
+            partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
+                ranks first gather their lengths, which `torch.compile` cannot trace.
+            key_partition: the same for `key`.
+
+        Returns:
+            `[s/(cp tp), b, query_dim]`, sharded like `query`.
         """
         self._check_pattern()
         grid = (frames, height, width)
-        call = self._check(
+        call = check_call(
+            self,
             *(query, key, input_layout, rotary_pos_emb, partition, key_partition, mask),
             replicated={"sparse pattern": (self.sparse1d, self.sparse_n, self.sparse_group)},
             grid=grid if self.sparse1d and grid != _UNSTATED_GRID else None,
         )
-        return self._run(call, self._core(call.x, call.queries, call.keys, mask))
+        return run_route(self, call, build_core(self, call.x, call.queries, call.keys, mask))
 
     def _softmax_core(
         self,
@@ -226,7 +272,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             causal=self.causal,
         )
         build = partial(_SparseCore, self._pattern)
-        return self._in_groups(build, like, queries.over_cp, keys.over_cp, hidden)
+        return in_head_groups(self, build, like, queries.over_cp, keys.over_cp, hidden)
 
     def _is_regrouped(self, mask: Tensor | None, batch: int) -> bool:
         describe_mask(mask)  # refuses what is no mask
@@ -254,10 +300,10 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         if self._is_regrouped(mask, batch):
             mask = self._checked(mask, groups * batch, size, size)
         elif mask is not None:
-            whole = self._checked(mask, batch, length, length).expand(batch, -1, -1, -1)
+            full = self._checked(mask, batch, length, length).expand(batch, -1, -1, -1)
             columns = members.clamp(max=length - 1)
-            rows = columns if whole.shape[2] > 1 else columns.new_zeros(groups, 1)
-            mask = whole[:, :, rows[:, :, None], columns[:, None]].movedim(2, 0).flatten(0, 1)
+            rows = columns if full.shape[2] > 1 else columns.new_zeros(groups, 1)
+            mask = full[:, :, rows[:, :, None], columns[:, None]].movedim(2, 0).flatten(0, 1)
         if groups * size == length:
             return mask
         padding = (members >= length).repeat_interleave(batch, 0)[:, None, None]

@@ -20,18 +20,19 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random.seeds import generator_fingerprint
 
-from .masks import CumulativeLengths, describe_mask, host_lengths
+from ._masks import describe_mask, host_lengths
+from .argument_types import CumulativeLengths
 
 
 class Stream(NamedTuple):
-    """The queries or the keys of a call: how they are cut, and what the caller says of it."""
+    """The queries or the keys of a call: their axes, and the partition that the caller passed."""
 
     name: str
     axes: TokenAxes
     partition: Partition | None
 
 
-class Held(NamedTuple):
+class LocalTokens(NamedTuple):
     """What this rank has of a stream. `form` must be alike along CP, but may differ along TP."""
 
     tokens: int
@@ -42,14 +43,14 @@ class Held(NamedTuple):
 
 @dataclass
 class Replicated:
-    """The inputs of a call that ranks must share, by name. See `ReplicatedInputs`."""
+    """The inputs of a call that must be replicated, by name. See `ReplicatedInputs`."""
 
     everywhere: dict[str, Any] = field(default_factory=dict)
     along_cp: dict[str, Any] = field(default_factory=dict)
     along_tp: dict[str, Any] = field(default_factory=dict)
 
     def add(self, name: str, value: Any, sharded_over: TokenAxes) -> None:
-        """Add tokens, which the ranks share along each axis that does not shard them."""
+        """Add tokens, which are replicated along each axis that does not shard them."""
         if sharded_over.size == 1:
             self.everywhere[name] = value
         elif sharded_over.cp.size == 1 or sharded_over.tp.size == 1:
@@ -66,12 +67,12 @@ def layouts_of(
     layer: ParallelLayer,
     method: str,
     streams: Sequence[Stream],
-    inspect: Callable[[], Sequence[Held]],
+    inspect: Callable[[], Sequence[LocalTokens]],
     common: Callable[[Replicated], dict[str, Any]] | None,
 ) -> list[TokenLayout]:
-    """Check a call of a layer's `method`, and return where the tokens of each stream are.
+    """Check a call of a layer's `method`, and return the layout of each stream.
 
-    The ranks talk only if none was given a partition, or one that is needed is missing.
+    The ranks gather their lengths only if no partition was given, or a needed one is missing.
 
     Args:
         inspect: checks this rank's arguments, and returns what it has of each stream.
@@ -90,7 +91,7 @@ def gather_layouts(
     layer: ParallelLayer,
     method: str,
     streams: Sequence[Stream],
-    inspect: Callable[[], Sequence[Held]],
+    inspect: Callable[[], Sequence[LocalTokens]],
     common: Callable[[Replicated], dict[str, Any]] | None,
     checks: InputChecks = InputChecks.ALWAYS,
 ) -> list[TokenLayout]:
@@ -102,7 +103,7 @@ def gather_layouts(
     parallel, tp, shared = layer.parallel, layer.parallel.tp_size, Replicated()
     layouts: list[TokenLayout] = []
 
-    def report() -> tuple[Sequence[Held], dict[str, Any]]:
+    def report() -> tuple[Sequence[LocalTokens], dict[str, Any]]:
         mine = inspect()
         for stream, held in zip(streams, mine, strict=True):
             if stream.partition is not None:
@@ -111,7 +112,7 @@ def gather_layouts(
 
     def find_layouts(reports: Sequence[Any]) -> None:
         for stream, ranks in zip(streams, zip(*reports, strict=True), strict=True):
-            by_rank = [Held(*held) for held in ranks]
+            by_rank = [LocalTokens(*held) for held in ranks]
             parallel.require_same_along_cp([{stream.name: held.form} for held in by_rank])
             layouts.append(
                 stream.axes.layout_of_lengths([held.tokens for held in by_rank], tp, stream.name)
@@ -131,14 +132,16 @@ def gather_layouts(
     return layouts
 
 
-def _layouts_of(streams: Sequence[Stream], held: Sequence[Held], tp_size: int) -> list[TokenLayout]:
+def _layouts_of(
+    streams: Sequence[Stream], held: Sequence[LocalTokens], tp_size: int
+) -> list[TokenLayout]:
     (first, second), layout = streams, _layout_of(streams[0], held[0], tp_size)
     # Comparing symbolic sizes would specialise a graph.
     same = not torch.compiler.is_compiling() and (first[1:], held[0]) == (second[1:], held[1])
     return [layout, layout if same else _layout_of(second, held[1], tp_size)]
 
 
-def _layout_of(stream: Stream, held: Held, tp_size: int) -> TokenLayout:
+def _layout_of(stream: Stream, held: LocalTokens, tp_size: int) -> TokenLayout:
     if stream.partition is None:
         layout = stream.axes.balanced(held.tokens)
     else:
@@ -148,13 +151,13 @@ def _layout_of(stream: Stream, held: Held, tp_size: int) -> TokenLayout:
     return layout
 
 
-def _check_fit(held: Held, layout: TokenLayout, cp_rank: int, name: str) -> None:
+def _check_fit(held: LocalTokens, layout: TokenLayout, cp_rank: int, name: str) -> None:
     rows = held.rotary_rows
     if rows is not None and rows != layout.over_cp.sizes[cp_rank]:
         raise ValueError(
             f"rotary_pos_emb for the {name} covers {rows} positions on CP rank {cp_rank}, whose "
             f"chunk has {layout.over_cp.sizes[cp_rank]} of {layout.length} tokens. Put positions "
-            "on dim 0, and cut them with parallel.split_sequence(table, 0, over='cp'). For "
+            "on dim 0, and shard them with parallel.split_sequence(table, 0, over='cp'). For "
             "tokens of several streams, use JoinedStreams.join_tables."
         )
     if held.grid is not None and math.prod(held.grid) not in (layout.length, *layout.over_cp.sizes):
@@ -180,14 +183,14 @@ def common_facts(
 
 
 def kernel_settings(layer: Any) -> dict[str, Any]:
-    """Return what decides, beside a call's arguments, which keys count and by how much."""
+    """Return the layer's settings that decide which keys count, and by how much."""
     return {name: getattr(layer, name) for name in ("causal", "sliding_window", "softmax_scale")}
 
 
 def table_facts(
     name: str, table: Any, rope: Any, axes: TokenAxes, shared: Replicated
 ) -> dict[str, Any]:
-    """Return what the rotary tables of a stream have in common, and note who shares one."""
+    """Return what the rotary tables of a stream have in common. Note where one is replicated."""
     same = isinstance(table, Tensor) and getattr(rope, "same_for_all_heads", False)
     if same:
         shared.add(f"rotary_pos_emb of the {name}", table, TokenAxes(axes.cp, ALONE))
@@ -204,18 +207,18 @@ def check_kernel_options(dropout: float, fa_layout: str, window: int | None) -> 
         raise ValueError(f"sliding_window={window} must be 1 or more, or None for no window.")
 
 
-def inspect_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Held]:
+def inspect_heads(q: Tensor, k: Tensor, v: Tensor) -> list[LocalTokens]:
     """Check projected queries, keys and values."""
     if not (q.dim() == k.dim() == 4 and k.shape == v.shape and q.shape[1::2] == k.shape[1::2]):
         raise ValueError(
             f"Query {list(q.shape)}, key {list(k.shape)} and value {list(v.shape)} must be "
             "[tokens, batch, heads, head size], with one batch size and one head size."
         )
-    return [Held(q.shape[0], form=_form(q)), Held(k.shape[0], form=_form(k, v))]
+    return [LocalTokens(q.shape[0], form=_form(q)), LocalTokens(k.shape[0], form=_form(k, v))]
 
 
 def _form(*tensors: Tensor) -> str:
     if torch.compiler.is_compiling():
-        return ""  # compiled ranks do not talk
+        return ""  # compiled ranks gather no reports
     dtypes = ", ".join(str(x.dtype) for x in tensors)
     return f"{tensors[0].shape[2]} heads of {tensors[0].shape[3]} in {dtypes}"

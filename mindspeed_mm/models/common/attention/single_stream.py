@@ -1,7 +1,4 @@
-"""Attention that shares its gather and its output projection with a feed-forward branch.
-
-Internal.
-"""
+"""Attention that shares its communication with a feed-forward branch. Internal."""
 
 from __future__ import annotations
 
@@ -14,9 +11,11 @@ from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.random.seeds import draw_seed
 
+from ._call_layouts import check_call
 from ._output import OutputProjection
-from .parallel import ParallelAttention
-from .projections import Side
+from ._parallel import ParallelAttention
+from ._parts import build_core, build_input
+from .argument_types import SideBranch
 
 
 class SingleStreamAttention(ParallelAttention):
@@ -28,7 +27,7 @@ class SingleStreamAttention(ParallelAttention):
             draw_seed()
 
     @property
-    def _draws(self) -> bool:
+    def _uses_dropout(self) -> bool:
         return self.training and self.attention_dropout > 0
 
     def forward(  # type: ignore[override]
@@ -38,7 +37,7 @@ class SingleStreamAttention(ParallelAttention):
         layout: str,
         rotary: Tensor | None,
         partition: Partition,
-        side: Side,
+        side: SideBranch,
         proj_out: RowParallelLinear,
     ) -> Tensor:
         """Return `proj_out` of the attended heads and the side's features, laid end to end."""
@@ -48,8 +47,8 @@ class SingleStreamAttention(ParallelAttention):
                 "branch, so its attention has no function_after_core_attention and no proj_out. "
                 "Hook or replace the block's proj_out instead."
             )
-        call = self._check(x, None, layout, rotary, partition, None, mask)
-        core = self._core(call.x, call.queries, call.keys, mask)
+        call = check_call(self, x, None, layout, rotary, partition, None, mask)
+        core = build_core(self, call.x, call.queries, call.keys, mask)
         output = OutputProjection(proj_out, None, call, self.head_dim, layout)
-        (out,) = route.run([self._projections(call, side)], core, [output])
+        (out,) = route.run([build_input(self, call, side)], core, [output])
         return output.finish(out)

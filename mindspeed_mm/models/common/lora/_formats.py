@@ -1,4 +1,7 @@
-"""The files of PEFT and of diffusers. Both hold PEFT's settings, and the factors by layer."""
+"""The formats of adapter files.
+
+Those of PEFT and of diffusers both hold PEFT's settings, and the factors by layer.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from torch import Tensor
 from mindspeed_mm.checkpoint.files import open_weights
 from mindspeed_mm.checkpoint.json_files import read_config
 
-from ._editing import scale_of
+from ._adding import scale_of
 from .adapters import Options
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
@@ -101,8 +104,8 @@ def read_adapter(path: Path) -> AdapterFile:
         return AdapterFile(str(file.parent), own, read_config(file.with_name(PEFT_CONFIG)))
     metadata = {}
     if file.suffix == ".safetensors":
-        with safe_open(file, "pt") as opened:
-            metadata = json.loads((opened.metadata() or {}).get(_DIFFUSERS_METADATA, "{}"))
+        with safe_open(file, "pt") as reader:
+            metadata = json.loads((reader.metadata() or {}).get(_DIFFUSERS_METADATA, "{}"))
     if others := {key.partition(".")[0] for key in tensors} & {"text_encoder", "text_encoder_2"}:
         raise ValueError(
             f"{file} also adapts {' and '.join(sorted(others))}, which this model does not hold. "

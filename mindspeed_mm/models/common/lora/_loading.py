@@ -1,4 +1,4 @@
-"""Load an adapter that PEFT, diffusers or `save_adapter` wrote, into a model in any layout."""
+"""Load a stored adapter into a model in any layout."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from mindspeed_mm.checkpoint.weights import Part, parts_of, require_fit
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
-from ._editing import adapt, refuse_adapted, refuse_fsdp, untie
+from ._adding import adapt, refuse_adapted, refuse_fsdp, untie
 from ._formats import DOWN, UP, AdapterFile, read_adapter
 from ._layers import Choice, Layer, layers_of, unwrapped
 from .adapters import Options, adapters_of
@@ -29,15 +29,19 @@ from .adapters import Options, adapters_of
 def load_adapter(
     model: nn.Module, folder: str | os.PathLike[str], *, scale: float = 1.0
 ) -> list[str]:
-    """Give `model` a stored LoRA, and return the names of the adapted layers. A collective.
+    """Give a model a LoRA that PEFT, diffusers or `save_adapter` wrote.
 
-    Layers that have an adapter of the same shape are filled in place. As after `add_lora`, only the
-    adapters and the file's `modules_to_save` train. What does not fit raises on every rank, before
-    anything has changed.
+    All ranks must call it. Layers that have an adapter of the same shape are filled in place.
+    Afterwards only the adapters and the file's `modules_to_save` train. A file that does not fit
+    raises on every rank, before anything has changed.
 
     Args:
+        model: a model in any layout. It is changed in place.
         folder: a folder of PEFT or diffusers, or a file of weights in diffusers' format.
         scale: a factor on the stored strength.
+
+    Returns:
+        The names of the adapted layers.
     """
     if not math.isfinite(scale):
         raise ValueError(f"scale={scale} must be a finite number.")
@@ -65,7 +69,7 @@ class _Plan:
         for layer in (layers := layers_of(model)):
             self._plan_layer(layer)
         self._weights: dict[str, list[Part]] = {}
-        self._whole: dict[str, Tensor] = {}  # the tensors of those parts
+        self._full: dict[str, Tensor] = {}  # the tensors of those parts
         self._trained: set[str] = set()
         self._plan_weights(state)
         if not self._choices or self._left:
@@ -83,7 +87,7 @@ class _Plan:
         untie(self._model, self._untied)
         state = ModelState(self._model)
         for key, parts in self._weights.items():
-            state.tensors[key].fill([part.box_in(self._whole) for part in parts])
+            state.tensors[key].fill([part.box_in(self._full) for part in parts])
         tensors: set[Any] = {state.tensors[key].tensor for key in self._trained}
         with torch.random.fork_rng(devices=[]):  # loading draws nothing
             adapt(self._model, self._new, tensors, freeze=True)
@@ -118,14 +122,14 @@ class _Plan:
             each == options and up.shape[1:] == (options.rank,) and torch.equal(own, down)
             for each, own, up in found.values()
         )
-        if shares_down:  # one adapter for the whole weight, as `save_adapter` has split it
+        if shares_down:  # one adapter for the fused weight, as `save_adapter` has split it
             ups = [up for *_, up in found.values()]
             found = {None: (options, down, torch.cat(ups))}
         self._choices[layer] = {part: options for part, (options, *_) in found.items()}
         self._factors[layer] = [(down, up) for _, down, up in found.values()]
 
     def _plan_weights(self, state: ModelState) -> None:
-        """Place the whole tensors of `modules_to_save`, and those of an adapted head."""
+        """Plan the full tensors of `modules_to_save`, and those of an adapted head."""
         # PEFT adds the base weight of a head or an embedding that it has adapted.
         names = {key.replace(".base_layer.", "."): key for key in self._left}
         root = unwrapped(self._model)
@@ -140,8 +144,8 @@ class _Plan:
                 )
             self._weights[key] = parts_of(key, held, {key: keys}.get)
             for name, part in zip(keys, self._weights[key], strict=True):
-                self._whole[name] = self._left.pop(names[name])
-                self._shapes[name] = self._whole[name].shape, part.shape
+                self._full[name] = self._left.pop(names[name])
+                self._shapes[name] = self._full[name].shape, part.shape
                 if names[name] == name:
                     self._trained.add(key)
 
@@ -150,7 +154,7 @@ class _Plan:
         untied = []
         for first, *others in state.aliases().values():
             stored = [self._weights[k] if k in self._trained else [] for k in (first, *others)]
-            values = [[self._whole[part.stored.key] for part in parts] for parts in stored]
+            values = [[self._full[part.stored.key] for part in parts] for parts in stored]
             if any(not _are_equal(values[0], each) for each in values[1:]):
                 untied += others
         if untied:

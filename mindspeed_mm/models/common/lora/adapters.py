@@ -80,7 +80,7 @@ class Adapter(nn.Module):
         return self.dropout.training and self.dropout.p > 0
 
     def held(self, factor: str) -> Held:
-        """Describe this rank's share of "down" or "up"."""
+        """Describe this rank's shard of "down" or "up"."""
         return Held(getattr(self, factor), shards_of(self).get(factor))
 
     def low_rank(self) -> LowRank:
@@ -126,7 +126,7 @@ class PartAdapters(nn.ModuleDict):
         return any(adapter.drops for adapter in self.values())
 
     def low_rank(self) -> LowRank:
-        """Return one term for the whole weight. Its `up` is block-diagonal."""
+        """Return one term for the fused weight. Its `up` is block-diagonal."""
         terms: dict[str, LowRank] = {part: each.low_rank() for part, each in self.items()}  # type: ignore[operator]
         down = torch.cat([term.down for term in terms.values()])
         blocks, left = [], 0
@@ -173,7 +173,7 @@ def _add_term(linear: Any, args: tuple, y: Tensor) -> Tensor:
 
 
 def local_height(linear: Linear, rows: Span) -> int:
-    """Return how many of the whole weight's `rows` this rank holds."""
+    """Return how many of the full weight's `rows` this rank holds."""
     shard = shards_of(linear).get("weight")
     if shard is None or shard.dim != 0:
         return rows.size
@@ -193,3 +193,8 @@ def merged_weight(weight: Tensor, term: LowRank) -> Tensor:
     wide = torch.promote_types(weight.dtype, torch.float32)
     with torch.autocast(weight.device.type, enabled=False):
         return torch.addmm(weight.to(wide), term.up.to(wide), term.down.to(wide), alpha=term.scale)
+
+
+def full_term(adapter: Adapter) -> LowRank:
+    """Return an adapter as one device holds it. A collective."""
+    return LowRank(adapter.held("down").gather(), adapter.held("up").gather(), adapter.scale)

@@ -1,16 +1,16 @@
-"""The first part of an attention layer: the input projections, with the QK norm and RoPE.
+"""The first part of an attention layer, which makes the inputs of the core.
 
-Internal.
+It applies the input projections, the QK norm and RoPE.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindspeed_mm.backends.reads import note_read
 from mindspeed_mm.models.common.hooks import is_plain
@@ -23,30 +23,21 @@ from mindspeed_mm.parallel.parameters.sharding import FixedUses
 
 from ._inputs import Call, rotary_pair, swapped
 from ._qk_norm import RMSNormAcrossHeads
-
-
-class Rope(Protocol):
-    """One that sets `same_for_all_heads = True` may be given a few heads at a time."""
-
-    def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor, /) -> Tensor:
-        """Rotate [s/cp, b, h/tp, e] by a table that has the positions on dim 0."""
-
-
-class Side(NamedTuple):
-    """A feed-forward branch that reads attention's gathered tokens, and shares its `proj_out`."""
-
-    linear: ColumnParallelLinear
-    activation: nn.Module
+from .argument_types import SideBranch
 
 
 class InputProjections:
-    """One call's use of the modules of a `ParallelAttention`. See `parallel.parts.Projections`.
+    """One call's use of the modules of a `ParallelAttention`.
+
+    It implements `parallel.attention.parts.Projections`.
 
     Args:
         overridden: whether the layer has a `get_query_key_value_tensors` of its own.
     """
 
-    def __init__(self, layer: Any, call: Call, overridden: bool, side: Side | None = None) -> None:
+    def __init__(
+        self, layer: Any, call: Call, overridden: bool, side: SideBranch | None = None
+    ) -> None:
         self._layer, self._overridden, self._side = layer, overridden, side
         self._layout, self._rotary = call.layout, call.rotary
         self.parallel, self.heads = layer.parallel, layer.local_heads.static()
@@ -111,7 +102,7 @@ class InputProjections:
         return [swapped(activation(linear(swapped(gathered[0], layout))), layout)]
 
     def _rotates_together(self) -> bool:
-        """Whether queries and keys can be rotated in one call, which a decoding step feels."""
+        """Whether queries and keys can be rotated in one call, which speeds up decoding."""
         layer = self._layer
         return (
             layer.is_qkv_concat
@@ -167,7 +158,7 @@ class InputProjections:
 class OverriddenProjections(InputProjections):
     """A `function_before_core_attention` of the user's, which gathers its tokens itself."""
 
-    def __init__(self, layer: Any, call: Call, side: Side | None) -> None:
+    def __init__(self, layer: Any, call: Call, side: SideBranch | None) -> None:
         super().__init__(layer, call, True, side)
         self._call = call
         if side is None:

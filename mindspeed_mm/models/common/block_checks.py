@@ -1,7 +1,9 @@
-"""The survey with which a block that has no partition begins.
+"""The check with which a block begins if it was given no partition.
 
 It compares all arguments between the ranks. Any later check thus raises on all ranks or on none,
 and the block's layers, which get the partition, need no message of their own.
+
+Internal.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random.seeds import generator_fingerprint
 
-from .attention.call import Held, Replicated, Stream, gather_layouts, table_facts
+from .attention.call import LocalTokens, Replicated, Stream, gather_layouts, table_facts
 from .dropout import Dropout
 
 
@@ -47,14 +49,14 @@ def block_checks(block: ParallelLayer, _: object = None) -> InputChecks:
 def partitions_of(
     block: ParallelLayer, streams: Sequence[Tokens], **replicated: Any
 ) -> list[Partition]:
-    """Return how each stream is sharded. The ranks talk only if that is not given."""
+    """Return how each stream is sharded. The ranks gather their lengths only if needed."""
     axes, dim = block.token_axes, block.sequence_dim
     missing = [tokens.partition is None for tokens in streams]
     alone = torch.compiler.is_compiling() or block.parallel.groups.replica_host.size == 1
     if not any(missing) or (axes.size == 1 and (alone or not all(missing))):
         return [block.token_layout(tokens.x, tokens.partition).partition for tokens in streams]
 
-    def inspect() -> list[Held]:
+    def inspect() -> list[LocalTokens]:
         return [_inspect(tokens, dim) for tokens in streams]
 
     def common(shared: Replicated) -> dict[str, Any]:
@@ -77,8 +79,8 @@ def partitions_of(
             facts |= table_facts(tokens.name, tokens.rotary, rope, axes, shared)
         return facts
 
-    cuts = [Stream(tokens.name, axes, tokens.partition) for tokens in streams]
-    layouts = gather_layouts(block, "forward", cuts, inspect, common, block_checks(block))
+    described = [Stream(tokens.name, axes, tokens.partition) for tokens in streams]
+    layouts = gather_layouts(block, "forward", described, inspect, common, block_checks(block))
     return [layout.partition for layout in layouts]
 
 
@@ -86,7 +88,7 @@ def _is_per_token(value: Tensor, tokens: Tokens) -> bool:
     return value.dim() == 2 + tokens.feature_dims
 
 
-def _inspect(tokens: Tokens, dim: int) -> Held:
+def _inspect(tokens: Tokens, dim: int) -> LocalTokens:
     for name, x in {tokens.name: tokens.x, **tokens.values}.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"The {name} is a {type(x).__name__}. Pass one tensor.")
@@ -95,7 +97,9 @@ def _inspect(tokens: Tokens, dim: int) -> Held:
         if _is_per_token(value, tokens) and value.shape[dim] not in (1, length):
             raise ValueError(
                 f"The {name} of the shape {list(value.shape)} does not fit tokens of the shape "
-                f"{list(tokens.x.shape)}. Values per token must be cut like the tokens, with "
-                "parallel.split_sequence."
+                f"{list(tokens.x.shape)}. Values per token must be sharded like the tokens, "
+                "with parallel.split_sequence."
             )
-    return Held(length, tokens.rotary.shape[0] if isinstance(tokens.rotary, Tensor) else None)
+    return LocalTokens(
+        length, tokens.rotary.shape[0] if isinstance(tokens.rotary, Tensor) else None
+    )
