@@ -35,7 +35,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            extensions: [docs/_site/attributes.py]
+            extensions: [docs/_site/members.py]
             filters: ["!^_", "!^extra_repr$", "^__(call|contains|enter|exit|getitem|iter|len|next)__$"]
             line_length: 88
             members_order: source

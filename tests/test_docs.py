@@ -165,6 +165,18 @@ def test_the_site_has_an_entry_for_every_public_name(site):
             assert kind != "module" or inspect.ismodule(getattr(module, name)), name
 
 
+@pytest.mark.parametrize(
+    ("page", "member"),
+    [
+        ("golden-fixture", "Golden.module"),
+        ("mindspeed_mm.models", "PretrainedModel.dtype"),
+        ("mindspeed_mm.models.llama", "Qwen3ForCausalLM.forward"),
+    ],
+)
+def test_the_site_shows_the_members_of_classes_that_are_not_exported(site, page, member):
+    assert f'.{member}"' in (site / "reference" / f"{page}.html").read_text(encoding="utf-8")
+
+
 def test_the_site_needs_no_network(site):
     remote = re.compile(r"""<(?:script|link|img)\b[^>]*(?:src|href)=["'](?:https?:)?//""")
     assert not [page for page in site.rglob("*.html") if remote.search(page.read_text("utf-8"))]

@@ -131,6 +131,12 @@ def reset_compiler() -> None:
         torch._dynamo.utils.counters.clear()
 
 
+def event_names(profiler: torch.profiler.profile) -> list[str]:
+    """Name what was started, in order. The public `events()` builds a tree, which is slow."""
+    events = profiler.profiler.kineto_results.events()
+    return [event.name() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def version_of(tensor: Tensor) -> int:
     """Return the count of the writes in place to a tensor and its views."""
     return tensor._version

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.backends.torch_internals import version_of
+
 
 class WeightWatch:
     """Tells whether a model was trained or loaded meanwhile, which makes its caches stale."""
@@ -16,7 +18,7 @@ class WeightWatch:
     @torch.no_grad()
     def changed(self) -> bool:
         parameters = list(self._model.parameters())
-        versions = [(id(p), 0 if p.is_inference() else p._version) for p in parameters]
+        versions = [(id(p), 0 if p.is_inference() else version_of(p)) for p in parameters]
         # Fused optimizers and writes through `.data` leave the version as it is.
         sample = torch.cat([edge for p in parameters if p.numel() for edge in _edges(p)])
         seen, self._seen = self._seen, (versions, sample)

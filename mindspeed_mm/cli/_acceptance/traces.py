@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from torch.profiler import ProfilerActivity, profile
 
+from mindspeed_mm.backends.torch_internals import event_names
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing.comparing.tensors import Difference
 
@@ -27,9 +28,7 @@ def tracing() -> Iterator[list[str]]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each start and stop is logged
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         yield names
-    # The public `events()` builds a tree, which takes longer than the step.
-    events = profiler.profiler.kineto_results.events()
-    names += [event.name() for event in sorted(events, key=lambda event: event.start_ns())]
+    names += event_names(profiler)
 
 
 def collectives_to_overlap(parallel: ParallelContext) -> list[str]:

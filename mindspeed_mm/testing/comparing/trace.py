@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.backends.torch_internals import version_of
+
 from .dtypes import coarsest, dtype_name
 from .locations import Location, plain_name
 from .module_call import input_name
@@ -134,7 +136,7 @@ class Tracer:
                 aliases[id(x)] = view = x.view_as(x)
                 if not self._returned:
                     location = Location("input gradient", name, input_name(key), self._counts[name])
-                    self._aliases[location] = view, view._version
+                    self._aliases[location] = view, version_of(view)
                     view.register_hook(partial(self._keep_gradient, location))
             return aliases[id(x)]
 
@@ -164,7 +166,9 @@ class Tracer:
     def _end_forward(self) -> None:
         self._returned = True
         for location, (view, version) in self._aliases.items():
-            if view._version == version:  # after a write in place, the gradient bypasses the view
+            if (
+                version_of(view) == version
+            ):  # after a write in place, the gradient bypasses the view
                 self.trace.values[location] = torch.zeros(
                     view.shape, dtype=view.dtype, device="cpu"
                 )
