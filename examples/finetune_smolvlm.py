@@ -16,7 +16,8 @@ import argparse
 from pathlib import Path
 
 import torch
-from readers.conversations import conversation_of, make_batch, read_conversations
+from readers.batches import make_batch
+from readers.conversations import conversation_of, read_conversations
 from readers.ranks import is_first_rank, map_on_ranks, report
 from readers.rows import add_encoding_argument, naming
 from transformers import AutoProcessor

@@ -26,9 +26,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from readers.clips import Limits, read_clips
+from readers.clips import read_clips
 from readers.ranks import map_on_ranks, report
 from readers.rows import add_encoding_argument
+from readers.video import Limits
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn

@@ -16,9 +16,9 @@ from transformers import AutoTokenizer, UMT5EncoderModel
 
 from mindspeed_mm.models.wan import WanTransformer3DModel
 
-from .clips import decode
 from .ranks import map_on_ranks, report
 from .rows import naming
+from .video import decode
 
 PROMPT_TOKENS = 512  # to which the pipeline pads a prompt when it generates
 

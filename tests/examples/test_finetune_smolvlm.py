@@ -12,7 +12,8 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from readers.conversations import make_batch, read_conversations
+from readers.batches import make_batch
+from readers.conversations import read_conversations
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from examples import finetune_smolvlm

@@ -12,7 +12,8 @@ import pytest
 import torch
 import transformers
 from readers import wan_cache
-from readers.clips import Limits, decode, read_clips
+from readers.clips import read_clips
+from readers.video import Limits, decode
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
