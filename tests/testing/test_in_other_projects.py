@@ -99,6 +99,20 @@ def hang():
 run_ranks(hang, world_size=2)
 """
 
+# pytest rewrites the asserts of every package that has a plugin, as ours does.
+USES_A_REWRITTEN_PACKAGE = """
+import pytest
+from mindspeed_mm.testing import run_ranks
+
+pytest.register_assert_rewrite("shop")
+
+
+def test_it():
+    from shop import Item
+
+    assert run_ranks(lambda: Item is __import__("shop").Item, world_size=1) == [True]
+"""
+
 
 OURS = ["-p", "mindspeed_mm.testing.plugin"]
 
@@ -129,6 +143,15 @@ def test_a_users_suite(tmp_path):
     assert "pickled copy of the fixture `lock`" in output
     measured = json.loads((tmp_path / "coverage.json").read_text())["files"]["neighbour.py"]
     assert (measured["missing_lines"], measured["missing_branches"]) == ([7], [[5, 7]])
+
+
+def test_a_rank_loads_a_module_once_if_its_package_imports_it(tmp_path):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/item.py").write_text("class Item: ...")
+    (tmp_path / "shop/__init__.py").write_text("from .item import Item")
+    (tmp_path / "test_it.py").write_text(USES_A_REWRITTEN_PACKAGE)
+    output = run_pytest(tmp_path, *OURS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert "1 passed" in output, output
 
 
 @pytest.mark.parametrize(

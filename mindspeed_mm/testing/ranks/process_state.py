@@ -70,7 +70,9 @@ class ProcessState:
         for name, file in self.modules.items():
             if file is None:
                 importlib.import_module(name)
-            elif getattr(sys.modules.get(name), "__file__", None) != file:
+                continue
+            _provide_package(name.rpartition(".")[0])  # which may import the module itself
+            if getattr(sys.modules.get(name), "__file__", None) != file:
                 _import_test_module(name, file)
 
 
@@ -84,7 +86,6 @@ def _pytest_file(name: str) -> str | None:
 def _import_test_module(name: str, file: str) -> None:
     """Load a test module as pytest does: from its file, with asserts that show their values."""
     package = name.rpartition(".")[0]
-    _provide_package(package)
     source = Path(file).read_bytes()
     tree = ast.parse(source, file)
     rewrite_asserts(tree, source, file)
