@@ -62,6 +62,7 @@ nav:
       - diffusion-blocks.md
       - port-your-model.md
       - your-own-family.md
+      - your-own-language-model.md
   - Pretrained models:
       - models.md
       - language-models.md

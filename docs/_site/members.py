@@ -32,6 +32,18 @@ class ShowMembersOfHiddenBases(Extension):
                         cls.set_member(name, Alias(name, member))
 
 
+class HideClassVariablesInSignatures(Extension):
+    """Griffe takes a bare `ClassVar` of a dataclass for an argument, and shows private fields."""
+
+    def on_package(self, *, pkg, **_):
+        for module in submodules(pkg):
+            for cls in module.classes.values():
+                if not cls.is_alias and (init := cls.members.get("__init__")):
+                    for each in list(init.parameters):
+                        if each.name.startswith("_") or str(each.annotation) == "ClassVar":
+                            del init.parameters[each.name]
+
+
 def submodules(module):
     yield module
     for each in module.modules.values():

@@ -224,7 +224,8 @@ def require_fit(
     if found := [f"{fault}: {listed(keys)}." for fault, keys in faults.items() if keys]:
         raise ValueError(
             f"{origin} does not fit this model, so nothing was loaded. {' '.join(found)} "
-            "Build the model with the settings that the weights were saved from."
+            "Build the model with the settings that the weights were saved from. In a family of "
+            "your own, also check file_names."
         )
 
 

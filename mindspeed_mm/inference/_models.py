@@ -19,7 +19,10 @@ def as_generator(model: Any, dtype: Any) -> TextGenerator:
     if not isinstance(model, PretrainedModel):
         model = from_transformers(model, dtype).eval()
     if not isinstance(model, TextGenerator):
-        raise ValueError(f"{type(model).__name__} does not generate text. Pass a language model.")
+        raise ValueError(
+            f"{type(model).__name__} does not generate text. Pass a language model. One of your "
+            "own must derive from mindspeed_mm.models.llama.TextGenerator."
+        )
     if any(hasattr(parameter, "placements") for parameter in model.parameters()):
         raise ValueError(
             "The model is sharded by fully_shard, and generation needs its weights at every step. "

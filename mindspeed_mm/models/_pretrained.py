@@ -221,10 +221,10 @@ def from_pretrained(
 
     hub = Hub(revision, token, cache_dir, local_files_only)
     source = find_source(name_or_folder, group, subfolder, hub, weight_names)
-    opened: list[tuple[PretrainedModel, Mapping[str, torch.Tensor]]] = []
+    found: list[tuple[PretrainedModel, Mapping[str, torch.Tensor]]] = []
 
     def prepare() -> dict[str, str]:
-        opened.clear()  # of an attempt that another job's save overtook
+        found.clear()  # of an attempt that another job's save overtook
         cls, config = choose(source.config(), architecture, overrides)
         tensors = open_weights(find_weights(source.folder, WeightNames(cls.library, variant)))
         if foreign := [key for key in tensors if matches(key, config.authors_weights)]:
@@ -234,13 +234,13 @@ def from_pretrained(
         if group.rank == 0:  # the rank that writes them again
             model._companions = source.companions()
         model._origin = str(name_or_folder), cls.__name__
-        opened.append((model, tensors))
+        found.append((model, tensors))
         checksum = f"{zlib.crc32(repr(config).encode()):08x}"
         return {"class": cls.__name__, "config's checksum": checksum, "dtype": str(model.dtype)}
 
     facts = open_together(group, source.folder, prepare)
     require_same(group, facts, "All ranks must load the same model.")
-    model, tensors = opened.pop()
+    model, tensors = found.pop()
     fill(model, tensors, fresh)
     warn_of_unknown_keys(model.config)
     if adapter:

@@ -128,7 +128,7 @@ def test_rotation_uses_the_fused_npu_operator(options, count):
         (lambda: RotaryEmbedding((4, 4)).table(torch.zeros(2, 5)), r"\[2, 5\].*\[tokens, 2\]"),
         (
             lambda: RotaryEmbedding(8).apply_rotary_pos_emb(torch.ones(3, 1, 2, 8), torch.ones(3)),
-            r"need \[3, 1 or 1, 2, 8\]",
+            r"need \[3, 1, 2, 8\]",
         ),
     ],
 )

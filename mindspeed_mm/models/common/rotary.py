@@ -144,10 +144,13 @@ class RotaryEmbedding:
         """
         length, batch, _, width = tokens.shape
         if freqs.shape not in ((length, 1, 2, width), (length, batch, 2, width)):
+            remedy = "Make it with table() or grid_table() of this rope."
+            if width != self.head_dim:
+                remedy = f"This rope has dims={self.dims}. Build it for the head size, {width}."
             raise ValueError(
                 f"The rotary table has the shape {list(freqs.shape)}, but tokens of "
-                f"{list(tokens.shape)} need [{length}, {batch} or 1, 2, {width}]. "
-                "Make it with table() or grid_table() of this rope."
+                f"{list(tokens.shape)} need [{length}, {'' if batch == 1 else f'{batch} or '}1, 2, "
+                f"{width}]. {remedy}"
             )
         cos, sin = freqs.split_with_sizes((1, 1), 2)  # a third of the time of `chunk`
         if not self.halves_per_axis:

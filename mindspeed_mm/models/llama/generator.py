@@ -45,8 +45,9 @@ Prediction = LogitsOutput | LossOutput | LogProbsOutput
 class TextGenerator(PretrainedModel):
     """A `PretrainedModel` that predicts the next token, and so can generate and be served.
 
-    A subclass provides `decoder`, a `LlamaDecoder`, and `lm_head`, from its `build_head`. Its
-    `forward` passes the result of `checked_tokens` to `predict`.
+    A subclass provides `lm_head` and `decoder`. That is a `LlamaDecoder`, or a module with the same
+    `config`, `rope`, `embed_tokens` and `forward`. The subclass's own `forward` passes the result
+    of `checked_tokens` to `predict`.
     """
 
     lm_head: VocabParallelHead
