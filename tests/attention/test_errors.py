@@ -105,7 +105,7 @@ EVERY_RANK = {
         {"partition": Partition((3, 3, 3, 3))},
         "has 2 tokens here.* gives this rank 3",
     ),
-    "runs": ({}, {"partition": Partition((2, 2, 2))}, "has 3 runs"),
+    "runs": ({}, {"partition": Partition((2, 2, 2))}, "has 3 slices"),
     "fused": ({"is_qkv_concat": True}, {"key": tokens()}, "is_qkv_concat takes no key"),
     "no key": ({"whole_key": True}, {}, "needs a key"),
 }

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import SGD, AdamW
 
-from mindspeed_mm.checkpoint import _dcp, export, full_state_dict, load, save
+from mindspeed_mm.checkpoint import _dcp, _draft, export, full_state_dict, load, save
 from mindspeed_mm.checkpoint import folder as _folder
 from mindspeed_mm.parallel import initialize_model_parallel
 from mindspeed_mm.testing import RankError, run_ranks
@@ -250,7 +250,7 @@ def test_two_jobs_cannot_save_to_one_folder_at_once(run):
         with pytest.raises(OSError, match="Another process is saving"):
             save(run, nn.Linear(1, 1))
 
-    draft = _folder.Draft(run)
+    draft = _draft.Draft(run)
     run_ranks(write, world_size=1)
     draft.close()
 

@@ -11,8 +11,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from mindspeed_mm.checkpoint import _boxes, _load, export, load, save
-from mindspeed_mm.checkpoint import folder as _folder
+from mindspeed_mm.checkpoint import _boxes, _draft, _load, export, load, save
 from mindspeed_mm.checkpoint.files import open_together, open_weights
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 from mindspeed_mm.testing import run_ranks
@@ -241,7 +240,7 @@ def test_a_save_that_ends_as_another_takes_the_lock_is_not_disturbed(tmp_path, n
 
     late = mock.patch.object(fcntl, "lockf", save_then_lock)
     with late, pytest.raises(OSError, match="Another process is saving"):
-        _folder.Draft(tmp_path / name)
+        _draft.Draft(tmp_path / name)
     assert Job(UNLOADED, alone=True).load(tmp_path / name) == NEW
 
 

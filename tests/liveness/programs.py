@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from mindspeed_mm import checkpoint
 from mindspeed_mm.parallel import initialize_model_parallel
-from mindspeed_mm.parallel.mesh import process_groups
+from mindspeed_mm.parallel.mesh import progress
 from tests.training.helpers import build, loss_of, wrap
 
 TIMEOUT = 3.0
@@ -60,8 +60,8 @@ def train(mishap, step, folder, missing=2):
 
 def pretend_to_be_nccl():
     """Have the monitor take gloo groups for a device's, whose waits the host does not notice."""
-    real = process_groups._channels_of
-    process_groups._channels_of = lambda group: [
+    real = progress._channels_of
+    progress._channels_of = lambda group: [
         replace(channel, name=channel.name.replace("gloo", "nccl"), library="nccl")
         for channel in real(group)
     ]

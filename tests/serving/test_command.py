@@ -46,7 +46,7 @@ def server(vit):
 
 def ranks_of(server):
     """Return the processes of the ranks: the one that listens, and the other."""
-    ranks = [child for child in server.family if "forkserver" in " ".join(child.cmdline())]
+    ranks = [child for child in server.family if "run_server" in " ".join(child.cmdline())]
     ranks = [rank for rank in ranks if not rank.children()]
     port = int(server.http_address.split(":")[1])
     first, second = sorted(
