@@ -7,10 +7,12 @@ Internal.
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 _current: Any = None
 _open: list[Any] = []  # those that have process groups, the oldest first
+at_end_of_program = ExitStack()  # for state that the next test on this rank must not see
 
 
 def current() -> Any:
@@ -45,3 +47,4 @@ def destroy_all() -> None:
     make_current(None)
     for context in _open[::-1]:
         context.destroy()
+    at_end_of_program.close()

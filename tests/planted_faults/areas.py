@@ -43,7 +43,7 @@ _TABLE = {
         "parallel/exchanges/asynchronous.py parallel/exchanges/linear_maps.py": (
             "parallel/collectives attention/schedule own_loop/second_derivatives"
         ),
-        "models/common/communications.py": "parallel/collectives",
+        "models/common/communications/_*[a-z].py": "parallel/collectives",
         "parallel/exchanges/tokens.py parallel/partition.py": "parallel/context attention/parity",
         "parallel/attention/_ring.py": "attention/ring attention/parity",
         "parallel/attention/core.py": "attention/parity attention/interface",

@@ -9,4 +9,6 @@ A layer's `state_dict()` holds this rank's shards. Its `load_state_dict` takes t
 tensors.
 """
 
-__all__: list[str] = []  # each module has its own
+from .module import MultiModalModule
+
+__all__ = ["MultiModalModule"]  # each module has its own too

@@ -88,9 +88,13 @@ class ParallelLinear(ParallelLayer):
         y = backends.linear(x, weight, self._local_bias())
         return y if self.adapter is None else y + self.adapter(x).to(y.dtype)
 
+    @property
+    def _added_bias(self) -> Tensor | None:
+        return self.bias
+
     def _local_bias(self) -> Tensor | None:
         """Return the bias that goes with this rank's result. A sum over ranks gets it later."""
-        bias = self.bias
+        bias = self._added_bias
         if bias is None or self.shard.group.size == 1:
             return bias
         return local_parameter(self, "bias") if self.shard.dim == 0 else None
@@ -278,7 +282,7 @@ class RowParallelLinear(ParallelLinear):
             return y
         if not self.sequence_parallel:
             y = all_reduce(y, self.parallel.groups.tp)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return y if (bias := self._added_bias) is None else y + bias.to(y.dtype)
 
     def _partition_of_chunk(self, length: int, partition: Partition | None) -> Partition:
         if partition is None:

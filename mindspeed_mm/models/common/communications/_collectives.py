@@ -1,11 +1,4 @@
-"""MindSpeed-MM's collectives, for ported code.
-
-New code uses `split_sequence` and `gather_sequence` of its parallel context instead.
-
-To agree with `reduce_gradients`, split with `"down"` and gather with `"up"`. Sizes may be uneven.
-If you do not pass those of the pieces to join, the ranks gather them first, which waits for the
-device.
-"""
+"""Move a tensor between its sharded forms over any process group."""
 
 from __future__ import annotations
 
@@ -23,43 +16,7 @@ from mindspeed_mm.parallel.exchanges.tokens import describe_tokens
 from mindspeed_mm.parallel.mesh.agreement import gather_results, require_same
 from mindspeed_mm.parallel.mesh.group import Group
 
-__all__ = [
-    "all_to_all",
-    "cal_split_sizes",
-    "cal_split_sizes_multi",
-    "gather_forward_split_backward",
-    "split_forward_gather_backward",
-    "split_forward_gather_backward_with_cp",
-]
-
 Sizes = Sequence[int] | Tensor | None
-
-
-def cal_split_sizes(dim_size: int, world_size: int) -> list[int]:
-    """Return the size of each rank's shard. The low ranks take the remainder.
-
-    Args:
-        dim_size: the length to shard.
-        world_size: the number of ranks.
-    """
-    return list(Partition.balanced(dim_size, world_size).sizes)
-
-
-def cal_split_sizes_multi(sizes: Sequence[int] | Tensor, world_size: int) -> Tensor:
-    """Apply `cal_split_sizes` to several lengths.
-
-    Args:
-        sizes: the lengths to shard.
-        world_size: the number of ranks.
-
-    Returns:
-        `[world_size, len(sizes)]` in int64, on the device of `sizes` if that is a tensor.
-    """
-    shares = [cal_split_sizes(int(size), world_size) for size in sizes]
-    device = sizes.device if isinstance(sizes, Tensor) else None
-    return (
-        torch.tensor(shares, dtype=torch.int64, device=device).view(-1, world_size).T.contiguous()
-    )
 
 
 def all_to_all(
@@ -85,7 +42,7 @@ def all_to_all(
     Returns:
         The tensor sharded along `scatter_dim` instead, such as `[s, b, h/cp, e]`.
     """
-    group = Group.of(process_group)
+    group = group_of(process_group)
     if (scatter_dim - gather_dim) % input_.dim() == 0:
         raise ValueError(f"scatter_dim={scatter_dim} and gather_dim={gather_dim} must differ.")
     split = Pieces.tiles(
@@ -93,6 +50,10 @@ def all_to_all(
     )
     join = Pieces.tiles(gather_dim, _partition_to_gather(input_, gather_dim, group, gather_sizes))
     return Exchange("all_to_all", group, split, join)(input_)
+
+
+all_to_all_SBH = all_to_all
+"""The same as `all_to_all`, which takes any two dims."""
 
 
 def split_forward_gather_backward(
@@ -120,7 +81,7 @@ def split_forward_gather_backward(
     Returns:
         A contiguous copy of this rank's chunk.
     """
-    return _split(input_, Group.of(process_group), dim, grad_scale, split_sizes, shift)
+    return _split(input_, group_of(process_group), dim, grad_scale, split_sizes, shift)
 
 
 def split_forward_gather_backward_with_cp(input_: Tensor, dim: int, pad_val: float = 0) -> Tensor:
@@ -162,10 +123,16 @@ def gather_forward_split_backward(
     Returns:
         The full tensor, replicated.
     """
-    group = Group.of(process_group)
+    group = group_of(process_group)
     factor = _factor(grad_scale, group) / group.size
     partition = _partition_to_gather(input_, dim, group, gather_sizes)
     return all_gather(scale_gradient(input_, factor), dim, group, partition)
+
+
+def group_of(process_group: ProcessGroup | None) -> Group:
+    """A group of one may be what `compat.mpu` has for one device, which torch does not know."""
+    is_alone = process_group is not None and process_group.size() == 1
+    return Group() if is_alone else Group.of(process_group)
 
 
 def _split(

@@ -12,8 +12,6 @@ from mindspeed_mm.checkpoint.folder import is_checkpoint
 from mindspeed_mm.checkpoint.messages import listed
 from mindspeed_mm.checkpoint.weights import Mismatch, load_weights
 
-__all__ = ["load_checkpoint"]
-
 
 def load_checkpoint(
     model: nn.Module, ckpt_path: PathLike, strict: bool = False, assign: bool = False
