@@ -115,6 +115,7 @@ class TestReferenceCase(DistributedTest):
         assert (output.shape, output.dtype) == ((TOKENS_PER_RANK, BATCH, HIDDEN), torch.bfloat16)
         golden(gathered(output), "reference_case", reference=written_out_in_float64, sample=8192)
 
+    @pytest.mark.slow
     def test_output_and_gradients_with_overlap(self, golden):
         parallel = initialize(schedule=Schedule(overlap=True))
         attention, tokens = build(parallel)

@@ -39,6 +39,7 @@ def check_lengths(parallel, backend, lengths=(28, 8, 9, 10, 11, 24, 61)):
         assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_one_graph_serves_all_lengths():
     run_ranks(check_lengths, "aot_eager", tp=2, cp=2, timeout=400)
 

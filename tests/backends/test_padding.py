@@ -116,6 +116,7 @@ def test_holes_keep_their_tensor_where_heads_cannot_or_should_not_widen(
 
 
 @on([Target("npu", torch.float32, real=False, variant={"version": "2.13"})])
+@pytest.mark.slow
 def test_one_graph_serves_every_length_and_padding(target):
     def attend(q, k, v, tensor):
         return attention(q, k, v, read_padding(AttentionMask(tensor, after=0), len(q)))

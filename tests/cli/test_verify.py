@@ -84,6 +84,7 @@ def test_it_starts_its_own_ranks():
     assert done.stdout.count("1 passed, 0 failed") == 1
 
 
+@pytest.mark.slow
 def test_it_runs_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = [

@@ -179,6 +179,7 @@ def check_compiled(parallel, backend):
             assert_close(*(torch.autograd.grad(y.sum(), x) for y in (actual, expected)))
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_all_lengths():
     run_ranks(check_compiled, "aot_eager", cp=2)
 
