@@ -1,5 +1,6 @@
 """What tests with the `device` mark need in order to run on the CPU, a GPU or an NPU."""
 
+import pytest
 import torch
 
 from mindspeed_mm.backends import detect_device_type
@@ -13,3 +14,4 @@ def finest_dtype(device):
 # These follow MINDSPEED_MM_DEVICE as it was when pytest started.
 FINEST = finest_dtype(detect_device_type())
 EXACT = {"dtype": FINEST, "perturb": 0.1}  # for assert_matches_one_device
+slow_on_a_cpu = pytest.mark.slow if detect_device_type() == "cpu" else lambda test: test

@@ -131,7 +131,7 @@ def reset_compiler() -> None:
         torch._dynamo.utils.counters.clear()
 
 
-def event_names(profiler: torch.profiler.profile) -> list[str]:
+def event_names(profiler: Any) -> list[str]:
     """Name what was started, in order. The public `events()` builds a tree, which is slow."""
     events = profiler.profiler.kineto_results.events()
     return [event.name() for event in sorted(events, key=lambda event: event.start_ns())]
