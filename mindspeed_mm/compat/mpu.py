@@ -5,7 +5,7 @@ Without a context, they describe one device.
 
 from __future__ import annotations
 
-from torch.distributed import ProcessGroup
+from torch.distributed import HashStore, ProcessGroup
 
 from mindspeed_mm.parallel import get_parallel_context, open_contexts
 from mindspeed_mm.parallel.mesh.group import Group
@@ -157,4 +157,4 @@ def _data_parallel(with_context_parallel: bool) -> Group:
 
 def _process_group(group: Group) -> ProcessGroup:
     """A context for one device has no groups, and None would mean all ranks of the job."""
-    return ProcessGroup(0, 1) if group.process_group is None else group.process_group
+    return group.process_group or ProcessGroup(HashStore(), 0, 1)
