@@ -12,6 +12,7 @@ from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.parallel import Schedule, initialize_model_parallel
 from mindspeed_mm.testing import DistributedTest
 from mindspeed_mm.testing.comparing.seeded import seeded_normal
+from tests.devices import slow_on_a_cpu
 from tests.dry_run import counting, run_dry
 from tests.layer_written_out import layer_written_out
 
@@ -115,7 +116,7 @@ class TestReferenceCase(DistributedTest):
         assert (output.shape, output.dtype) == ((TOKENS_PER_RANK, BATCH, HIDDEN), torch.bfloat16)
         golden(gathered(output), "reference_case", reference=written_out_in_float64, sample=8192)
 
-    @pytest.mark.slow
+    @slow_on_a_cpu
     def test_output_and_gradients_with_overlap(self, golden):
         parallel = initialize(schedule=Schedule(overlap=True))
         attention, tokens = build(parallel)
