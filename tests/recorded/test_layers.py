@@ -1,8 +1,9 @@
-"""Every exported layer has a recording. A new layer needs an entry in `LAYERS`."""
+"""Every exported layer has a recording. A new one needs an entry in some file's `LAYERS`."""
 
 import importlib
 import pkgutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -150,8 +151,8 @@ def test_layer(golden, name, dtype):
 
 
 def exported_layers():
-    for found in pkgutil.iter_modules(common.__path__):
-        module = importlib.import_module(f"{common.__name__}.{found.name}")
+    for found in pkgutil.walk_packages(common.__path__, f"{common.__name__}."):
+        module = importlib.import_module(found.name)
         for name in getattr(module, "__all__", ()):
             value = getattr(module, name)
             if isinstance(value, type) and issubclass(value, nn.Module):
@@ -159,5 +160,8 @@ def exported_layers():
 
 
 def test_every_exported_layer_has_a_recording():
-    recorded = {type(module) for build, *_ in LAYERS.values() for module in build().modules()}
+    files = Path(__file__).parent.glob("test_*.py")
+    suites = [importlib.import_module(f"tests.recorded.{file.stem}") for file in files]
+    cases = [case for suite in suites for case in getattr(suite, "LAYERS", {}).values()]
+    recorded = {type(module) for build, *_ in cases for module in build().modules()}
     assert set(exported_layers()) - recorded == {MultiModalModule}  # it has no forward
