@@ -11,7 +11,7 @@ def test_normalize_builds_what_it_is_asked_for():
     assert normalize(6, eps=0.1, norm_type="layernorm").eps == 0.1
     assert not list(normalize(6, affine=False, norm_type="rmsnorm").parameters())
     assert not list(FP32LayerNorm(6, elementwise_affine=False).parameters())
-    for options in ({"norm_type": "batchnorm"}, {"norm_type": "aelayernorm"}, {"gather": True}):
+    for options in ({"norm_type": "batchnorm"}, {"gather": True}):
         with pytest.raises(ValueError, match="norm_type="):
             normalize(64, **options)
 

@@ -8,7 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-__all__ = ["get_activation_layer"]
+__all__ = ["Sigmoid", "get_activation_layer"]
+
+
+class Sigmoid(nn.SiLU):
+    """SiLU, `x * sigmoid(x)`, under its name in MindSpeed-MM. It is not `torch.nn.Sigmoid`."""
 
 
 class QuickGELU(nn.Module):

@@ -98,6 +98,17 @@ class LayerNorm(nn.LayerNorm):
         return backends.layer_norm(input, self.weight, self.bias, self.eps)
 
 
+class ChannelLayerNorm(nn.Module):
+    """A layer norm over dim 1 of `[b, channels, ...]`."""
+
+    def __init__(self, norm: LayerNorm) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x.movedim(1, -1)).movedim(-1, 1)
+
+
 class FP32LayerNorm(_Norm):
     """A layer norm that computes in at least float32, and returns the dtype of its input.
 
@@ -147,28 +158,31 @@ def normalize(
     """Build a norm by its name, with replicated parameters in the context's `params_dtype`.
 
     A layer norm or an RMS norm normalises the last dim. A group norm takes `[b, channels, ...]`,
-    and its statistics cover only this rank's tensor.
+    and its statistics cover only this rank's tensor. "aelayernorm" takes that shape too, and is a
+    layer norm over each position's channels, with the keys `norm.weight` and `norm.bias`.
 
     Args:
         in_channels: the size of the dim that is normalised.
         num_groups: the number of groups of a group norm. The other norms ignore it.
         eps: added to the variance.
         affine: whether the norm has a `weight`, and a `bias` unless it is an RMS norm.
-        norm_type: "groupnorm", "layernorm" or "rmsnorm".
+        norm_type: "groupnorm", "aelayernorm", "layernorm" or "rmsnorm".
         gather: must be False. MindSpeed-MM's norms for a sharded VAE are not offered.
         parallel: the parallel context to bind. None takes the current one.
         sequence_parallel: accepted for ported code. It changes no result.
     """
-    if gather or norm_type == "aelayernorm":
+    if gather:
         raise ValueError(
-            f"norm_type={norm_type!r} with gather={gather} is a VAE norm, which is not offered. "
-            "Use 'groupnorm' on full frames, 'layernorm' or 'rmsnorm'."
+            f"norm_type={norm_type!r} with gather={gather} is a norm of a sharded video, which "
+            "is not offered. Pass gather=False, and give each rank the whole video."
         )
     dtype = (parallel or get_parallel_context()).params_dtype
     if norm_type == "groupnorm":
         return nn.GroupNorm(num_groups, in_channels, eps, affine, dtype=dtype)
     if norm_type == "layernorm":
         return LayerNorm(in_channels, eps, affine, dtype=dtype)
+    if norm_type == "aelayernorm":
+        return ChannelLayerNorm(LayerNorm(in_channels, eps, affine, dtype=dtype))
     if norm_type == "rmsnorm":
         return RMSNorm(
             in_channels,
@@ -177,4 +191,6 @@ def normalize(
             parallel=parallel,
             sequence_parallel=sequence_parallel,
         )
-    raise ValueError(f"norm_type={norm_type!r} must be 'groupnorm', 'layernorm' or 'rmsnorm'.")
+    raise ValueError(
+        f"norm_type={norm_type!r} must be 'groupnorm', 'aelayernorm', 'layernorm' or 'rmsnorm'."
+    )
