@@ -256,7 +256,9 @@ def assert_same_with_gradients(actual, expected, leaves):
     assert_close(ours, theirs, rtol=1e-10, atol=1e-10)
 
 
-@pytest.mark.parametrize("frames", [1, 5, 6])
+@pytest.mark.parametrize(
+    "frames", [pytest.param(1, marks=pytest.mark.slow), 5, pytest.param(6, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_a_block_matches_its_formula_and_has_upstreams_keys(name, frames):
     torch.manual_seed(0)

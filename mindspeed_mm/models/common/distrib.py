@@ -79,4 +79,4 @@ class DiagonalGaussianDistribution:
         if self.deterministic:
             return self.mean.new_zeros(1)
         terms = (sample - self.mean).square() / self.var + self.logvar + math.log(math.tau)
-        return terms.sum(_SUMMED_DIMS if dims is None else dims) / 2
+        return terms.sum(_SUMMED_DIMS if dims is None else tuple(dims)) / 2
