@@ -121,10 +121,10 @@ class FeedForward(ParallelLayer):
         up, dropout, down, *further = self.net
         inner = up(x, partition=partition)
         if not is_plain(dropout, Dropout) or (dropout.training and dropout.p):
-            inner = _call(dropout, inner, partition)
+            inner = call_on_tokens(dropout, inner, partition)
         out = down(inner, partition=partition)
         for module in further:
-            out = _call(module, out, partition)
+            out = call_on_tokens(module, out, partition)
         return out
 
     def _in_tiles(self, x: Tensor, partition: Partition | None, tile_tokens: int) -> Tensor:
@@ -153,7 +153,7 @@ class FeedForward(ParallelLayer):
             )
 
 
-def _call(module: nn.Module, x: Tensor, partition: Partition | None) -> Tensor:
+def call_on_tokens(module: nn.Module, x: Tensor, partition: Partition | None) -> Tensor:
     """Call a module of the user's choice, which knows of partitions only if it is one of ours."""
     return module(x, partition=partition) if isinstance(module, ParallelLayer) else module(x)
 

@@ -7,11 +7,9 @@ does not mind the order, as long as the mask is put in the same one.
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
-from mindspeed_mm.models.common.streams import in_rank_order, joined
+from mindspeed_mm.models.common.streams import joined
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
@@ -19,20 +17,15 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 
-from ._inputs import Call, inspect_inputs, swapped
-from ._masks import Scores, build_mask
+from ._inputs import Call
+from ._joint_call import JointInput, check_joint_call, mask_in_rank_order
+from ._masks import Scores
 from ._parallel import ParallelAttention
 from ._parts import build_core, build_input, build_output
 from .argument_types import Rope
 from .call import (
-    LocalTokens,
-    Replicated,
-    Stream,
     attention_checks,
-    common_facts,
     kernel_settings,
-    layouts_of,
-    table_facts,
 )
 from .options import layout_name, projection_options
 
@@ -144,8 +137,11 @@ class JointAttention(ParallelLayer):
         """
         self._refuse_ignored_overrides()
         rotary, text_rotary, dim = rotary_pos_emb, text_rotary_pos_emb, self.sequence_dim
-        images, texts = self._check_call(
-            image, text, mask, rotary, text_rotary, partition, text_partition
+        images, texts = check_joint_call(
+            self,
+            JointInput(self.image, image, rotary, partition),
+            JointInput(self.text, text, text_rotary, text_partition, self.whole_text),
+            mask,
         )
         if self.whole_text:  # each rank takes a slice, so that a text token counts once
             texts = self.token_axes.balanced(texts.length)
@@ -192,54 +188,8 @@ class JointAttention(ParallelLayer):
         like, (first, second) = streams[0][1].x, (call.queries.over_cp for _, call in streams)
         both = TokenLayout(TokenAxes(self.token_axes.cp, ALONE), joined(first, second))
         scores = Scores(like.shape[1], self.image.num_attention_heads, both.length, both.length)
-        if (mask := build_mask(mask, scores).tensor) is not None:
-            mask = in_rank_order(mask, 3, first, second)
-            mask = mask if mask.shape[2] == 1 else in_rank_order(mask, 2, first, second)
+        mask = mask_in_rank_order(mask, scores, first, second)
         inputs = [build_input(layer, call) for layer, call in streams]
         outputs = [build_output(layer, call) for layer, call in streams]
         results = route.run(inputs, build_core(self.image, like, both, both, mask), outputs)
         return [output.finish(out) for output, out in zip(outputs, results, strict=True)]
-
-    def _check_call(
-        self,
-        image: Tensor,
-        text: Tensor,
-        mask: Tensor | None,
-        rotary: Tensor | None,
-        text_rotary: Tensor | None,
-        partition: Partition | None,
-        text_partition: Partition | None,
-    ) -> list[TokenLayout]:
-        """Check a call on all ranks, and return the layouts of its image and text tokens."""
-
-        def inspect() -> list[LocalTokens]:
-            held = [
-                inspect_inputs(self.image, image, None, self.layout, rotary)[0],
-                inspect_inputs(self.text, text, None, self.layout, text_rotary)[0],
-            ]
-            batches = [swapped(x, self.layout).shape[1] for x in (image, text)]
-            if batches[0] != batches[1]:
-                raise ValueError(
-                    f"The image has batch size {batches[0]} and the text {batches[1]}, with "
-                    f"sequence_dim={self.sequence_dim}. Give both the same batch and layout."
-                )
-            return held
-
-        def common(shared: Replicated) -> dict[str, Any]:
-            batch, axes = swapped(image, self.layout).shape[1], self.token_axes
-            shared.everywhere.update(kernel_settings(self.image), mask=mask)
-            shared.add("image", image, axes)
-            shared.add("text", text, text_axes)
-            return (
-                common_facts(image, batch, mask, None, self.image._uses_dropout)
-                | {"text's dtype": str(text.dtype)}
-                | table_facts("image", rotary, self.image.rope, axes, shared)
-                | table_facts("text", text_rotary, self.text.rope, text_axes, shared)
-            )
-
-        text_axes = TokenAxes(ALONE, ALONE) if self.whole_text else self.token_axes
-        streams = [
-            Stream("image", self.token_axes, partition),
-            Stream("text", text_axes, text_partition),
-        ]
-        return layouts_of(self, "forward", streams, inspect, common)

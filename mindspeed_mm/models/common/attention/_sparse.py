@@ -1,109 +1,35 @@
-"""Skip-sparse attention, in which n groups of tokens attend separately.
-
-The pattern repeats every n * n tokens. So once the borders between the ranks of a ring are
-multiples of that, each rank can move its groups into the batch alone, and what is left is dense
-attention. Ulysses needs no such step, since it gives each rank the full sequence.
-"""
+"""Skip-sparse attention, in which n groups of tokens attend separately."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_mm.backends import AttentionMask
-from mindspeed_mm.parallel import ParallelContext, Partition
-from mindspeed_mm.parallel.attention.core import KernelOptions, SoftmaxCore
-from mindspeed_mm.parallel.attention.heads import Heads
+from mindspeed_mm.parallel import Partition
+from mindspeed_mm.parallel.attention.core import QKV, SoftmaxCore
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
-from mindspeed_mm.parallel.exchanges.collectives import repartition
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
-from mindspeed_mm.parallel.partition import Span
 
 from ._call_layouts import check_call
 from ._inputs import Rotary
 from ._masks import Scores, build_mask, describe_mask
+from ._overrides import STAGES
 from ._parallel import ParallelAttention
 from ._parts import build_core, in_head_groups, run_route
+from ._sparse_core import Pattern, SparseCore
 from .argument_types import AttnType, CumulativeLengths, Rope
 from .call import attention_checks
 
 _UNSTATED_GRID = (8, 16, 16)
 
 
-@dataclass(frozen=True)
-class _Pattern:
-    """Token i belongs to group (i // slice_size) % groups."""
-
-    groups: int
-    slice_size: int
-
-    def padded(self, length: int) -> int:
-        return length + -length % self.groups**2
-
-    def regroup(self, x: Tensor) -> Tensor:
-        """Map [s, b, ...] to [s / groups, (groups b), ...]."""
-        x = x.unflatten(
-            0, (x.shape[0] // (self.groups * self.slice_size), self.groups, self.slice_size)
-        )
-        return x.transpose(1, 2).flatten(2, 3).flatten(0, 1)
-
-    def restore(self, x: Tensor) -> Tensor:
-        x = x.unflatten(1, (self.groups, -1)).unflatten(
-            0, (x.shape[0] // self.slice_size, self.slice_size)
-        )
-        return x.transpose(1, 2).flatten(0, 2)
-
-    def members(self, length: int, device: torch.device) -> Tensor:
-        """Return [groups, tokens]: the positions in each group, those of the padding too."""
-        return self.regroup(torch.arange(self.padded(length), device=device)[:, None]).T
-
-
-class _SparseCore(SoftmaxCore):
-    """Dense attention within the groups. `mask` is that of the regrouped batch."""
-
-    def __init__(
-        self,
-        pattern: _Pattern,
-        parallel: ParallelContext,
-        heads: Heads,
-        queries: Partition,
-        keys: Partition,
-        mask: AttentionMask,
-        options: KernelOptions,
-    ) -> None:
-        super().__init__(parallel, heads, queries, keys, AttentionMask(), options)
-        self._pattern, self._ring, period = pattern, parallel.groups.ring, pattern.groups**2
-        self._padding = pattern.padded(queries.total) - queries.total
-        periods = Partition.balanced(pattern.padded(queries.total) // period, self._ring.size)
-        self._aligned = periods.scaled(period)
-        chunks = periods.scaled(pattern.groups).subdivided(self.ulysses.size)
-        self._dense = SoftmaxCore(parallel, heads, chunks, chunks, mask, options)
-
-    def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        qkv = [self._regrouped(q, self.queries), *(self._regrouped(x, self.keys) for x in (k, v))]
-        out = self._pattern.restore(self._dense.attend(heads, *qkv))
-        return repartition(out, 0, self._ring, self._aligned, self._padded(self.queries))[: len(q)]
-
-    def can_attend_rows(self, rows: Sequence[Span]) -> bool:
-        return False
-
-    def _regrouped(self, x: Tensor, chunks: Partition) -> Tensor:
-        if self._padding:
-            rows = self._padding if self._ring.rank == self._ring.size - 1 else 0
-            x = torch.cat([x, x.new_zeros(rows, *x.shape[1:])])
-        return self._pattern.regroup(
-            repartition(x, 0, self._ring, self._padded(chunks), self._aligned)
-        )
-
-    def _padded(self, chunks: Partition) -> Partition:
-        """Return what the ranks of the ring hold, with the padding on the last."""
-        *others, last = chunks.merged(self.ulysses.size).sizes
-        return Partition((*others, last + self._padding))
+def _given(**partitions: Partition | None) -> dict[str, Partition]:
+    """A patch of the base class's stage may not know of partitions."""
+    return {name: value for name, value in partitions.items() if value is not None}
 
 
 class MultiHeadSparseAttentionSBH(ParallelAttention):
@@ -174,9 +100,9 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         self._check_pattern()
 
     @property
-    def _pattern(self) -> _Pattern:
+    def _pattern(self) -> Pattern:
         groups = self.sparse_n if self.sparse1d and self.sparse_n else 1
-        return _Pattern(groups, groups if self.sparse_group else 1)
+        return Pattern(groups, groups if self.sparse_group else 1)
 
     @property
     def _is_sparse(self) -> bool:
@@ -235,6 +161,14 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             `[s/(cp tp), b, query_dim]`, sharded like `query`.
         """
         self._check_pattern()
+        if "function_core_attention" in self.__dict__ or (
+            type(self).function_core_attention
+            is not MultiHeadSparseAttentionSBH.function_core_attention
+        ):
+            raise ValueError(
+                "forward never calls function_core_attention, which is overridden. Override "
+                "core_attention_flash instead."
+            )
         grid = (frames, height, width)
         call = check_call(
             self,
@@ -243,6 +177,60 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             grid=grid if self.sparse1d and grid != _UNSTATED_GRID else None,
         )
         return run_route(self, call, build_core(self, call.x, call.queries, call.keys, mask))
+
+    def function_before_core_attention(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        input_layout: str = "sbh",
+        rotary_pos_emb: Rotary = None,
+        *,
+        frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        partition: Partition | None = None,
+        key_partition: Partition | None = None,
+    ) -> QKV:
+        """Run the first stage of `ParallelAttention`. The second stage forms the groups.
+
+        `frames`, `height` and `width` are accepted for ported code. They change no result.
+        """
+        given = _given(partition=partition, key_partition=key_partition)
+        inputs = (query, key, input_layout, rotary_pos_emb)
+        return super().function_before_core_attention(*inputs, **given)
+
+    def function_core_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """Call `core_attention_flash`, the second stage. To replace the stage, override that."""
+        return self.core_attention_flash(query, key, value, mask)
+
+    def function_after_core_attention(
+        self,
+        core_attn_out: Tensor,
+        output_layout: str = "sbh",
+        *,
+        frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        dtype: torch.dtype | None = None,
+        partition: Partition | None = None,
+    ) -> Tensor:
+        """Run the last stage of `ParallelAttention`, after a cast to `dtype` if that is given.
+
+        `frames`, `height` and `width` are accepted for ported code. They change no result.
+        """
+        out = core_attn_out if dtype is None else core_attn_out.to(dtype)
+        given = _given(partition=partition)
+        return super().function_after_core_attention(out, output_layout, **given)
+
+    def _replaces(self, stage: str) -> bool:
+        """The stages above only take more keywords, so the route need not call them."""
+        return (
+            stage in self.__dict__
+            or getattr(type(self), stage) is not _OWN_STAGES[stage]
+            or getattr(ParallelAttention, stage) is not STAGES[stage]
+        )
 
     def _softmax_core(
         self,
@@ -271,7 +259,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
             Scores(groups * batch, self.num_attention_heads, size, size),
             causal=self.causal,
         )
-        build = partial(_SparseCore, self._pattern)
+        build = partial(SparseCore, self._pattern)
         return in_head_groups(self, build, like, queries.over_cp, keys.over_cp, hidden)
 
     def _is_regrouped(self, mask: Tensor | None, batch: int) -> bool:
@@ -292,21 +280,31 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         return pattern.restore(mask.movedim(2, 0))[:queries].movedim(0, 2)
 
     def _group_mask(
-        self, mask: Tensor | None, batch: int, length: int, device: torch.device
+        self, mask: Tensor | None, batch: int, length: int, device: torch.device, shared: int = 0
     ) -> Tensor | None:
-        """Return the mask of the regrouped batch. It hides the padding, whatever `mask` says."""
+        """Return the mask of the regrouped batch. It hides the padding, whatever `mask` says.
+
+        Args:
+            shared: the number of tokens after the sequence that belong to every group.
+        """
         members = self._pattern.members(length, device)
-        groups, size = members.shape
+        groups, size, total = len(members), members.shape[1] + shared, length + shared
+        padding, columns = members >= length, members.clamp(max=length - 1)
+        if shared:
+            after = torch.arange(length, total, device=device).expand(groups, -1)
+            padding, columns = F.pad(padding, (0, shared)), torch.cat([columns, after], 1)
         if self._is_regrouped(mask, batch):
             mask = self._checked(mask, groups * batch, size, size)
         elif mask is not None:
-            full = self._checked(mask, batch, length, length).expand(batch, -1, -1, -1)
-            columns = members.clamp(max=length - 1)
+            full = self._checked(mask, batch, total, total).expand(batch, -1, -1, -1)
             rows = columns if full.shape[2] > 1 else columns.new_zeros(groups, 1)
             mask = full[:, :, rows[:, :, None], columns[:, None]].movedim(2, 0).flatten(0, 1)
-        if groups * size == length:
+        if members.numel() == length:
             return mask
-        padding = (members >= length).repeat_interleave(batch, 0)[:, None, None]
+        padding = padding.repeat_interleave(batch, 0)[:, None, None]
         if mask is None:
             return padding
         return mask | padding if mask.dtype == torch.bool else mask.masked_fill(padding, -torch.inf)
+
+
+_OWN_STAGES = {name: getattr(MultiHeadSparseAttentionSBH, name) for name in STAGES}
