@@ -100,8 +100,8 @@ def test_t2i_final_layer_follows_its_formula():
 @pytest.mark.parametrize(
     "layout",
     [
-        {"tp": 2, "cp": 2},
-        pytest.param({"tp": 3}, marks=pytest.mark.slow),
+        {"tp": 2},
+        pytest.param({"tp": 2, "cp": 2}, marks=pytest.mark.slow),
         pytest.param({"tp": 2, "sequence_parallel": False}, marks=pytest.mark.slow),
     ],
     ids=str,

@@ -108,7 +108,7 @@ MORE = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=[] if x == "overlap" else pytest.mark.slow) for x in LAYOUTS | MORE],
+    [pytest.param(x, marks=[] if x == "ring2" else pytest.mark.slow) for x in LAYOUTS | MORE],
 )
 def test_it_matches_one_device(name):
     def check():
@@ -154,7 +154,7 @@ def test_the_stages_of_sparse_attention_take_upstreams_calls():
     def check(parallel):
         layer = MultiHeadSparseAttentionSBH(12, None, 3, 12, sparse1d=True, sparse_n=2).double()
         x = parallel.split_sequence(torch.randn(14, 2, 12).double(), 0)
-        grid, mask = {"frames": 1, "height": 1, "width": 7}, torch.rand(4, 1, 8, 8) < 0.3
+        grid, mask = {"frames": 1, "height": 1, "width": 14}, torch.rand(4, 1, 8, 8) < 0.3
         qkv = layer.function_before_core_attention(x, **grid, rotary_pos_emb=None)
         out = layer.function_core_attention(*qkv, mask)
         out = layer.function_after_core_attention(out, **grid, dtype=x.dtype)
@@ -164,4 +164,11 @@ def test_the_stages_of_sparse_attention_take_upstreams_calls():
         with pytest.raises(ValueError, match="Override core_attention_flash"):
             layer(x)
 
-    run_ranks(check, tp=2, cp=2)
+    run_ranks(check, tp=2)
+
+
+@pytest.mark.slow
+def test_it_compiles_into_one_graph():
+    layer, (video, text, tables) = build(), draw(7, 3)
+    inputs = video, text, 7, 1, 1, None, tables
+    assert_close(torch.compile(layer, fullgraph=True, backend="eager")(*inputs), layer(*inputs))

@@ -17,7 +17,7 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 
 
 class MLP(ParallelLayer):
-    """Two linear layers on each token. The steps are: `fc1`, `act`, dropout, `norm`, `fc2`, dropout.
+    """Two linear layers on each token: `fc1`, `act`, dropout, `norm`, `fc2`, dropout.
 
     The state dict has `fc1.weight`, in full `[hidden_channels, in_channels]`, and `fc2.weight`, in
     full `[out_features, hidden_channels]`, each with an optional `bias`. A norm adds its own keys
