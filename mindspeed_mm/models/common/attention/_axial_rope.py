@@ -19,8 +19,8 @@ class AxialRope:
         self._widths = widths
 
     def apply_rotary_pos_emb(self, tokens: Tensor, freqs: Tensor) -> Tensor:
-        parts = zip(tokens.split(self._widths, -1), freqs.split(self._widths, -1), strict=True)
-        return torch.cat([backends.rotate(x, *table.split(1, 2), False) for x, table in parts], -1)
+        parts = zip(*[x.split(self._widths, -1) for x in (tokens, *freqs.split(1, 2))], strict=True)
+        return torch.cat([backends.rotate(x, cos, sin, False) for x, cos, sin in parts], -1)
 
 
 def read_tables(tables: Sequence[Tensor], head_dim: int) -> tuple[AxialRope, Tensor]:

@@ -27,7 +27,7 @@ from .call import attention_checks
 _UNSTATED_GRID = (8, 16, 16)
 
 
-def _given(**partitions: Partition | None) -> dict[str, Partition]:
+def _given(**partitions: Partition | None) -> dict[str, Any]:
     """A patch of the base class's stage may not know of partitions."""
     return {name: value for name, value in partitions.items() if value is not None}
 

@@ -122,7 +122,8 @@ class MultiHeadSparseMMAttentionSBH(MultiHeadSparseAttentionSBH):
             raise ValueError(f"qk_norm={qk_norm!r} must be None or one of {list(_NORMS)}.")
         super().__init__(
             *(query_dim, None, num_heads, num_heads * head_dim),
-            *(proj_qkv_bias, proj_qkv_bias, proj_qkv_bias, proj_out_bias, dropout),
+            *(proj_qkv_bias, proj_qkv_bias, proj_qkv_bias, proj_out_bias),
+            dropout=dropout,
             sparse1d=sparse1d,
             sparse_n=sparse_n,
             sparse_group=sparse_group,
