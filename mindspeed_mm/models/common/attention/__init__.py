@@ -4,6 +4,7 @@ from ._flash import FlashAttention
 from ._joint import JointAttention
 from ._parallel import ParallelAttention
 from ._sparse import MultiHeadSparseAttentionSBH
+from ._sparse_joint import MultiHeadSparseMMAttentionSBH
 from ._vae import CausalConv3dAttnBlock, Conv2dAttnBlock
 from .argument_types import AttnType
 
@@ -14,5 +15,6 @@ __all__ = [
     "FlashAttention",
     "JointAttention",
     "MultiHeadSparseAttentionSBH",
+    "MultiHeadSparseMMAttentionSBH",
     "ParallelAttention",
 ]
