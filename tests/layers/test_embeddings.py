@@ -220,8 +220,6 @@ def attend_with_each_rope(parallel):
         table = split_forward_gather_backward(table, parallel.cp_pg, 0, split_sizes=sizes)
         y = layer(parallel.split_sequence(parallel.replicated_input(x), 0), rotary_pos_emb=table)
         same_gradients(parallel.gather_sequence(y, 0), mixed.flatten(2) @ w["proj_out.weight"].T, x)
-    with pytest.raises(ValueError, match=r"may be a shard\. Pass total_frames"):
-        video_layer()(torch.randn(2, 3, 2, 6, 10), 2)
 
 
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])

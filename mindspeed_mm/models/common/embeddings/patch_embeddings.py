@@ -218,8 +218,7 @@ class VideoPatchEmbed2D(FramePatches):
             latent: `[b, c, num_frames + images, height, width]`.
             num_frames: how many of the frames are the video's.
             first_frame: if they are a shard, the index of the first in the full video.
-            total_frames: the length of the full video. Under context parallelism it is required
-                for adding positions, unless `num_frames` is the length that the layer is built for.
+            total_frames: the length of the full video. None means that the frames are no shard.
         """
         tokens, num_frames = self.norm(self._by_frame(latent)), int(num_frames)
         total = self._full_length(tokens.shape[1], num_frames, first_frame, total_frames)
@@ -244,13 +243,6 @@ class VideoPatchEmbed2D(FramePatches):
         )
 
     def _full_length(self, held: int, frames: int, first: int, total: int | None) -> int:
-        may_be_shard = self.parallel.cp_size > 1 and frames != self.num_frames
-        if total is None and may_be_shard and self.use_abs_pos:
-            raise ValueError(
-                f"The layer is built for {self.num_frames} frames and got num_frames={frames} with "
-                f"{self.parallel.cp_size} context-parallel ranks, so they may be a shard. Pass "
-                "total_frames, and first_frame if they are."
-            )
         total = frames if total is None else total
         if not (0 <= frames <= held and 0 <= first <= total - frames):
             raise ValueError(
