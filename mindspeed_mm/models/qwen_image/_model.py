@@ -27,7 +27,6 @@ from mindspeed_mm.models.common.normalize import RMSNorm
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.parallel import ParallelContext
 
-from ._edit_block import EditBlock, TwoTimes
 from ._positions import Grid, image_positions, read_grids, text_positions
 
 _FREQUENCIES = 128
@@ -88,9 +87,8 @@ class QwenImageTransformer2DModel(Denoiser):
         self.time_embedder = TextEmbedding(2 * _FREQUENCIES, dim, "silu", parallel=parallel)
         if config.use_additional_t_cond:
             self.kind_embedder = nn.Embedding(2, dim, dtype=dtype)
-        block = EditBlock if config.zero_cond_t else DualStreamBlock
         self.transformer_blocks = Blocks(
-            block(dim, heads, 4 * dim, rope=self.rope, parallel=parallel)
+            DualStreamBlock(dim, heads, 4 * dim, rope=self.rope, parallel=parallel)
             for _ in range(config.num_layers)
         )
         self.modulation_out = Modulation(dim, dim, 2, parallel=parallel)
@@ -169,16 +167,15 @@ class QwenImageTransformer2DModel(Denoiser):
         text = self.txt_in(self.txt_norm(self.split_tokens(prompt)))
         tables = self._tables(grids, texts.total, image)
         condition = self._condition(timestep, kind, image.dtype)
-        steering: Tensor | TwoTimes = condition
+        options: dict[str, Any] = {"mask": mask, "partition": images, "text_partition": texts}
         if self.config.zero_cond_t:
             clean = self._condition(torch.zeros_like(timestep), kind, image.dtype)
             index = parallel.split_sequence(torch.arange(images.total, device=image.device), 0)
             is_reference = index >= math.prod(grids[0])
-            steering = TwoTimes(torch.cat([condition, clean]), is_reference[:, None, None])
+            options["second_condition"] = clean, is_reference[:, None, None]
 
-        options = {"mask": mask, "partition": images, "text_partition": texts}
         for i, block in enumerate(blocks := self.transformer_blocks.calls()):
-            image, text = map(_finite, block(image, text, steering, *tables, **options))
+            image, text = map(_finite, block(image, text, condition, *tables, **options))
             if residuals:
                 residual = residuals[i // math.ceil(len(blocks) / len(residuals))]
                 image = image + self.split_tokens(residual)

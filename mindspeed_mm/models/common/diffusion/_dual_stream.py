@@ -19,6 +19,7 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._feed_forward import feed_forward
 from ._float16 import clamp_float16
+from ._second_condition import modulation_values, named_conditions
 
 
 class DualStreamBlock(ParallelLayer):
@@ -102,6 +103,7 @@ class DualStreamBlock(ParallelLayer):
         text_rotary_pos_emb: Tensor | None = None,
         *,
         text_condition: Tensor | None = None,
+        second_condition: tuple[Tensor, Tensor] | None = None,
         mask: Tensor | None = None,
         partition: Partition | None = None,
         text_partition: Partition | None = None,
@@ -118,6 +120,9 @@ class DualStreamBlock(ParallelLayer):
             text_rotary_pos_emb: the same for the text. Without it, the text is not rotated.
             text_condition: the text's condition. None means `condition`, which must then be per
                 sample.
+            second_condition: another `[b, condition_dim]`, and a boolean `[s/(cp tp), b or 1, 1]`
+                that is True for the image tokens that take it instead, such as those of a clean
+                frame. This spares the matmul of a condition per token.
             mask: `[b, n]`, `[b, n, n]` or `[b, h, n, n]` with `n = t + s`, replicated. It covers
                 the full text and then the full image, or the reverse without `text_first`. True
                 hides a key. Floats are added to the scores.
@@ -133,11 +138,12 @@ class DualStreamBlock(ParallelLayer):
             raise ValueError("A condition per image token needs a text_condition for the text.")
         text_condition = condition if text_condition is None else text_condition
         for_text = {} if text_condition is condition else {"text_condition": text_condition}
-        images = Tokens("image", image, partition, rotary_pos_emb, {"condition": condition})
+        for_image = named_conditions(condition, second_condition)
+        images = Tokens("image", image, partition, rotary_pos_emb, for_image)
         texts = Tokens("text", text, text_partition, text_rotary_pos_emb, for_text)
         partition, text_partition = partitions_of(self, [images, texts], mask=mask)
         dim = self.sequence_dim
-        values = spread(self.modulation(condition, partition=partition), dim)
+        values = modulation_values(self.modulation, condition, second_condition, partition, dim)
         text_values = spread(self.text_modulation(text_condition, partition=text_partition), dim)
         update, text_update = self.attn(
             self.norm(image, *values[:2]),

@@ -12,17 +12,13 @@ from mindspeed_mm.models.common.attention.options import layout_name, projection
 from mindspeed_mm.models.common.attention.single_stream import SingleStreamAttention
 from mindspeed_mm.models.common.block_checks import Tokens, block_checks, partitions_of
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
-from mindspeed_mm.models.common.modulation import (
-    AdaptiveLayerNorm,
-    Modulation,
-    gated_residual,
-    spread,
-)
+from mindspeed_mm.models.common.modulation import AdaptiveLayerNorm, Modulation, gated_residual
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._float16 import clamp_float16
+from ._second_condition import modulation_values, named_conditions
 
 
 class SingleStreamBlock(ParallelLayer):
@@ -104,6 +100,7 @@ class SingleStreamBlock(ParallelLayer):
         condition: Tensor,
         rotary_pos_emb: Tensor | None = None,
         *,
+        second_condition: tuple[Tensor, Tensor] | None = None,
         mask: Tensor | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
@@ -117,6 +114,9 @@ class SingleStreamBlock(ParallelLayer):
                 sharded like `x`. The block applies SiLU to it.
             rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
                 `parallel.split_sequence(table, 0, over="cp")`.
+            second_condition: another `[b, condition_dim]`, and a boolean `[s/(cp tp), b or 1, 1]`
+                that is True for the tokens that take it instead, such as those of a clean
+                frame. This spares the matmul of a condition per token.
             mask: `[b, s]`, `[b, s, s]` or `[b, h, s, s]`, for the full sequence and replicated.
                 True hides a key. Floats are added to the scores.
             partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
@@ -125,10 +125,11 @@ class SingleStreamBlock(ParallelLayer):
         Returns:
             `[s/(cp tp), b, dim]`, sharded like `x`.
         """
-        tokens = Tokens("input", x, partition, rotary_pos_emb, {"condition": condition})
+        conditions = named_conditions(condition, second_condition)
+        tokens = Tokens("input", x, partition, rotary_pos_emb, conditions)
         (partition,) = partitions_of(self, [tokens], mask=mask)
-        shift, scale, gate = spread(
-            self.modulation(condition, partition=partition), self.sequence_dim
+        shift, scale, gate = modulation_values(
+            self.modulation, condition, second_condition, partition, self.sequence_dim
         )
         normed, mlp = self.norm(x, shift, scale), SideBranch(self.proj_mlp, self.activation)
         update = self.attn(normed, mask, self.layout, rotary_pos_emb, partition, mlp, self.proj_out)
