@@ -11,7 +11,9 @@ from ._spec import FamilySpec, ModelSpec
 
 # Our packages that have a `FAMILY` in `_spec.py`.
 _BUILT_IN = (
+    "cogvideox",
     "flux",
+    "hunyuan_video",
     "llama",
     "qwen2_5_vl",
     "qwen_image",

@@ -76,10 +76,35 @@ BATCHES = {
         "timestep": torch.rand(2),
         "img_shapes": [(1, 4, 8)] * 2,
     },
+    "HunyuanVideoTransformer3DModel": lambda: {
+        "hidden_states": floats(2, 16, 2, 8, 8),
+        "timestep": torch.tensor([17, 930]),
+        "encoder_hidden_states": floats(2, 24, 24),
+        "encoder_attention_mask": text()["attention_mask"],
+        "pooled_projections": floats(2, 768),
+        "guidance": torch.tensor([6000.0, 1000.0]),
+    },
+    "CogVideoXTransformer3DModel": lambda: {
+        "hidden_states": floats(2, 2, 16, 8, 8),
+        "encoder_hidden_states": floats(2, 8, 24),
+        "timestep": torch.tensor([17, 930]),
+        "image_rotary_emb": (torch.rand(32, 16), torch.rand(32, 16)),
+    },
     "WanTransformer3DModel": lambda: {
         "hidden_states": floats(2, 16, 2, 8, 8),
         "timestep": torch.tensor([17, 930]),
         "encoder_hidden_states": floats(2, 8, 24),
+    },
+}
+IMAGE_TO_VIDEO = {
+    "HunyuanVideoTransformer3DModel": {"image_condition_type": "token_replace"},
+    "CogVideoXTransformer3DModel": {
+        "use_rotary_positional_embeddings": True,
+        "use_learned_positional_embeddings": True,
+        "sample_frames": 5,
+        "sample_height": 8,
+        "sample_width": 8,
+        "max_text_seq_length": 8,
     },
 }
 
@@ -102,9 +127,11 @@ def calls_in_blocks(counts):
     assert depth == 0
 
 
-def train(parallel, architecture):
+def train(parallel, architecture, options):
     backends.forbid_fallback()
-    model = from_config(CASES[architecture][0], torch.bfloat16, architecture=architecture).train()
+    model = from_config(
+        CASES[architecture][0] | options, torch.bfloat16, architecture=architecture
+    ).train()
     optimizer = torch.optim.AdamW(model.parameters())
     batch = BATCHES[architecture]()
     batch = {k: x.to(parallel.device) if torch.is_tensor(x) else x for k, x in batch.items()}
@@ -121,7 +148,17 @@ def train(parallel, architecture):
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS.keys())
 @pytest.mark.parametrize("architecture", architectures())
 def test_a_step_stays_on_the_device(architecture, layout):
-    for counts in run_dry(train, architecture, **layout):
+    assert_stays_on_the_device(architecture, {}, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", IMAGE_TO_VIDEO)
+def test_image_to_video_stays_on_the_device(architecture):
+    assert_stays_on_the_device(architecture, IMAGE_TO_VIDEO[architecture], {})
+
+
+def assert_stays_on_the_device(architecture, options, layout):
+    for counts in run_dry(train, architecture, options, **layout):
         assert counts.fallbacks == []
         in_blocks = list(calls_in_blocks(counts))
         assert [call for call in in_blocks if call.kind == "device wait"] == []

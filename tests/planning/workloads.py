@@ -16,6 +16,8 @@ DIT = {"num_attention_heads": 4, "attention_head_dim": 16, "num_layers": 3}
 WAN = DIT | {"_class_name": "WanTransformer3DModel", "ffn_dim": 160, "text_dim": 24}
 FLUX = DIT | {"num_single_layers": 2, "axes_dims_rope": [4, 6, 6], "joint_attention_dim": 24}
 QWEN_IMAGE = DIT | {"axes_dims_rope": [4, 6, 6], "joint_attention_dim": 24}
+HUNYUAN_VIDEO = DIT | {"num_single_layers": 2, "rope_axes_dim": [4, 6, 6], "text_embed_dim": 24}
+COGVIDEOX = DIT | {"text_embed_dim": 24, "time_embed_dim": 40, "max_text_seq_length": 7}
 SIGLIP = {"vision_config": ENCODER, "text_config": ENCODER | {"num_hidden_layers": 2}}
 SMOLVLM = {
     "vision_config": ENCODER | {"num_hidden_layers": 2, "image_size": 256},
@@ -49,6 +51,11 @@ CASES = {
     "SmolVLMForConditionalGeneration": (SMOLVLM, {"tokens": 301}),
     "FluxTransformer2DModel": (FLUX, {"image": (256, 320), "prompt_tokens": 21}),
     "QwenImageTransformer2DModel": (QWEN_IMAGE, {"image": (256, 320), "prompt_tokens": 21}),
+    "HunyuanVideoTransformer3DModel": (
+        HUNYUAN_VIDEO,
+        {"video": (9, 160, 176), "prompt_tokens": 21},
+    ),
+    "CogVideoXTransformer3DModel": (COGVIDEOX, {"video": (9, 160, 176), "prompt_tokens": 21}),
     "WanTransformer3DModel": (WAN, {"video": (9, 160, 176), "prompt_tokens": 21}),
 }
 

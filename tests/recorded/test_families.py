@@ -56,6 +56,19 @@ INPUTS = {
         "timestep": torch.tensor([0.25, 0.875]),
         "img_shapes": [(1, 3, 5)] * 2,
     },
+    "HunyuanVideoTransformer3DModel": {
+        "hidden_states": normal(2, 16, 3, 2, 10),
+        "timestep": torch.tensor([17, 937]),
+        "encoder_hidden_states": normal(2, 13, 24),
+        "encoder_attention_mask": prompts()["attention_mask"],
+        "pooled_projections": normal(2, 768),
+        "guidance": torch.tensor([600, 100]),
+    },
+    "CogVideoXTransformer3DModel": {
+        "hidden_states": normal(2, 3, 16, 2, 10),
+        "encoder_hidden_states": normal(2, 7, 24),
+        "timestep": torch.tensor([17, 937]),
+    },
     "WanTransformer3DModel": {
         "hidden_states": normal(2, 16, 3, 2, 10),
         "timestep": torch.tensor([17, 937]),
