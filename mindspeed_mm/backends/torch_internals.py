@@ -81,6 +81,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_custom_function() -> bool:
+    """Say whether the forward of an `autograd.Function` may be running. It turns this mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def current_saver() -> object:
     """Return the hook that takes the tensors saved for backward. Each checkpoint has its own."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

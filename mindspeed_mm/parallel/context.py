@@ -580,7 +580,8 @@ def get_parallel_context() -> ParallelContext:
 def context_of(model: nn.Module) -> ParallelContext:
     """Return the largest context that the model's layers are bound to, else the current one."""
     require_module(model)
-    bound = [getattr(module, "parallel", None) for module in model.modules()]
+    names = ("parallel", "_parallel_context")  # on our layers, and on a parallelized model
+    bound = [getattr(module, name, None) for module in model.modules() for name in names]
     contexts = [context for context in bound if isinstance(context, ParallelContext)]
     context = max(contexts or [get_parallel_context()], key=lambda c: c.groups.stage.size)
     context.check_usable()

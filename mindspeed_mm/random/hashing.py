@@ -11,6 +11,7 @@ Internal.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,15 @@ class Cut(NamedTuple):
 def random_bits(x: Tensor, sharding: Cut, partition: Partition | None) -> Tensor:
     """Return this rank's part of a global tensor of uniform int32, in the shape of `x`."""
     tokens = _find_tokens(x, sharding, partition)
+    start = tokens.span.start
+    stop = start + x.shape[sharding.sequence_dim]
+    return bits_at(x, sharding, tokens.length, lambda home: torch.arange(start, stop, device=home))
+
+
+def bits_at(
+    x: Tensor, sharding: Cut, length: int, positions: Callable[[torch.device], Tensor]
+) -> Tensor:
+    """Do `random_bits` for any tokens of a sequence, whose global `positions` come on a device."""
     sequence_dim, batch_dim = _dims(x, sharding)
     parallel = sharding.parallel
     home = _home_of_words(x, {sequence_dim, batch_dim})
@@ -52,15 +62,18 @@ def random_bits(x: Tensor, sharding: Cut, partition: Partition | None) -> Tensor
     seed = torch.randint(2**62, (), device="cpu") + parallel.pp_rank * 2**40
     note_seed(parallel, seed)
 
-    def indices(dim: int, start: int) -> Tensor:
-        shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
-        return torch.arange(start, start + x.shape[dim], device=home).view(shape)
+    def along(dim: int, values: Tensor) -> Tensor:
+        return values.view([size if d == dim else 1 for d, size in enumerate(x.shape)])
 
+    def indices(dim: int, start: int) -> Tensor:
+        return along(dim, torch.arange(start, start + x.shape[dim], device=home))
+
+    tokens = along(sequence_dim, positions(home))
     if batch_dim == sequence_dim:
-        rows = indices(sequence_dim, parallel.dp_rank * tokens.length + tokens.span.start) + seed
+        rows = tokens + (seed + parallel.dp_rank * length)
     else:
         samples = indices(batch_dim, parallel.dp_rank * x.shape[batch_dim]) + seed
-        rows = samples * _A + indices(sequence_dim, tokens.span.start)
+        rows = samples * _A + tokens
 
     columns = torch.zeros([1] * x.dim(), dtype=torch.int64, device=home)
     for dim in range(x.dim()):

@@ -21,6 +21,8 @@ from mindspeed_mm.backends.torch_internals import all_to_all_single_autograd
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.liveness import raise_if_rank_is_missing
 
+from .traffic import note_sent
+
 Pending = Callable[[], Tensor]  # waits for a tensor that is in flight, and returns it
 
 _functional = torch.ops._c10d_functional
@@ -40,17 +42,20 @@ def has_point_to_point(group: Group, like: Tensor) -> bool:
 
 
 def all_gather(flat: Tensor, group: Group) -> Pending:
+    note_sent(flat, group.size - 1)
     operators = _differentiable if torch.compiler.is_compiling() else _functional
     return _awaited(operators.all_gather_into_tensor(flat, group.size, group.name), "all-gather")
 
 
 def reduce_scatter(flat: Tensor, group: Group) -> Pending:
+    note_sent(flat, 1 - 1 / group.size)
     operators = _differentiable if torch.compiler.is_compiling() else _functional
     received = operators.reduce_scatter_tensor(flat, "sum", group.size, group.name)
     return _awaited(received, "reduce-scatter")
 
 
 def all_reduce(x: Tensor, operation: str, group: Group) -> Pending:
+    note_sent(x, 2 - 2 / group.size)
     return _awaited(_functional.all_reduce(x.contiguous(), operation, group.name), "all-reduce")
 
 
@@ -58,6 +63,7 @@ def all_to_all(flat: Tensor, outgoing: list[int], incoming: list[int], group: Gr
     if torch.compiler.is_compiling():
         received = all_to_all_single_autograd(flat, incoming, outgoing, group.name)  # type: ignore[arg-type]
     else:
+        note_sent(flat, 1 - outgoing[group.rank] / max(flat.numel(), 1))
         received = _functional.all_to_all_single(flat, incoming, outgoing, group.name)
     return _awaited(received, "all-to-all")
 
@@ -67,6 +73,7 @@ def even_all_to_all(flat: Tensor, group: Group) -> Pending:
     received = torch.empty_like(flat)
     if not flat.numel():  # no rank has anything to send
         return lambda: received
+    note_sent(flat, 1 - 1 / group.size)
     work = dist.all_to_all_single(received, flat, group=group.process_group, async_op=True)
     return _Requests([work], flat, received, "all-to-all").wait
 
@@ -79,6 +86,8 @@ def send_and_receive(
     NCCL and HCCL connect in a group's first call, for which they need all its ranks. So each rank
     sends to the next one, if only a placeholder.
     """
+    for x in outgoing.values():
+        note_sent(x)
     after, before = ((group.rank + step) % group.size for step in (1, -1))
     requests = []
     for call, tensors, neighbour in ((dist.isend, outgoing, after), (dist.irecv, incoming, before)):

@@ -1,0 +1,1 @@
+"""Tensors that hold one rank's slice, but behave like the full tensor. Internal."""
