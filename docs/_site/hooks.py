@@ -83,8 +83,19 @@ def public_modules():
 def reference_page(module, file, tree, names):
     title = module.removeprefix("mindspeed_mm.")
     parts = [f"---\ntitle: {title}\n---", f"# `{module}`", ast.get_docstring(tree) or ""]
-    parts += [f"::: {identifier(module, file, tree, name)}" for name in names]
+    submodules = exported_submodules(tree)
+    for name in names:
+        if name in submodules:  # its members are on its own page
+            parts.append(f"::: {module}.{name}\n    options:\n      members: false")
+        else:
+            parts.append(f"::: {identifier(module, file, tree, name)}")
     return "\n\n".join(parts) + "\n"
+
+
+def exported_submodules(tree):
+    """Return the names that a package binds with `from . import name`."""
+    imports = (node for node in tree.body if isinstance(node, ast.ImportFrom))
+    return {each.name for node in imports if node.module is None for each in node.names}
 
 
 def identifier(module, file, tree, name):
