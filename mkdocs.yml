@@ -54,15 +54,20 @@ nav:
       - tutorial.md
       - concepts.md
       - glossary.md
-      - coming-from-mindspeed-mm.md
   - Write a model:
       - layouts.md
       - attention.md
       - blocks.md
       - diffusion-blocks.md
+      - vae-blocks.md
       - port-your-model.md
       - your-own-family.md
       - your-own-language-model.md
+  - Port from MindSpeed-MM:
+      - coming-from-mindspeed-mm.md
+      - mindspeed-mm-names.md
+      - ported-blocks.md
+      - ported-embeddings.md
   - Pretrained models:
       - models.md
       - language-models.md
