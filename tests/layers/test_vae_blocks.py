@@ -193,6 +193,10 @@ CASES = {
         partial(Conv2dAttnBlock, C, C, kernel_size=3, padding=1, **NORM),
         partial(attention, conv=partial(conv2, padding=1), norm=frame_norm),
     ),
+    "attention_2d_of_flux": (
+        partial(Conv2dAttnBlock, C, C, use_sdp_attention=True, **NORM),
+        partial(attention, conv=conv2, norm=frame_norm),
+    ),
     "attention_3d": (
         partial(CausalConv3dAttnBlock, C, C, (2, 1, 1), **NORM),
         partial(attention, conv=causal, norm=video_norm),

@@ -47,6 +47,7 @@ class Conv2dAttnBlock(_PixelAttention):
         stride: must be 1.
         padding: the zeros on each side of height and width.
         affine: whether the norm has parameters.
+        use_sdp_attention: changes no result. The device's fused kernel is always used.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Conv2dAttnBlock(_PixelAttention):
         stride: int | tuple[int, int] = 1,
         padding: str | int | tuple[int, int] = 0,
         affine: bool = True,
+        use_sdp_attention: bool = False,
     ) -> None:
         check_same_channels(in_channels, out_channels)
         check_keeps_size(kernel_size, stride, padding, dims=2)
