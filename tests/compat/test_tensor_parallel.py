@@ -171,6 +171,22 @@ def test_checkpoint_repeats_the_call_with_its_mask():
     run_ranks(check, tp=2)
 
 
+def test_checkpoint_lets_the_call_restore_a_layer():
+    def check(parallel):
+        layer = linear(tp.ColumnParallelLinear, 4, 6)
+
+        def on_text(x):
+            layer.sequence_parallel = False
+            output, _ = layer(x)
+            layer.sequence_parallel = True
+            return output
+
+        tp.checkpoint(on_text, False, normal(3, 2, 4).requires_grad_()).sum().backward()
+        assert layer.sequence_parallel
+
+    run_ranks(check, tp=2)
+
+
 def test_a_fork_gives_each_rank_its_own_stream_on_the_device():
     def draws(parallel):
         device = torch.Generator()  # stands in for that of an accelerator

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from mindspeed_mm import backends
 from mindspeed_mm.compat.flags import refuse_lacking
@@ -21,6 +22,9 @@ T = TypeVar("T")
 def checkpoint(function: Callable[..., T], distribute_saved_activations: bool, *args: Any) -> T:
     """Return `function(*args)`, and call it again in backward, with the same random numbers.
 
+    As in Megatron, the second call runs to its end. So `function` may change a layer's attribute
+    for a moment, such as `sequence_parallel`.
+
     Args:
         function: a module or a function whose activations are not to be kept.
         distribute_saved_activations: must be False.
@@ -32,7 +36,15 @@ def checkpoint(function: Callable[..., T], distribute_saved_activations: bool, *
             "Call checkpoint(function, False, *args)."
         )
     refuse_lacking({"distribute_saved_activations": bool(distribute_saved_activations)})
-    return recompute(function, *args, keep_attention=False)
+    if torch.compiler.is_compiling():
+        return recompute(function, *args, keep_attention=False)
+
+    def call(*args: Any) -> T:
+        with set_checkpoint_early_stop(True):  # which the layers' own checkpoints count on
+            return function(*args)
+
+    with set_checkpoint_early_stop(False):
+        return recompute(call, *args, keep_attention=False)
 
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
