@@ -5,7 +5,7 @@ These names are a thin adapter onto the current `ParallelContext`. New code does
 
 from mindspeed_mm.random import set_random_seed
 
-from . import mpu, tensor_parallel
+from . import mapping, mpu, tensor_parallel
 from ._arguments import get_args, parse_args, set_args
 from ._config import core_transformer_config_from_args
 from ._initialize import initialize_model_parallel
@@ -15,6 +15,7 @@ __all__ = [
     "core_transformer_config_from_args",
     "get_args",
     "initialize_model_parallel",
+    "mapping",
     "model_parallel_cuda_manual_seed",
     "mpu",
     "parse_args",

@@ -57,7 +57,8 @@ class Pass:
         """
         gradients = {name: upstream(name, x) for name, x in self.outputs.items()}
         if roots := {name: x for name, x in self.outputs.items() if x.requires_grad}:
-            torch.autograd.backward(list(roots.values()), [gradients[name] for name in roots])
+            with self.parallel.as_current():  # ported code asks for it again when it is recomputed
+                torch.autograd.backward(list(roots.values()), [gradients[name] for name in roots])
         found = {
             Location("input gradient", "", name): LocalTensor(
                 self._mean_over_ranks(_gradient(leaf))

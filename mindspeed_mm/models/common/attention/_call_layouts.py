@@ -16,7 +16,7 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.mesh.topology import ALONE
 
 from ._inputs import Call, Rotary, inspect_inputs, rotary_pair, swapped
-from ._masks import note_masks
+from ._masks import has_rows, note_masks
 from .argument_types import CumulativeLengths, KeyValueCache
 from .call import (
     LocalTokens,
@@ -73,7 +73,8 @@ def check_call(
 
     def common(shared: Replicated) -> dict[str, Any]:
         batch, tables = swapped(query, layout).shape[1], rotary_pair(rotary)
-        shared.everywhere.update(kernel_settings(layer), mask=mask, **replicated or {})
+        _add_mask_and_settings(shared, layer, mask)
+        shared.everywhere.update(replicated or {})
         shared.add("query", query, axes)
         shared.add("key", key, keys.axes)
         facts = common_facts(query, batch, mask, cu_seqlens, layer._uses_dropout) | {
@@ -116,7 +117,7 @@ def check_core_call(
         return held
 
     def common(shared: Replicated) -> dict[str, Any]:
-        shared.everywhere.update(kernel_settings(layer), mask=mask)
+        _add_mask_and_settings(shared, layer, mask)
         return common_facts(query, query.shape[1], mask, cu_seqlens, layer._uses_dropout)
 
     note_masks(layer, "core", mask, cu_seqlens)
@@ -135,6 +136,12 @@ def recall_partition(layer: Any, chunk: Tensor) -> Partition:
     chunks, last = layer.parallel.partition_of(chunk, 0, over="cp"), layer._last_partition
     tp = layer.parallel.tp_size
     return last if last is not None and last.merged(tp) == chunks else chunks.subdivided(tp)
+
+
+def _add_mask_and_settings(shared: Replicated, layer: Any, mask: Tensor | None) -> None:
+    shared.everywhere.update(kernel_settings(layer))
+    reads_own_rows = not layer.split_kv_in_forward and has_rows(mask)
+    (shared.along_tp if reads_own_rows else shared.everywhere)["mask"] = mask
 
 
 def _key_axes(layer: Any) -> TokenAxes:

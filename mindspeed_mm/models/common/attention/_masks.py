@@ -11,6 +11,7 @@ from torch import Tensor
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.backends.host import host_values, note_reader
 from mindspeed_mm.backends.padding import read_padding
+from mindspeed_mm.parallel import Partition
 
 from .argument_types import CumulativeLengths
 
@@ -76,6 +77,21 @@ def build_mask(
         segments=_segments(host_lengths(cu_seqlens), scores),
     )
     return read_padding(combined, scores.queries)
+
+
+def has_rows(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.dim() in (3, 4) and mask.shape[-2] > 1
+
+
+def from_own_rows(mask: Tensor | None, chunks: Partition) -> Tensor | None:
+    """Extend a mask over this rank's CP chunk to the full sequence. Any other is left as it is.
+
+    The other chunks get copies, so this is only for ranks that read none but their own rows.
+    """
+    if mask is None or not has_rows(mask) or len(chunks) == 1:
+        return mask
+    is_chunk = all(size == mask.shape[-2] for size in chunks.sizes)
+    return mask.tile(len(chunks), 1) if is_chunk else mask
 
 
 def _four_dimensional(mask: Tensor, scores: Scores) -> Tensor:

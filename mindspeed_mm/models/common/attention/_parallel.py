@@ -19,7 +19,7 @@ from mindspeed_mm.parallel.partition import Span
 
 from ._call_layouts import check_call, check_core_call, recall_partition
 from ._inputs import Rotary, check_layout, swapped
-from ._masks import Scores, build_mask
+from ._masks import Scores, build_mask, from_own_rows
 from ._output import project_out
 from ._overrides import Overridable, stage_method
 from ._parts import build_core, in_head_groups, run_route
@@ -69,7 +69,8 @@ class ParallelAttention(Overridable):
         rope: a `RotaryEmbedding`, or any object with `apply_rotary_pos_emb(tokens, freqs)`. It
             rotates the queries and keys of calls that pass a table.
         split_kv_in_forward: False if `key` is replicated over the CP ranks. Under sequence
-            parallelism it is still sharded over the TP ranks.
+            parallelism it is still sharded over the TP ranks. If the CP chunks are equally long, a
+            mask may then have only the `s/cp` rows of this rank's chunk.
         num_key_value_heads: a divisor of `h`, for grouped-query attention. None means `h`.
         causal: whether a query sees no later key. Unequal lengths align at their ends.
         sliding_window: a query sees only keys that are fewer than this many positions away.
@@ -349,6 +350,8 @@ class ParallelAttention(Overridable):
         cu_seqlens: CumulativeLengths | None,
     ) -> SoftmaxCore:
         scores = Scores(like.shape[1], self.num_attention_heads, queries.length, keys.length)
+        if not self.split_kv_in_forward:
+            mask = from_own_rows(mask, queries.over_cp)
         hidden = build_mask(
             mask, scores, causal=self.causal, window=self.sliding_window, cu_seqlens=cu_seqlens
         )
