@@ -159,6 +159,12 @@ def _find_tokens(x: Tensor, sharding: Cut, partition: Partition | None) -> Token
     return axes.layout_of_lengths(gather_with_history(parallel, report), parallel.tp_size, "input")
 
 
+def drop(x: Tensor, bits: Tensor, p: float) -> Tensor:
+    """Zero each element with the probability `p`, and scale the others up."""
+    kept = bits >= min(int(p * 2**32), 2**32 - 1) - 2**31
+    return (x * kept).mul_(0.0 if p == 1 else 1 / (1 - p))
+
+
 def to_uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:
     """Map int32 to the open interval from -1 to 1, in 2**24 steps that float32 holds exactly."""
     wide = torch.float64 if dtype == torch.float64 else torch.float32

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
     from .comparing.parity import assert_matches_one_device
     from .comparing.replicas import assert_replicas_equal
+    from .comparing.untouched import assert_matches_untouched
     from .ranks.megatron_style import DistributedTest, judge_expression
     from .ranks.pool import preload
     from .ranks.run import run_ranks
@@ -16,6 +17,7 @@ __all__ = [
     "DistributedTest",
     "RankError",
     "assert_matches_one_device",
+    "assert_matches_untouched",
     "assert_replicas_equal",
     "judge_expression",
     "preload",
@@ -28,6 +30,7 @@ _MODULE_OF = {
     "DistributedTest": ".ranks.megatron_style",
     "RankError": "mindspeed_mm.launching.failure",
     "assert_matches_one_device": ".comparing.parity",
+    "assert_matches_untouched": ".comparing.untouched",
     "assert_replicas_equal": ".comparing.replicas",
     "judge_expression": ".ranks.megatron_style",
     "preload": ".ranks.pool",

@@ -9,7 +9,7 @@ from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
-from mindspeed_mm.random.hashing import Cut, random_bits
+from mindspeed_mm.random.hashing import Cut, drop, random_bits
 
 __all__ = ["Dropout"]
 
@@ -75,9 +75,7 @@ class Dropout(ParallelLayer):
         self.parallel.check_usable()
         axes = TokenAxes(ALONE, ALONE) if self.whole else self.token_axes
         cut = Cut(self.parallel, axes, self.sequence_dim, self.batch_dim, self.feature_partition)
-        threshold = min(int(self.p * 2**32), 2**32 - 1) - 2**31
-        kept = random_bits(x, cut, partition) >= threshold
-        return (x * kept).mul_(0.0 if self.p == 1 else 1 / (1 - self.p))
+        return drop(x, random_bits(x, cut, partition), self.p)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

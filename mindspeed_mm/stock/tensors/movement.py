@@ -120,7 +120,9 @@ def _plan(ownership: Ownership, wanted: Wanted, rank: int) -> _Plan:
     received = Partition(tuple(sizes))
     cursors, pieces = [span.start for span in received.spans], []
     for holder, span in located[rank]:
-        pieces.append((0, span) if holder == rank else (1, Span(0, span.size).shifted(cursors[holder])))
+        pieces.append(
+            (0, span) if holder == rank else (1, Span(0, span.size).shifted(cursors[holder]))
+        )
         cursors[holder] += span.size
     held = ownership.partition.sizes[rank]
     return _Plan(

@@ -159,7 +159,7 @@ class Parity(ModuleCall):
     def _perturbed(self, module: nn.Module) -> nn.Module:
         generator = torch.Generator().manual_seed(1)
         for parameter in module.parameters() if self.perturb else ():
-            parameter.add_(_noise_like(parameter, generator), alpha=self.perturb)
+            parameter.add_(noise_like(parameter, generator), alpha=self.perturb)
         return module
 
     def _tolerance(self, expected: Pass) -> float:
@@ -210,10 +210,10 @@ def _compare_at(
     return replace(difference, location=location)
 
 
-def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
+def noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(x.shape, generator=generator, dtype=torch.float32, device="cpu").to(x)
 
 
 def _backward(run: Pass) -> dict[Location, LocalTensor]:
     generator = torch.Generator().manual_seed(3)  # all ones could hide shards out of order
-    return run.backward(lambda _, x: _noise_like(x, generator))
+    return run.backward(lambda _, x: noise_like(x, generator))
