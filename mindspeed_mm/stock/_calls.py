@@ -6,7 +6,6 @@ import inspect
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +22,7 @@ from mindspeed_mm.parallel.reports import RANDOM_STATE
 from mindspeed_mm.random.seeds import generator_fingerprint
 
 from . import _transformers
-from ._blocks import choose_dim
+from ._blocks import Block
 from ._dispatcher import Dispatcher
 from .tensors.operands import gathered, require_current, shard
 from .tensors.tracked import Sharded, Tracked
@@ -39,14 +38,6 @@ class Passes:
     def __init__(self, parallel: ParallelContext) -> None:
         self.dispatcher = Dispatcher(parallel)
         self.is_running, self.shards = False, True
-
-
-@dataclass(frozen=True)
-class Block:
-    """How a block shards its first input. Without a `dim`, it chooses one in each call."""
-
-    convolutional: bool
-    dim: int | None
 
 
 class Forward:
@@ -99,17 +90,11 @@ class Forward:
     def _sharded(self, x: Any, block: Block) -> Any:
         if isinstance(x, Sharded) or not (isinstance(x, Tensor) and x.is_floating_point()):
             return x
-        if block.dim is None and x.ndim < 2:
+        if (dim := block.dim_of(x)) is None:
             return x
-        dim = choose_dim(x, block.convolutional) if block.dim is None else block.dim
-        if not -x.ndim <= dim < x.ndim:
-            raise ValueError(
-                f"parallelize was given dim={dim}, but the first input of the block "
-                f"{type(self._module).__name__} has the shape {list(x.shape)}. Pass one of its dims."
-            )
         if isinstance(x, Tracked):
             require_current(x)
-        return shard(x, dim % x.ndim, self._passes.dispatcher)
+        return shard(x, dim, self._passes.dispatcher)
 
     @contextmanager
     def _as_pass(self, args: tuple, kwargs: Mapping[str, Any]) -> Iterator[None]:
@@ -139,7 +124,7 @@ class Forward:
 
     @contextmanager
     def _agreeing(self, inputs: Mapping[str, Any]) -> Iterator[None]:
-        """Raise on all ranks if they differ in their inputs, or in a generator that they draw from."""
+        """Raise on all ranks if they differ in their inputs, or in a generator that they use."""
         if in_backward():
             yield
             return
@@ -161,7 +146,10 @@ class Forward:
 
 def _generators(parallel: ParallelContext) -> list[str]:
     state = backends.device_rng_state(parallel.device)
-    return [generator_fingerprint(), "" if state is None else f"{zlib.crc32(state.numpy()):08x}"]
+    return [
+        generator_fingerprint(),
+        "" if state is None else f"{zlib.crc32(state.numpy().data):08x}",
+    ]
 
 
 def _with_full_gradient(x: Any, parallel: ParallelContext) -> Any:
@@ -187,7 +175,8 @@ def replicate(value: Any) -> Any:
 def _replicated_result(result: Any) -> Any:
     """Gather a pass's result, except for what is large and seldom read.
 
-    That is the logits beside a loss, and a dict inside the result, which is a VAE's cache of frames.
+    That is the logits beside a loss, and a dict inside the result, which is a VAE's cache of
+    frames.
     """
     logits = getattr(result, "logits", None) if getattr(result, "loss", None) is not None else None
     return _replicated(result, keep=lambda x: x is logits or (type(x) is dict and x is not result))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from ._fallback import run_replicated
 from .rules import QUESTIONS, RULES, NoRule
 from .tensors.ledger import Ledger
 from .tensors.operands import require_current
-from .tensors.tracked import REMEDY, Sharded, Tracked, tracked_in
+from .tensors.tracked import REMEDY, Sharded, tracked_in
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _APPLY = inspect.unwrap(torch.autograd.Function.apply).__code__
@@ -43,9 +43,14 @@ class Dispatcher:
             operands = tracked_in(args, kwargs)
             for x in operands:
                 require_current(x)
-            if self.records_gradients and in_custom_function():
-                if (result := self._inside_function(func, operands)) is not None:
-                    return result
+            function = self.records_gradients and in_custom_function() and _recorded_function()
+            if function and func is Tensor.view_as and function.__module__.startswith("torch."):
+                # FSDP and backward hooks pass their tensors through, and autograd views each.
+                twin = operands[0].for_autograd()
+                twin.aliases = twin.aliases.relative()
+                return twin
+            if function and any(isinstance(x, Sharded) for x in operands):
+                self._refuse_inside(function)
             return self._run(func, args, kwargs)
 
     def _run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict) -> Any:
@@ -60,24 +65,14 @@ class Dispatcher:
                     raise
         return run_replicated(func, args, kwargs)
 
-    def _inside_function(self, func: Callable[..., Any], operands: list[Tracked]) -> Tensor | None:
+    def _refuse_inside(self, function: type) -> NoReturn:
         """An `autograd.Function` would see full shapes in forward, but local ones in backward."""
-        function = _recorded_function()
-        if function is None:
-            return None
-        if func is Tensor.view_as and function.__module__.startswith("torch."):
-            # FSDP and backward hooks pass their tensors through, and autograd takes a view of each.
-            twin = operands[0].for_autograd()
-            twin.aliases = twin.aliases.relative()
-            return twin
         if function is CheckpointFunction:
             self.ledger.refuse("runs in a reentrant checkpoint. Pass use_reentrant=False.")
-        if any(isinstance(x, Sharded) for x in operands):
-            self.ledger.refuse(
-                f"runs inside the autograd function {function.__qualname__}, whose backward would "
-                f"get only this rank's slice of the gradient. {REMEDY}"
-            )
-        return None
+        self.ledger.refuse(
+            f"runs inside the autograd function {function.__qualname__}, whose backward would get "
+            f"only this rank's slice of the gradient. {REMEDY}"
+        )
 
 
 def _recorded_function() -> type | None:

@@ -12,8 +12,8 @@ from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.parameters.shard import require_module
 
 from . import _transformers
-from ._blocks import find_blocks, halves, is_callable, is_convolutional
-from ._calls import Block, Forward, Passes
+from ._blocks import Block, find_blocks, halves, is_callable
+from ._calls import Forward, Passes
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,14 +37,15 @@ def parallelize(
             must have the same weights on all ranks.
         blocks: The submodules whose first input is sharded. The default is a transformer's repeated
             blocks, a VAE's encoder and decoder, or a convolutional network as a whole.
-        dim: The sharded dim of that input. The default is the longer of the height and the width for
-            a convolutional block, and otherwise the longest dim but the last.
-        parallel: The context, which must have no tensor parallelism. The default is the current one.
+        dim: The sharded dim of that input. The default is the longer of the height and the width
+            for a convolutional block, and otherwise the longest dim but the last.
+        parallel: The context, which must have no tensor parallelism. The default is the current
+            one.
     """
     require_module(model)
     parallel = get_parallel_context() if parallel is None else parallel
     _check(model, dim, parallel)
-    chosen = find_blocks(model) if blocks is None else _given_blocks(model, blocks)
+    chosen = set(find_blocks(model)) if blocks is None else _given_blocks(model, blocks)
     if not chosen:
         raise ValueError(
             f"{type(model).__name__} has no blocks to shard. Pass the modules that do most of its "
@@ -55,10 +56,9 @@ def parallelize(
     unwrapped = [model] if blocks is None and halves(model) else []
     for module in model.modules():
         if module in chosen:
-            module.forward = Forward(module, passes, Block(chosen[module], dim))
-        elif is_callable(module) and module not in unwrapped:
-            if not chosen.keys().isdisjoint(module.modules()):
-                module.forward = Forward(module, passes, None)
+            module.forward = Forward(module, passes, Block.of(module, dim))
+        elif is_callable(module) and module not in unwrapped and chosen & set(module.modules()):
+            module.forward = Forward(module, passes, None)
     vars(model).update(_parallel_context=parallel, _parallel_passes=passes)
     _transformers.register_for(model)
     parallel.watch(model)
@@ -66,7 +66,7 @@ def parallelize(
 
 
 def passes_of(model: nn.Module) -> list[Passes]:
-    """Return the state of each parallelized model in `model`, which may be a wrapper such as PEFT's."""
+    """Return the state of each parallelized model inside `model`, such as a PEFT wrapper."""
     return [vars(m)["_parallel_passes"] for m in model.modules() if "_parallel_passes" in vars(m)]
 
 
@@ -76,8 +76,8 @@ def _check(model: nn.Module, dim: int | None, parallel: ParallelContext) -> None
     if parallel.tp_size > 1:
         raise ValueError(
             f"parallelize shards activations only, but the context has tensor_model_parallel_size="
-            f"{parallel.tp_size}. Use context parallelism alone, with parallel.fully_shard for large "
-            "weights. For tensor parallelism, build the model from mindspeed_mm.models.common."
+            f"{parallel.tp_size}. Use context parallelism alone, with parallel.fully_shard for "
+            "large weights. For tensor parallelism, use the layers of mindspeed_mm.models.common."
         )
     if dim is not None and type(dim) is not int:
         raise TypeError(f"dim={dim!r} must be an int, or None to choose the dim in each call.")
@@ -90,22 +90,21 @@ def _check(model: nn.Module, dim: int | None, parallel: ParallelContext) -> None
     for path, module in model.named_modules():
         if isinstance(module, ParallelLayer) and module.parallel.cp_size > 1:
             raise ValueError(
-                f"{name} has our layer {type(module).__name__} at {path!r}, which shards its tokens "
-                "already. Leave out parallelize, or call it on the stock part of the model alone."
+                f"{name} has our layer {type(module).__name__} at {path!r}, which shards its "
+                "tokens already. Leave out parallelize, or call it on the stock part alone."
             )
 
 
-def _given_blocks(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[nn.Module, bool]:
+def _given_blocks(model: nn.Module, blocks: Iterable[nn.Module]) -> set[nn.Module]:
     if isinstance(blocks, nn.Module) and not isinstance(blocks, Iterable):
         raise TypeError(
             f"blocks is one {type(blocks).__name__}. Pass a list, as in blocks=[module]."
         )
-    modules, chosen = set(model.modules()), {}
+    modules, blocks = set(model.modules()), list(blocks)
     for block in blocks:
         if not (isinstance(block, nn.Module) and block in modules and is_callable(block)):
             raise ValueError(
                 f"blocks holds a {type(block).__name__}, which is no submodule of the model with a "
                 "forward. Pass the blocks themselves, such as model.blocks."
             )
-        chosen[block] = is_convolutional(block)
-    return chosen
+    return set(blocks)

@@ -1,8 +1,8 @@
 """Keep the attention masks of transformers symbolic.
 
-transformers builds an S x S mask for a padded, windowed or packed batch. We put functions of our own
-in front of its two registered ones for "sdpa". Outside a parallelized model, they only pass the call
-on. A mask that we cannot read is built as usual.
+transformers builds an S x S mask for a padded, windowed or packed batch. We put functions of our
+own in front of its two registered ones for "sdpa". Outside a parallelized model, they only pass the
+call on. A mask that we cannot read is built as usual.
 """
 
 from __future__ import annotations
@@ -179,9 +179,8 @@ def _symbolic(
     masks = []
     for sample, bounds in enumerate(rows if len(set(rows)) > 1 else rows[:1]):
         keys = hidden if hidden is None or len(set(rows)) == 1 else hidden[sample : sample + 1]
+        segments = None if bounds is None else (bounds, bounds)
         tensor = None if keys is None else keys[:, None, None]
-        masks.append(
-            AttentionMask(tensor, pattern.before, pattern.after, bounds and (bounds, bounds))
-        )
+        masks.append(AttentionMask(tensor, pattern.before, pattern.after, segments))
     dense = partial(build, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     return SymbolicMask.of(masks, (batch_size, 1, q_length, kv_length), device, dense, dispatcher)

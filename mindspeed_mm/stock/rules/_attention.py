@@ -75,9 +75,9 @@ def _masks(
         return [AttentionMask(after=queries - keys if is_causal else None)]
     scores = (batch, heads, queries, keys)
     require(not is_causal and torch.broadcast_shapes(given.shape, scores) == scores)
-    if isinstance(given, SymbolicMask) and not given.aliases.was_edited:
-        if given.shape[2:] == (queries, keys):
-            return given.masks
+    fits = given.shape[-2:] == (queries, keys)
+    if isinstance(given, SymbolicMask) and fits and not given.aliases.was_edited:
+        return given.masks
     tensor = full(given)[(None,) * (4 - given.ndim)]
     if not tensor.requires_grad:  # what was only expanded need not be copied, nor reach the kernel
         tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

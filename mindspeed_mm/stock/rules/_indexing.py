@@ -74,6 +74,10 @@ def _basic(entry: Any) -> Any:
 @rule("__setitem__")
 def set_item(func: Operator, x: Tensor, index: Any, value: Any) -> None:
     x = sharded(x)
+    if isinstance(index, Tensor) and index.dtype == torch.bool and isinstance(value, int | float):
+        require(index.shape == x.shape[: index.ndim])
+        x.masked_fill_(index.reshape(*index.shape, *[1] * (x.ndim - index.ndim)), value)
+        return
     entries, at = _entries(x, index)
     require(isinstance(entries[at], slice))
     part = sharded(get_item(func, x, index))

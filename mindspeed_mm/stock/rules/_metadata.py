@@ -95,7 +95,7 @@ RULES.update(dict.fromkeys([torch.autograd.grad, _setter("data"), _setter("grad"
 
 
 @rule(
-    "data_ptr const_data_ptr untyped_storage storage storage_offset stride as_strided as_strided_ "
+    "data_ptr const_data_ptr untyped_storage storage storage_offset as_strided as_strided_ "
     "__dlpack__ to_dlpack set_ share_memory_"
 )
 def expose_memory(_: Operator, x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
@@ -104,10 +104,19 @@ def expose_memory(_: Operator, x: Tensor, *args: Any, **kwargs: Any) -> NoReturn
     )
 
 
+@rule("stride")
+def stride(func: Operator, x: Tensor, dim: int | None = None) -> int:
+    """Models ask whether the features are adjacent. The answer is that of `is_contiguous`."""
+    if dim not in (-1, x.ndim - 1):
+        expose_memory(func, x)
+    sharded(x)
+    return 1
+
+
 @rule("squeeze_ unsqueeze_ transpose_ swapaxes_ swapdims_ t_ resize_ resize_as_ detach_")
-def change_in_place(_: Operator, x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+def change_in_place(_: Operator, x: Tracked, *args: Any, **kwargs: Any) -> NoReturn:
     require(isinstance(x, Tracked))
-    x.dispatcher.ledger.refuse(  # type: ignore[attr-defined]
+    x.dispatcher.ledger.refuse(
         "changes the shape or the history of a sharded tensor in place. Use its out-of-place form."
     )
 

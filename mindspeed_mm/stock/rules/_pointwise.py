@@ -13,7 +13,7 @@ from mindspeed_mm.stock.tensors.tracked import Sharded, Tracked
 from ._broadcasting import broadcast, leader
 from ._table import Operator, require, rule, sharded
 
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _FUNCTIONS = """
     add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow neg
     abs sign reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p logit erf
@@ -23,10 +23,15 @@ _FUNCTIONS = """
     logical_not logical_and logical_or logical_xor bitwise_not bitwise_and bitwise_or bitwise_xor
     relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid logsigmoid softplus softsign
     hardtanh hardswish hardsigmoid
-""".split()
+"""
 
 
-@rule(" ".join(_FUNCTIONS + [f"__{r}{name}__" for name in _OPERATORS for r in ("", "r")]))
+def _spelled(form: str, names: str) -> str:
+    return " ".join(map(form.format, names.split()))
+
+
+@rule(_FUNCTIONS)
+@rule(_spelled("__{0}__ __r{0}__", _OPERATORS))
 @rule("__neg__ __abs__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__")
 def pointwise(func: Operator, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("inplace"):
@@ -39,7 +44,8 @@ def pointwise(func: Operator, *args: Any, **kwargs: Any) -> Any:
     return lead.result(result, lead.sharded_dim + result.ndim - lead.ndim)
 
 
-@rule(" ".join([f"{name}_" for name in _FUNCTIONS] + [f"__i{name}__" for name in _OPERATORS]))
+@rule(_spelled("{}_", _FUNCTIONS))
+@rule(_spelled("__i{}__", _OPERATORS))
 def in_place(func: Operator, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     target = sharded(target)
     _call(func, target, (target, *args), kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import GetSetDescriptorType
 from typing import Any, TypeVar
 
 import torch
@@ -45,7 +46,7 @@ def rule(names: str) -> Callable[[R], R]:
 def operators_named(name: str) -> list[Operator]:
     home, _, name = name.rpartition(".")
     found = [getattr(each, name, None) for each in ([_HOMES[home]] if home else _HOMES.values())]
-    getters = [x.__get__ for x in found if isinstance(x, type(Tensor.real))]
+    getters = [x.__get__ for x in found if isinstance(x, GetSetDescriptorType)]
     return getters + [x for x in found if callable(x)]
 
 

@@ -29,7 +29,7 @@ def _as_numbers(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_numbers(each) for each in value]
     require(not isinstance(value, torch.dtype))
-    return operator.index(value) if isinstance(value, Tensor) else value  # type: ignore[arg-type]
+    return operator.index(value) if isinstance(value, Tensor) else value
 
 
 @rule("view reshape flatten unflatten squeeze unsqueeze ravel")

@@ -1,8 +1,9 @@
 """Keep an in-place edit from being lost.
 
 On one device, a tensor and its views share their memory. Here they may not: a view may have been
-gathered, or a rank may have copied its slice to reshape it. After an edit to one of such a pair, the
-other is stale, and reading it is refused. The ranks keep the same records, so all of them refuse.
+gathered, or a rank may have copied its slice to reshape it. After an edit to one of such a pair,
+the other is stale, and reading it is refused. The ranks keep the same records, so all of them
+refuse.
 
 Internal.
 """

@@ -163,7 +163,7 @@ def _carry_out(plan: _Plan, local: Tensor, dim: int, group: Group) -> list[Tenso
         sources.append(_send(exchange, plan.outgoing.of(local, dim)))
     if len(plan.pieces) > _FEW_SPANS:
         return [plan.pooled.of(torch.cat(sources, dim), dim)]
-    # A source that this rank does not need stays in its graph, or it would miss a backward exchange.
+    # An unused source stays in the graph, or this rank would miss an exchange in backward.
     unused = set(range(len(sources))).difference(source for source, _ in plan.pieces)
     pieces = [*plan.pieces, *((source, Span(0, 0)) for source in sorted(unused))]
     return [_part(sources[source], dim, span) for source, span in pieces]

@@ -30,10 +30,11 @@ class Run(NamedTuple):
     size: int
 
 
+_known: WeakValueDictionary[tuple[int, tuple[Run, ...]], Ownership] = WeakValueDictionary()
+
+
 class Ownership:
     """A rank holds its positions in their global order. Get one from `of` or `balanced`."""
-
-    _known: WeakValueDictionary[tuple[int, tuple[Run, ...]], Ownership] = WeakValueDictionary()
 
     def __init__(self, runs: tuple[Run, ...], ranks: int) -> None:
         self.runs, self.ranks = runs, ranks
@@ -49,7 +50,7 @@ class Ownership:
     def of(cls, runs: Iterable[tuple[int, int]], ranks: int) -> Ownership:
         by_rank = groupby((run for run in runs if run[1]), key=lambda run: run[0])
         merged = tuple(Run(rank, sum(size for _, size in group)) for rank, group in by_rank)
-        return cls._known.setdefault((ranks, merged), cls(merged, ranks))
+        return _known.setdefault((ranks, merged), cls(merged, ranks))
 
     @staticmethod
     @remembered

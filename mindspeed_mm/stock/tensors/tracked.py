@@ -36,7 +36,8 @@ class Dispatcher(Protocol):
 class Tracked(Tensor):
     """A tensor whose every use we see. This class is replicated, and is a view of a sharded one.
 
-    To autograd, to checkpointing and to FSDP, it is a view of `local`. The rules compute on `local`.
+    To autograd, to checkpointing and to FSDP, it is a view of `local`. The rules compute on
+    `local`.
     """
 
     dispatcher: Dispatcher
@@ -63,7 +64,7 @@ class Tracked(Tensor):
         return self.local
 
     def for_autograd(self: T) -> T:
-        """Return a twin to which autograd is about to give a history, which `local` then follows."""
+        """Return a twin whose `local` will follow the history that autograd is about to give it."""
         with without_dispatch_modes():
             twin = self._unwrapped().detach().as_subclass(type(self))
         vars(twin).update(vars(self), _local=None)
@@ -88,7 +89,7 @@ class Tracked(Tensor):
         if func is torch.ops.aten.detach.default:  # autograd restores a saved tensor
             return x.for_autograd()
         with x.dispatcher.ledger.calling(str(func)):
-            x.dispatcher.ledger.refuse(
+            return x.dispatcher.ledger.refuse(
                 "was called on a sharded tensor from C++ or TorchScript, which would see only this "
                 f"rank's slice. {REMEDY}"
             )

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ def assert_matches_untouched(
     *,
     blocks: Callable[[nn.Module], Iterable[nn.Module]] | None = None,
     dim: int | None = None,
+    dtype: torch.dtype | None = None,
     tolerance: float | None = None,
     **layout: Any,
 ) -> stock.Report:
@@ -44,11 +46,13 @@ def assert_matches_untouched(
     dropout has other masks than torch's.
 
     Args:
-        build: a function of no arguments that returns the model. It is called once on each rank.
+        build: a function of no arguments that returns the model. Each rank calls it twice, with one
+            seed.
         inputs: the full inputs: a tensor, a tuple of arguments, or a dict by keyword. Each call of
             the model gets a deep copy. It may also be a function that makes them.
         blocks: a function from the model to the `blocks` of `parallelize`.
         dim: the `dim` of `parallelize`.
+        dtype: the dtype to cast the model and the floating-point inputs to. None leaves them.
         tolerance: the allowed error, relative to an element's size plus its tensor's root mean
             square. The default suits the dtype: 1e-10 for float64, and 5e-5 for float32.
         **layout: `cp`, `dp` and any other keyword of `run_ranks` but `world_size`.
@@ -60,13 +64,13 @@ def assert_matches_untouched(
         AssertionError: if anything differs on any rank.
     """
     __tracebackhide__ = True
-    arguments = build, inputs, blocks, dim, tolerance
+    arguments = build, inputs, blocks, dim, dtype, tolerance
     if layout:
         return run_ranks(_check, *arguments, **layout)[0]
     if get_parallel_context().mesh is None:
         raise ValueError(
-            "There is no layout to compare with one device. Pass one, such as cp=3, or call this on "
-            "ranks, after initialize_model_parallel."
+            "There is no layout to compare with one device. Pass one, such as cp=3, or call this "
+            "on ranks, after initialize_model_parallel."
         )
     return _check(get_parallel_context(), *arguments)
 
@@ -77,19 +81,19 @@ def _check(
     inputs: Any,
     blocks: Callable[[nn.Module], Iterable[nn.Module]] | None,
     dim: int | None,
+    dtype: torch.dtype | None,
     tolerance: float | None,
 ) -> stock.Report:
     __tracebackhide__ = True
     with branch_random_state(RandomStates({"check": get_current_random_state()}), "check"):
-        set_random_seed(0)
-        untouched = build().to(parallel.device).eval()
-        model = copy.deepcopy(untouched)
+        untouched, model = (_built(build, parallel, dtype) for _ in range(2))
         stock.parallelize(model, blocks=blocks and blocks(model), dim=dim, parallel=parallel)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", stock.ReplicationWarning)  # the report has them all
-            expected, actual = (_Pass(each, inputs, parallel) for each in (untouched, model))
+            arguments = partial(_arguments, inputs, parallel, dtype)
+            expected, actual = (_Pass(each, *arguments()) for each in (untouched, model))
             differences = _differences(actual, expected, parallel, tolerance)
-            args, kwargs = _arguments(inputs, parallel)
+            args, kwargs = arguments()
             summary = stock.report(model, *args, **kwargs)
     mine = [each.complaint for each in differences if each.complaint]
     for rank, complaints in from_all_ranks(parallel, mine).items():
@@ -99,10 +103,26 @@ def _check(
     return summary
 
 
-def _arguments(inputs: Any, parallel: ParallelContext) -> tuple[tuple, dict[str, Any]]:
+def _built(
+    build: Callable[[], nn.Module], parallel: ParallelContext, dtype: torch.dtype | None
+) -> nn.Module:
+    set_random_seed(0)
+    model = build().to(parallel.device).eval()
+    for x in (*model.parameters(), *model.buffers()):
+        x.data = _cast(x.data, dtype)  # `model.to` would make a complex table real
+    return model
+
+
+def _cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x.to(dtype) if dtype is not None and x.is_floating_point() else x
+
+
+def _arguments(
+    inputs: Any, parallel: ParallelContext, dtype: torch.dtype | None
+) -> tuple[tuple, dict[str, Any]]:
     set_random_seed(1)
     inputs = inputs() if callable(inputs) else copy.deepcopy(inputs)
-    inputs = map_tensors(lambda _, x: x.detach().to(parallel.device), inputs, "")
+    inputs = map_tensors(lambda _, x: _cast(x.detach().to(parallel.device), dtype), inputs, "")
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return inputs if isinstance(inputs, tuple) else (inputs,), {}
@@ -112,7 +132,7 @@ class _Pass:
     """One model's forward pass, from inputs of its own."""
 
     @torch.enable_grad()
-    def __init__(self, model: nn.Module, inputs: Any, parallel: ParallelContext) -> None:
+    def __init__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         self.model, self.leaves = model, dict[str, Tensor]()
 
         def differentiable(name: object, x: Any) -> Any:
@@ -122,7 +142,6 @@ class _Pass:
             self.leaves[str(name)] = x.requires_grad_()
             return x.clone()  # the model may edit it in place
 
-        args, kwargs = _arguments(inputs, parallel)
         args = tuple(differentiable(*each) for each in enumerate(args))
         result = model(*args, **{name: differentiable(name, x) for name, x in kwargs.items()})
         self.outputs = stock.replicate(named_tensors(result, "output", objects=True))

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
 
 from mindspeed_mm import backends
 from mindspeed_mm.models.common.conv import CausalConv3d
@@ -16,9 +18,15 @@ from mindspeed_mm.models.common.vae_arguments import Sizes, check_keeps_size, ch
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Attend over the last two dims of `[b, c, ..., height, width]`, with one head of size `c`."""
     pixels = [x.movedim(1, -1).flatten(-3, -2).flatten(0, -3).contiguous() for x in (q, k, v)]
-    query, key, value = (x.transpose(0, 1).unsqueeze(2) for x in pixels)  # [pixels, frames, 1, c]
-    out = backends.attention(query, key, value)
-    return out.transpose(0, 1).reshape(q.movedim(1, -1).shape).movedim(-1, 1)
+    if (
+        has_torch_function_unary(q) and type(q) is not Tensor
+    ):  # as under `parallelize`, whose rules know torch's functions
+        query, key, value = (x.unsqueeze(1) for x in pixels)
+        out = F.scaled_dot_product_attention(query, key, value)
+    else:
+        query, key, value = (x.transpose(0, 1).unsqueeze(2) for x in pixels)  # [s, frames, 1, c]
+        out = backends.attention(query, key, value).transpose(0, 1)
+    return out.reshape(q.movedim(1, -1).shape).movedim(-1, 1)
 
 
 class _PixelAttention(nn.Module):
