@@ -71,6 +71,8 @@ nav:
   - Pretrained models:
       - models.md
       - language-models.md
+      - stock-models.md
+      - stock-models-tried.md
       - families/*.md
   - Train:
       - training.md

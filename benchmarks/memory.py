@@ -13,6 +13,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import _saved
 import torch
 import torch.distributed as dist
 from _allocator import peak_bytes
@@ -74,17 +75,8 @@ def row(measure, case, ours, peer, theirs, target):
 def saved_bytes(parallel, length, width, batch):
     """Add up the storages that an attention layer saves, other than its weights."""
     layer = ParallelAttention(width, None, width // HEAD_SIZE, width, parallel=parallel)
-    x, sizes = own_tokens(parallel, length, width, batch), {}
-
-    def note(tensor):
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        y = layer.to(parallel.device)(x)
-    y.sum().backward()
-    weights = {weight.untyped_storage().data_ptr() for weight in layer.parameters()}
-    return sum(size for address, size in sizes.items() if address not in weights)
+    x = own_tokens(parallel, length, width, batch)
+    return _saved.saved_bytes(layer.to(parallel.device), lambda: layer(x))
 
 
 def saved(args):
