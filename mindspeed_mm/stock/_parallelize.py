@@ -13,7 +13,7 @@ from mindspeed_mm.parallel.parameters.shard import require_module
 
 from . import _transformers
 from ._blocks import Block, find_blocks, halves, is_callable
-from ._calls import Forward, Passes
+from ._calls import Passes, is_wrapped, wrap
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -56,9 +56,9 @@ def parallelize(
     unwrapped = [model] if blocks is None and halves(model) else []
     for module in model.modules():
         if module in chosen:
-            module.forward = Forward(module, passes, Block.of(module, dim))
+            wrap(module, passes, Block.of(module, dim))
         elif is_callable(module) and module not in unwrapped and chosen & set(module.modules()):
-            module.forward = Forward(module, passes, None)
+            wrap(module, passes, None)
     vars(model).update(_parallel_context=parallel, _parallel_passes=passes)
     _transformers.register_for(model)
     parallel.watch(model)
@@ -81,9 +81,7 @@ def _check(model: nn.Module, dim: int | None, parallel: ParallelContext) -> None
         )
     if dim is not None and type(dim) is not int:
         raise TypeError(f"dim={dim!r} must be an int, or None to choose the dim in each call.")
-    if passes_of(model) or any(
-        isinstance(vars(m).get("forward"), Forward) for m in model.modules()
-    ):
+    if passes_of(model) or any(map(is_wrapped, model.modules())):
         raise ValueError(
             f"{name} is parallelized already, or a part of it is. Call parallelize once."
         )
