@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class Passes:
 
 def wrap(module: nn.Module, passes: Passes, block: Block | None) -> None:
     holder, name = _own_forward(module)
-    setattr(holder, name, Forward(getattr(holder, name), module, passes, block))
+    setattr(holder, name, Forward(vars(holder).get(name), module, passes, block))
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -65,12 +66,17 @@ class Forward:
     """
 
     def __init__(
-        self, forward: Callable[..., Any], module: nn.Module, passes: Passes, block: Block | None
+        self, forward: Callable | None, module: nn.Module, passes: Passes, block: Block | None
     ) -> None:
-        self.__wrapped__, self.__name__ = forward, "forward"  # `generate` reads its signature
+        self._forward, self.__name__ = forward, "forward"
         self._module, self._passes, self._block = module, passes, block
         self._agreement = Agreement(module, passes.dispatcher.parallel)
         self._was_nested, self._sharded_then = False, True  # in the last call with gradients
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """FSDP changes a module's class, and transformers checkpoints only in the newest one's."""
+        return self._forward or MethodType(type(self._module).forward, self._module)
 
     @not_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

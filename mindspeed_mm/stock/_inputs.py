@@ -55,7 +55,7 @@ class Agreement:
 
     def _compare_weights(self) -> None:
         samples = {
-            name: checksum(x.detach()[(0,) * (x.ndim - 1)].flatten()[:_SAMPLE], read=True)
+            name: checksum(_sample(x), read=True)
             for name, x in self._module.named_parameters()
             if type(x) is nn.Parameter and x.numel()  # neither sharded nor quantized
         }
@@ -68,6 +68,11 @@ class Agreement:
                         f"ranks {list(self._parallel.groups.replica_host.ranks)}. Give them the "
                         "same seed before you build the model or add an adapter."
                     )
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """Return a copy, since FSDP cannot free memory that numpy has seen."""
+    return weight.detach()[(0,) * (weight.ndim - 1)].flatten()[:_SAMPLE].clone()
 
 
 def _comparable(x: Any) -> Any:
