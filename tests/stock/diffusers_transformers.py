@@ -58,6 +58,16 @@ def rotary(tokens, width):
     return angles.cos(), angles.sin()
 
 
+def cameras():
+    """A pose and four intrinsics for each frame, with the camera away from the origin.
+
+    At the origin, SanaWM clamps a ratio of exactly 1 to 1, so rounding would pick its gradient.
+    """
+    poses = torch.eye(4).repeat(2, 2, 1, 1)
+    poses[..., :3, 3] = torch.randn(2, 2, 3)
+    return torch.cat([poses.flatten(2), torch.tensor([4, 4, 2.5, 2]).expand(2, 2, 4)], dim=2)
+
+
 def wan_animate_cache():
     from diffusers.models.transformers.transformer_wan_animate_2 import WanAnimate2KVCache
 
@@ -750,9 +760,7 @@ CASES: dict[str, Case] = dict(
             timestep=FRAME_STEPS[:, None],
             encoder_hidden_states=noise(2, 1, 7, 16),
             encoder_attention_mask=MASK,
-            camera_conditions=torch.cat(
-                [torch.eye(4).flatten(), torch.tensor([4, 4, 2.5, 2])]
-            ).expand(2, 2, -1),
+            camera_conditions=cameras,
             chunk_plucker=noise(2, 4, 2, 4, 5),
         ),
         tiny(
@@ -865,6 +873,9 @@ CASES: dict[str, Case] = dict(
         ),
     ]
 )
+
+# These round to bfloat16 inside, so they differ from themselves if the upstream gradient is scaled.
+ROUND_TO_BFLOAT16 = ("Kandinsky5Transformer3DModel", "SanaWMTransformer3DModel")
 
 FLEX_ONLY = "runs only on flex attention, which has no backward pass on a CPU"
 LEFT_OUT: dict[str, str] = {
