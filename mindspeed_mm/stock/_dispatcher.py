@@ -51,7 +51,10 @@ class Dispatcher:
                 return twin
             if function and any(isinstance(x, Sharded) for x in operands):
                 self._refuse_inside(function)
-            return self._run(func, args, kwargs)
+            result = self._run(func, args, kwargs)
+            if function and tracked_in([result], None):  # its `local` would miss the new history
+                self._refuse_inside(function)
+            return result
 
     def _run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict) -> Any:
         if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:

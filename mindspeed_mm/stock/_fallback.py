@@ -14,6 +14,9 @@ from mindspeed_mm.backends.torch_internals import pytree, version_of
 from .tensors.operands import full, local_part, note_edit
 from .tensors.tracked import Sharded, Tracked
 
+# Whether these copy depends on the strides, which a gathered tensor does not keep.
+_MAY_COPY = {"contiguous", "reshape", "flatten", "ravel"}
+
 
 @dataclass
 class _Operand:
@@ -52,6 +55,9 @@ class _Operand:
 def run_replicated(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An edit of an operand is written back to its slices, and a view of one stays tracked."""
     operands: dict[int, _Operand] = {}
+    may_copy = getattr(func, "__name__", None) in _MAY_COPY and isinstance(
+        args and args[0], Tracked
+    )
 
     def plain(x: Tracked) -> Tensor:
         if id(x) not in operands:
@@ -60,6 +66,9 @@ def run_replicated(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
     def tracked(result: Tensor) -> Tensor:
         for operand in operands.values():
+            if may_copy:
+                x = operand.tracked
+                return Tracked.around(result, x.dispatcher, x.aliases.relative())
             if result is operand.plain:
                 return operand.tracked
             if result.layout == torch.strided and _same_memory(result, operand.plain):

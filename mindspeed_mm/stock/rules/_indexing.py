@@ -89,7 +89,7 @@ def set_item(func: Operator, x: Tensor, index: Any, value: Any) -> None:
 def narrow(func: Operator, x: Tensor, dim: int, start: int, length: int) -> Tensor:
     shape_after(func, x := sharded(x), dim, start, length)
     start = operator.index(start) + (x.shape[dim] if start < 0 else 0)
-    return x[(*[_ALL] * dim_of(x, dim), slice(start, start + length))]
+    return x[(_ALL,) * dim_of(x, dim) + (slice(start, start + length),)]
 
 
 @rule("select")

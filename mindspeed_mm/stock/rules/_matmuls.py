@@ -22,6 +22,7 @@ Labels = Sequence[Hashable]  # a name for each dim; a dim that broadcasts is cou
 def linear(func: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x = sharded(x)
     require(x.sharded_dim < x.ndim - 1 and none_sharded(weight, bias))
+    require(bias is None or bias.ndim < 2)
     return x.result(func(x.local, weight, bias))
 
 

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from mindspeed_mm.stock.tensors.aliases import Aliases
+from mindspeed_mm.stock.tensors.movement import add_up
 from mindspeed_mm.stock.tensors.operands import full
 from mindspeed_mm.stock.tensors.tracked import REMEDY, Sharded, Tracked, tracked_in
 
@@ -56,24 +58,36 @@ def requires_grad_(func: Operator, x: Tracked, requires_grad: bool = True) -> Te
 
 
 @rule("Tensor.grad")
-def grad(_: Operator, x: Tensor) -> Tensor | None:
-    local = (x := sharded(x)).local.grad
-    return None if local is None else x.result(local)
+def grad(_: Operator, x: Tracked) -> Tensor | None:
+    return None if x.local.grad is None else _as_on_one_device(x)(x.local.grad)
 
 
 @rule("register_hook")
-def register_hook(_: Operator, x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
-    """The hook sees a sharded gradient. It must not keep `x` alive, which would be a cycle."""
-    x = sharded(x)
-    sharding = x.sharded_dim, x.ownership, x.dispatcher
+def register_hook(_: Operator, x: Tracked, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    """The hook must not keep `x` alive, which would be a cycle."""
+    as_on_one_device = _as_on_one_device(x)
 
     def on_local_gradient(local: Tensor | None) -> Tensor | None:
         if local is None:
             return None
-        changed = hook(gradient := Sharded.of(local, *sharding))
-        return None if changed is None else matched(changed, gradient.sharded_dim, gradient)
+        changed = hook(gradient := as_on_one_device(local))
+        changed = gradient if changed is None else changed
+        if changed is gradient and not gradient.aliases.was_edited:
+            return None
+        if isinstance(gradient, Sharded):
+            return matched(changed, gradient.sharded_dim, gradient) * gradient.group.size
+        return full(changed)
 
     return x.local.register_hook(on_local_gradient)
+
+
+def _as_on_one_device(x: Tracked) -> Callable[[Tensor], Tracked]:
+    """Return what converts this rank's gradient of `x`. The true one is the ranks' average."""
+    dispatcher, group = x.dispatcher, x.dispatcher.parallel.groups.cp
+    if isinstance(x, Sharded):
+        dim, ownership = x.sharded_dim, x.ownership
+        return lambda local: Sharded.of(local / group.size, dim, ownership, dispatcher)
+    return lambda local: Tracked.around(add_up(local / group.size, group), dispatcher, Aliases())
 
 
 def _set_requires_grad(func: Operator, x: Tracked, value: bool) -> None:
@@ -99,7 +113,7 @@ RULES.update(dict.fromkeys([torch.autograd.grad, _setter("data"), _setter("grad"
     "__dlpack__ to_dlpack set_ share_memory_"
 )
 def expose_memory(_: Operator, x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
-    sharded(x).dispatcher.ledger.refuse(
+    tracked_in((x, *args), kwargs)[0].dispatcher.ledger.refuse(
         f"works on the memory of a tensor, of which a rank holds only a slice. {REMEDY}"
     )
 
@@ -107,9 +121,8 @@ def expose_memory(_: Operator, x: Tensor, *args: Any, **kwargs: Any) -> NoReturn
 @rule("stride")
 def stride(func: Operator, x: Tensor, dim: int | None = None) -> int:
     """Models ask whether the features are adjacent. The answer is that of `is_contiguous`."""
-    if dim not in (-1, x.ndim - 1):
+    if dim not in (-1, sharded(x).ndim - 1):
         expose_memory(func, x)
-    sharded(x)
     return 1
 
 
@@ -124,6 +137,6 @@ def change_in_place(_: Operator, x: Tracked, *args: Any, **kwargs: Any) -> NoRet
 @rule("numpy __array__")
 def to_numpy(func: Operator, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A write to the array could not reach the tensor."""
-    array = func(full(sharded(x)), *args, **kwargs)
+    array = func(full(x), *args, **kwargs)
     array.flags.writeable = False
     return array

@@ -48,6 +48,7 @@ def group_norm(
     """Like torch's, it keeps one tensor of the input's size for backward."""
     x = sharded(x)
     require(none_sharded(weight, bias) and x.sharded_dim != 1 and x.shape[1] % num_groups == 0)
+    require(x.length > 0)
     if x.sharded_dim == 0:
         return locally(lambda local: func(local, num_groups, weight, bias, eps), x)
     wide = x.local.to(at_least_float32(x.dtype)).unflatten(1, (num_groups, -1))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_mm.stock.tensors.operands import note_edit
+from mindspeed_mm.stock.tensors.operands import note_edit, view_or_copy
 from mindspeed_mm.stock.tensors.tracked import Sharded, Tracked
 
 from ._broadcasting import broadcast, leader
@@ -71,14 +71,14 @@ def convert(func: Operator, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return result
     require(result.device == x.local.device)  # the collectives work on the model's device
     if "memory_format" in kwargs and func is Tensor.to:  # whether it copies depends on the strides
-        return x.result(result, aliases=x.aliases.relative())
+        return view_or_copy(x, result)
     return x if result is x.local else x.result(result)
 
 
 @rule("contiguous")
 def contiguous(func: Operator, x: Tensor, **kwargs: Any) -> Tensor:
     x = sharded(x)
-    return x.result(func(x.local, **kwargs), aliases=x.aliases.relative())
+    return view_or_copy(x, func(x.local, **kwargs))
 
 
 @rule("detach Tensor.data real imag conj resolve_conj view_as_real")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -103,6 +104,8 @@ def interpolate(
     ratio = per_dim(scale_factor, x.ndim - 2)[axis] if sizes is None else sizes[axis] / x.length
     require((factor := int(ratio)) == ratio >= 1 and not options.get("antialias"))
     require(factor == 1 or not options.get("align_corners"))
+    # torch multiplies by a float32 reciprocal. If that is too small, some results read one back.
+    require(mode != "nearest" or float(np.float32(1 / factor)) * factor >= 1)
 
     def compute(local: Tensor) -> Tensor:
         if sizes is not None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_mm.stock.tensors.movement import reshard
+from mindspeed_mm.stock.tensors.operands import view_or_copy
 from mindspeed_mm.stock.tensors.ownership import Ownership, remembered
 from mindspeed_mm.stock.tensors.tracked import Sharded
 
@@ -41,8 +42,9 @@ def reshape(func: Operator, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     local = reshard(x.local, x.sharded_dim, x.ownership, needed, x.group)
     local = local.reshape(*shape[:dim], ownership.partition.sizes[x.group.rank], *shape[dim + 1 :])
     # Splitting dims is a view whatever the strides. Merging them may copy, here or on one device.
-    is_view = needed is x.ownership and set(_strides(x.shape)) <= {*_strides(shape), shape.numel()}
-    return x.result(local, dim, ownership, x.aliases if is_view else x.aliases.relative())
+    if needed is x.ownership and set(_strides(x.shape)) <= {*_strides(shape), shape.numel()}:
+        return x.result(local, dim, ownership, x.aliases)
+    return view_or_copy(x, local, dim, ownership)
 
 
 @remembered

@@ -67,6 +67,19 @@ def note_edit(x: Tracked) -> None:
     x.aliases.note_edit()
 
 
+def view_or_copy(
+    x: Sharded, local: Tensor, dim: int | None = None, ownership: Ownership | None = None
+) -> Sharded:
+    """Wrap a result that one device makes as a view of `x` or as a copy, depending on the strides.
+
+    A slice of one position, or of none, can be viewed where the full tensor cannot. An edit of
+    such a view would spoil what autograd has saved of `x`, and backward would fail on some ranks.
+    """
+    if x.local.shape[x.sharded_dim] <= 1 and torch.is_grad_enabled():
+        local = local.clone()
+    return x.result(local, dim, ownership, x.aliases.relative())
+
+
 def never_empty(local: Tensor, dim: int) -> Tensor:
     """Give a rank without positions a dummy one, since many kernels refuse an empty tensor.
 
