@@ -89,12 +89,12 @@ def set_item(func: Operator, x: Tensor, index: Any, value: Any) -> None:
 def narrow(func: Operator, x: Tensor, dim: int, start: int, length: int) -> Tensor:
     shape_after(func, x := sharded(x), dim, start, length)
     start = operator.index(start) + (x.shape[dim] if start < 0 else 0)
-    return x[(_ALL,) * dim_of(x, dim) + (slice(start, start + length),)]
+    return x[(*[_ALL] * dim_of(x, dim), slice(start, start + length))]
 
 
 @rule("select")
-def select(_: Operator, x: Tensor, dim: int, index: int) -> Tensor:
-    return sharded(x)[(*[_ALL] * dim_of(x, dim), index)]
+def select(func: Operator, x: Tensor, dim: int, index: int) -> Tensor:
+    return get_item(func, x, (*[_ALL] * dim_of(x, dim), index))
 
 
 @rule("unbind")
