@@ -20,7 +20,8 @@ GROUPS = {
 }
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
 LEFT_OUT = diffusers_transformers.LEFT_OUT | diffusers_vaes.LEFT_OUT
-DEEP = diffusers_vaes.CASES | diffusers_vaes.OTHER_CONVOLUTIONAL
+NO_FLOAT64 = {"AutoencoderTiny", "MMAudioVAE"}  # they fail in it even when untouched
+IN_FLOAT64 = {*diffusers_vaes.CASES, *diffusers_vaes.OTHER_CONVOLUTIONAL} - NO_FLOAT64
 
 INTRODUCTION = """\
 # Stock models tried
@@ -35,10 +36,11 @@ The check runs in float32, with two exceptions:
 
 - Autoencoders and UNets run in float64, because float32's rounding adds up over their many layers.
   The tolerance stays, since many of them cast to float32 inside.
+  {no_float64} cannot run in float64, and stay in float32.
 - {rounding} round to bfloat16 inside.
-  In float32, their gradients differ from an untouched copy's
-  by about as much as that copy's own do when its upstream gradient is scaled. They run in float64
-  with those casts disabled, at a tolerance of 1e-10.
+  In float32, their gradients differ from an untouched copy's by about as much as that copy's own
+  do when its upstream gradient is scaled. They run in float64 with those casts disabled, at
+  a tolerance of 1e-10.
 
 "Layers sharded" counts the layers with parameters that got a sharded input. The others, such as
 the embeddings of a timestep or a prompt, ran replicated. An operator that gathers inside a block
@@ -73,7 +75,7 @@ def _compare(_, name):
     if name in diffusers_transformers.ROUND_TO_BFLOAT16:
         with OnlyFloat64():
             return assert_matches_untouched(case.build, case.inputs, dtype=torch.float64)
-    dtype = torch.float64 if name in DEEP else None
+    dtype = torch.float64 if name in IN_FLOAT64 else None
     return assert_matches_untouched(case.build, case.inputs, dtype=dtype, tolerance=5e-5)
 
 
@@ -116,6 +118,7 @@ def _introduction():
     versions = [f"{name} {version(name).partition('+')[0]}" for name in libraries]
     return INTRODUCTION.format(
         versions=f"{', '.join(versions[:-1])} and {versions[-1]}",
+        no_float64=" and ".join(f"`{name}`" for name in sorted(NO_FLOAT64)),
         rounding=" and ".join(f"`{name}`" for name in diffusers_transformers.ROUND_TO_BFLOAT16),
     ).strip()
 
