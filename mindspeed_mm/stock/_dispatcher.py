@@ -49,6 +49,9 @@ class Dispatcher:
                 twin = operands[0].for_autograd()
                 twin.aliases = twin.aliases.relative()
                 return twin
+            if function and func is Tensor.clone and function.__module__.startswith("torch.nn."):
+                # DDP passes copies of a model's results through, the sharded logits among them.
+                return self._run(func, args, kwargs).for_autograd()
             if function and any(isinstance(x, Sharded) for x in operands):
                 self._refuse_inside(function)
             result = self._run(func, args, kwargs)

@@ -55,9 +55,8 @@ class _Operand:
 def run_replicated(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An edit of an operand is written back to its slices, and a view of one stays tracked."""
     operands: dict[int, _Operand] = {}
-    may_copy = getattr(func, "__name__", None) in _MAY_COPY and isinstance(
-        args and args[0], Tracked
-    )
+    is_method = bool(args) and isinstance(args[0], Tracked)
+    may_copy = is_method and getattr(func, "__name__", None) in _MAY_COPY
 
     def plain(x: Tracked) -> Tensor:
         if id(x) not in operands:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm import backends
-from mindspeed_mm.backends.torch_internals import pytree
+from mindspeed_mm.backends.torch_internals import pytree, version_of
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.consistency.checksums import Checksum, checksum
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce
-from mindspeed_mm.parallel.exchanges.linear_maps import identity, linear_map
+from mindspeed_mm.parallel.exchanges.linear_maps import linear_map
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.replicated import ReplicatedInputs, can_talk
 from mindspeed_mm.parallel.reports import RANDOM_STATE
@@ -54,11 +54,7 @@ class Agreement:
                 )
 
     def _compare_weights(self) -> None:
-        samples = {
-            name: checksum(_sample(x), read=True)
-            for name, x in self._module.named_parameters()
-            if type(x) is nn.Parameter and x.numel()  # neither sharded nor quantized
-        }
+        samples = _sampled_weights(self._module, self._parallel.device)
         first, *others = self._parallel.gather_reports(lambda: (samples, {}))
         for other in others:
             for name in sorted(first.keys() & other.keys()):
@@ -70,9 +66,18 @@ class Agreement:
                     )
 
 
-def _sample(weight: Tensor) -> Tensor:
-    """Return a copy, since FSDP cannot free memory that numpy has seen."""
-    return weight.detach()[(0,) * (weight.ndim - 1)].flatten()[:_SAMPLE].clone()
+def _sampled_weights(module: nn.Module, device: torch.device) -> dict[str, Checksum]:
+    """Read a few elements of each weight, in one copy. Sharded or offloaded ones are left out."""
+    samples = {
+        name: x.detach()[(0,) * (x.ndim - 1)].flatten()[:_SAMPLE]
+        for name, x in module.named_parameters()
+        if type(x) is nn.Parameter and x.is_floating_point() and x.numel() and x.device == device
+    }
+    if not samples:
+        return {}
+    joined = torch.cat([x.float() for x in samples.values()]).cpu()
+    on_host = joined.split([len(x) for x in samples.values()])
+    return {name: checksum(x, read=True) for name, x in zip(samples, on_host, strict=True)}
 
 
 def _comparable(x: Any) -> Any:
@@ -107,12 +112,18 @@ def with_full_gradients(inputs: Any, group: Group) -> Iterator[Any]:
         elif type(x) is tuple:
             new = tuple(map(swap, x))
         elif isinstance(x, Tensor) and not isinstance(x, Tracked) and x.requires_grad:
-            new = linear_map(x, identity, lambda grad: all_reduce(grad / group.size, group))
+            new = linear_map(x, Tensor.clone, lambda grad: all_reduce(grad / group.size, group))
+            undo.callback(_pass_on_edit, new, version_of(new), x)
         swapped[id(new)] = new, x
         return new
 
     with ExitStack() as undo:
         yield swap(inputs) if torch.is_grad_enabled() else inputs
+
+
+def _pass_on_edit(stand_in: Tensor, version: int, original: Tensor) -> None:
+    if version_of(stand_in) != version:
+        original.copy_(stand_in)
 
 
 def _replace_items(container: Any, function: Callable[[Any], Any]) -> None:

@@ -362,3 +362,23 @@ def test_other_models_of_the_process_are_unaffected():
         assert type(masks[1]) is torch.Tensor and torch.equal(*masks)
 
     run_ranks(check, cp=3)
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return x.mul_(2).sin()
+
+
+def test_an_edit_of_an_input_reaches_the_caller_with_its_history():
+    def gradient(model):
+        leaf = torch.linspace(0, 1, 21).view(7, 3).requires_grad_()
+        x = leaf.clone()
+        (model(x) * x).sum().backward()
+        return leaf.grad
+
+    def run(parallel):
+        model = Doubling()
+        with pytest.warns(stock.ReplicationWarning, match="mul_"):
+            return gradient(parallelize(model, blocks=[model]))
+
+    assert_same(run_ranks(run, cp=3), [gradient(Doubling())] * 3)

@@ -174,7 +174,7 @@ def normalize(
     if gather:
         raise ValueError(
             f"norm_type={norm_type!r} with gather={gather} is a norm of a sharded video, which "
-            "is not offered. Pass gather=False, and give each rank the whole video."
+            "is not offered. Pass gather=False, and call mindspeed_mm.parallelize on the VAE."
         )
     dtype = (parallel or get_parallel_context()).params_dtype
     if norm_type == "groupnorm":

@@ -32,7 +32,7 @@ def causal_init_method(conv_type: str, enable_vae_cp: bool = False) -> str | Non
     if enable_vae_cp:
         raise ValueError(
             "enable_vae_cp=True is not offered, because the VAE blocks do not communicate. "
-            "Pass False, and give each rank the whole video."
+            "Pass False, and call mindspeed_mm.parallelize on the VAE to shard its video."
         )
     if conv_type not in ("CausalConv3d", "WfCausalConv3d"):
         raise ValueError(f"conv_type={conv_type!r} must be 'CausalConv3d' or 'WfCausalConv3d'.")
