@@ -20,8 +20,9 @@ from ._blocks import Block
 from ._dispatcher import Dispatcher
 from ._inputs import Agreement, with_full_gradients
 from ._results import replicated_result
+from .tensors.ledger import ShardingError
 from .tensors.operands import require_current, shard
-from .tensors.tracked import Sharded, Tracked
+from .tensors.tracked import REMEDY, Sharded, Tracked
 
 
 class Passes:
@@ -29,11 +30,14 @@ class Passes:
 
     Attributes:
         shards: False during a pass that runs replicated.
+        has_sharded: whether any block has had a sharded input so far.
+        skipped: the last block whose first input could not be sharded.
     """
 
     def __init__(self, parallel: ParallelContext) -> None:
         self.dispatcher = Dispatcher(parallel)
-        self.is_running, self.shards = False, True
+        self.is_running, self.shards, self.has_sharded = False, True, False
+        self.skipped: Block | None = None
 
 
 def wrap(module: nn.Module, passes: Passes, block: Block | None) -> None:
@@ -113,7 +117,16 @@ class Forward:
             arguments = stack.enter_context(with_full_gradients((args, kwargs), parallel.groups.cp))
             passes.is_running = True
             stack.callback(setattr, passes, "is_running", False)
-            return replicated_result(self._call(*arguments))
+            result = replicated_result(self._call(*arguments))
+        if passes.skipped is not None and not passes.has_sharded:
+            dispatcher.ledger.warn_once(
+                "nothing sharded",
+                f"{type(self._module).__name__} ran replicated: the first input of its block "
+                f"{passes.skipped.name} is no dense floating-point tensor with a dim of positions. "
+                "The results are right, but no faster than on one device. Pass modules that take "
+                "such a tensor first as blocks=[...].",
+            )
+        return result
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self._block is None or not self._passes.shards:
@@ -126,6 +139,15 @@ class Forward:
         ledger.blocks += 1
         try:
             return self.__wrapped__(*args, **kwargs)
+        except RuntimeError as error:
+            if not _could_not_trace(error):
+                raise
+            raise ShardingError(
+                f"The block {self._block.name} calls flex_attention, or a function that is "
+                "compiled with fullgraph=True, and neither can take a sharded tensor. The error "
+                'above names the line. In transformers, use attn_implementation="sdpa". '
+                f"Or: {REMEDY}"
+            ) from error
         finally:
             ledger.blocks -= 1
 
@@ -137,10 +159,25 @@ class Forward:
         return list(inspect.signature(self.__wrapped__).parameters)
 
     def _sharded(self, x: Any, block: Block) -> Any:
-        if isinstance(x, Sharded) or not (isinstance(x, Tensor) and x.is_floating_point()):
+        if isinstance(x, Sharded):
+            self._passes.has_sharded = True
             return x
-        if (dim := block.dim_of(x)) is None:
+        if not _is_dense_float(x) or (dim := block.dim_of(x)) is None:
+            self._passes.skipped = block
             return x
+        self._passes.has_sharded = True
         if isinstance(x, Tracked):
             require_current(x)
         return shard(x, dim, self._passes.dispatcher)
+
+
+def _could_not_trace(error: Exception) -> bool:
+    """Compare names, since the compiler takes seconds to import."""
+    return type(error).__name__ == "Unsupported" and type(error).__module__.startswith("torch.")
+
+
+def _is_dense_float(x: Any) -> bool:
+    """In inference, `nn.TransformerEncoder` turns a padded batch into a nested tensor."""
+    if not isinstance(x, Tensor):
+        return False
+    return x.is_floating_point() and x.layout == torch.strided and not x.is_nested

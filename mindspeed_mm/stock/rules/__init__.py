@@ -7,6 +7,7 @@ from . import (  # noqa: F401 - importing a file registers its rules
     _joining,
     _losses,
     _matmuls,
+    _multihead,
     _norms,
     _pointwise,
     _random,

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from mindspeed_mm.backends.torch_internals import pytree, without_dispatch_modes
+from mindspeed_mm.backends.torch_internals import not_compiled, pytree, without_dispatch_modes
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.mesh.group import Group
 
@@ -75,6 +75,7 @@ class Tracked(Tensor):
             return self.as_subclass(Tensor)
 
     @classmethod
+    @not_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
