@@ -9,6 +9,7 @@ from ._attend import attention, block_backward, block_forward
 from ._autocast import autocast_inputs
 from ._dispatch import kernel_for
 from ._fallback import FallbackError, FallbackWarning, forbid_fallback
+from ._grouped import grouped_matmul
 from ._paged import paged_attention, preferred_block_size
 from ._tiling import merge_blocks
 from .cpu.matmul import FewRows, linear
@@ -51,6 +52,7 @@ __all__ = [
     "device_count",
     "device_rng_state",
     "forbid_fallback",
+    "grouped_matmul",
     "kernel_for",
     "layer_norm",
     "least_overlapped_elements",

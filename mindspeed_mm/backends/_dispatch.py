@@ -4,7 +4,7 @@ import torch
 
 from ._fallback import report_fallback
 from ._quadratic import QUADRATIC
-from .derivatives import is_transformed, plain_operators_enabled
+from .derivatives import TRANSFORMS_NEED_PLAIN_OPERATORS, is_transformed, plain_operators_enabled
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Scores
 from .mask import AttentionMask
@@ -22,10 +22,7 @@ def fused_kernel(case: Case, trains_mask: bool = False) -> Kernel | str:
     if plain_operators_enabled():
         return "plain_operators() is in effect"
     if is_transformed():
-        return (
-            "torch.func and forward-mode autograd need plain operators, as second derivatives do "
-            "(a call inside plain_operators() accepts that)"
-        )
+        return TRANSFORMS_NEED_PLAIN_OPERATORS
     if trains_mask:
         return "the mask requires a gradient"
     return BACKENDS[kind].choose_kernel(case)

@@ -1,4 +1,4 @@
-"""Tell the user when attention falls back to a slow path."""
+"""Tell the user when an operation falls back to a slow path."""
 
 import os
 import warnings
@@ -11,19 +11,22 @@ _reported: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """Attention takes a slow path, with the same result.
+    """An operation takes a slow path, with the same result.
 
-    It either holds all `sq x sk` scores in memory, or copies the KV cache in every step of
-    generation. A process warns once for each reason.
+    Attention either holds all `sq x sk` scores in memory, or copies the KV cache in every step of
+    generation. A grouped matmul on an accelerator runs one matmul for each expert. A process warns
+    once for each reason.
     """
 
 
 class FallbackError(RuntimeError):
-    """Attention would have to hold all scores in memory, which `forbid_fallback` has forbidden."""
+    """Attention or a grouped matmul needs a slow path, which `forbid_fallback` has forbidden."""
 
 
 def forbid_fallback(enabled: bool | None = True) -> None:
-    """Make attention raise `FallbackError` where it has no fused kernel, in this process.
+    """Make attention and grouped matmuls raise `FallbackError` where they have no fused kernel.
+
+    The setting holds for this process.
 
     Args:
         enabled: True raises. False only warns. None leaves the choice to the environment variable
@@ -43,12 +46,24 @@ def _is_forbidden() -> bool:
 @run_when_traced
 def report_fallback(reason: str) -> None:
     problem = f"Attention has to hold all Sq x Sk scores in memory, because {reason}."
+    _raise_if_forbidden(problem)
+    warn_once(problem, stacklevel=5)
+
+
+@run_when_traced
+def report_loop(reason: str, may_raise: bool = True) -> None:
+    problem = f"A grouped matmul has to run one matmul for each expert, because {reason}."
+    if may_raise:
+        _raise_if_forbidden(problem)
+    warn_once(problem, stacklevel=4)
+
+
+def _raise_if_forbidden(problem: str) -> None:
     if _is_forbidden():
         raise FallbackError(
             f"{problem} Avoid that case, or allow it: call forbid_fallback(False) or unset "
             f"{_FORBID_VARIABLE}."
         )
-    warn_once(problem, stacklevel=5)
 
 
 def warn_once(problem: str, stacklevel: int) -> None:

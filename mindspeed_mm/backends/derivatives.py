@@ -20,6 +20,11 @@ from .torch_internals import in_forward_mode, in_functorch_transform
 
 Derivatives = tuple[Tensor | None, ...]
 
+TRANSFORMS_NEED_PLAIN_OPERATORS = (
+    "torch.func and forward-mode autograd need plain operators, as second derivatives do "
+    "(a call inside plain_operators() accepts that)"
+)
+
 _plain = False  # for the whole process, because a device's backward pass runs in its own thread
 
 

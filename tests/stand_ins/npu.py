@@ -1,10 +1,10 @@
-"""torch_npu's operators on the CPU: the training attention here, the rest in `npu_others`."""
+"""torch_npu's operators on the CPU: the training attention here, the rest in other files."""
 
 from itertools import pairwise
 
 import torch
 
-from . import npu_others
+from . import grouped, npu_others
 from .common import Block, band, draw_seed, open_library, pack, register, require, sequences
 from .npu_others import DTYPES, check_compressed
 from .npu_schemas import SCHEMAS
@@ -25,6 +25,7 @@ def install(stack, calls, version="2.9"):
         register(library, grad, backward, "CPU", calls)
         register(library, grad, backward_shapes, "Meta")
     npu_others.install(library, calls)
+    grouped.install_npu(library, calls)
 
 
 def to_bnsd(x, call):

@@ -29,6 +29,9 @@ _EVERY_RELEASE = [
     'int next_tokens=2147483647, str input_layout="BSH", int num_key_value_heads=0, '
     "int sparse_mode=0, int inner_precise=0, int block_size=0, bool softmax_lse_flag=False) "
     "-> (Tensor, Tensor)",
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, "
+    "Tensor? group_list=None, int? split_item=0, int? group_type=None, int? group_list_type=0, "
+    "int? act_type=0) -> Tensor[]",
     "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half') -> Tensor",
     "npu_swiglu(Tensor self, int dim=-1) -> Tensor",

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
+
 from mindspeed_mm.backends.kernel import Case, Kernel
 
 from ._flash import CpuFlashKernel
@@ -15,3 +19,7 @@ FLASH = CpuFlashKernel()
 def choose_kernel(case: Case) -> Kernel | str:
     """Return the fused kernel for the case, or the reason why there is none."""
     return "the fused CPU kernel has no dropout" if case.has_dropout else FLASH
+
+
+def choose_grouped_kernel(device: torch.device, dtype: torch.dtype, widths: Sequence[int]) -> None:
+    """A loop is no fallback here. torch's own operator is one too, but refuses many widths."""

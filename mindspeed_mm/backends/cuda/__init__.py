@@ -1,17 +1,20 @@
-"""Choose among CUDA's attention kernels.
+"""Choose among CUDA's fused kernels.
 
-The operators are called directly, since `scaled_dot_product_attention` returns no log-sum-exp,
+Attention's are called directly, since `scaled_dot_product_attention` returns no log-sum-exp,
 has no windows or packed sequences, and turns quadratic without a word.
 
 Internal.
 """
 
 import functools
+import sys
+from collections.abc import Sequence
 
 import torch
 import torch.nn.attention
 from torch import Tensor
 
+from mindspeed_mm.backends.grouped_kernel import GroupedKernel
 from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Kernel
 from mindspeed_mm.backends.paged_cache import PagedCache
 from mindspeed_mm.backends.paged_plan import PagedPlan
@@ -21,6 +24,7 @@ from ._alignment import ALIGNMENT
 from ._cudnn import CudnnKernel, MaskedCudnnKernel
 from ._efficient import EfficientKernel
 from ._flash import FlashKernel, attend_to_cache
+from ._grouped import BlackwellGroupedKernel, CudaGroupedKernel
 
 PAGE_SIZE = 256  # FlashAttention 2 reads block tables only for multiples of this
 
@@ -28,6 +32,7 @@ CUDNN = CudnnKernel()
 MASKED_CUDNN = MaskedCudnnKernel()
 FLASH = FlashKernel()
 EFFICIENT = EfficientKernel()
+GROUPED = {9: CudaGroupedKernel(), 10: BlackwellGroupedKernel()}  # by major compute capability
 
 
 @run_when_traced
@@ -64,6 +69,23 @@ def choose_kernel(case: Case) -> Kernel | str:
     if CUDNN.suits(case):
         return MASKED_CUDNN if case.has_mask_tensor else CUDNN
     return FLASH if flash_applies else EFFICIENT
+
+
+def choose_grouped_kernel(
+    device: torch.device, dtype: torch.dtype, widths: Sequence[int]
+) -> GroupedKernel | str:
+    """Return the fused kernel for these matrices, or the reason why there is none.
+
+    torch's operator accepts more, but then waits for the device in every call, and loops.
+    """
+    kernel = GROUPED.get(_capability(device)[0])
+    if kernel is None or torch.version.hip or sys.platform == "win32":
+        return "torch fuses it only on NVIDIA GPUs of compute capability 9.x or 10.x, under Linux"
+    if dtype != torch.bfloat16:
+        return f"the fused CUDA kernel takes bfloat16, not {dtype}"
+    if any(width % ALIGNMENT for width in widths):
+        return f"the fused CUDA kernel needs widths that are multiples of {ALIGNMENT}"
+    return kernel
 
 
 @functools.cache

@@ -12,5 +12,6 @@ from ._elementwise import swiglu as swiglu
 from ._elementwise import takes_swiglu as takes_swiglu
 from ._fusion import FUSION as FUSION
 from ._fusion import choose_kernel as choose_kernel
+from ._grouped import choose_grouped_kernel as choose_grouped_kernel
 from ._paged import PAGE_SIZE as PAGE_SIZE
 from ._paged import attend_to_pages as attend_to_pages
