@@ -80,6 +80,16 @@ def test_mrope_cuts_one_ladder_among_the_axes():
     assert_close(actual, turned(x, slice(6), slice(6, 12), angles))
 
 
+def test_alternating_sections_leave_the_spare_turns_to_the_first_axis():
+    rope = RotaryEmbedding(16, sections=(4, 3, 1), alternate_sections=True)
+    x, positions = torch.randn(5, 2, 3, 16).double(), torch.rand(5, 2, 3).double() * 50
+    with torch.inference_mode():  # what it keeps must still serve a backward pass
+        rope.table(positions, torch.float64)
+    angles = positions.requires_grad_()[..., [0, 1, 2, 0, 1, 0, 0, 1]] * frequencies(16)
+    actual = rope.apply_rotary_pos_emb(x, rope.table(positions, torch.float64))
+    assert_close(actual, turned(x, slice(8), slice(8, 16), angles))
+
+
 @pytest.mark.parametrize("float64_angles", [False, True])
 def test_no_float64_or_complex_tensor_reaches_the_device(float64_angles):
     seen = set()
@@ -122,6 +132,8 @@ def test_rotation_uses_the_fused_npu_operator(options, count):
     [
         (lambda: RotaryEmbedding(7), "dims=7 must be even"),
         (lambda: RotaryEmbedding(8, sections=(1, 2)), r"sections=\[1, 2\]"),
+        (lambda: RotaryEmbedding(8, alternate_sections=True), "needs sections"),
+        (lambda: RotaryEmbedding(8, sections=(1, 3), alternate_sections=True), "cannot alternate"),
         (lambda: RotaryEmbedding(8, scaling={"type": "dynamic"}), "'dynamic' is not implemented"),
         (lambda: RotaryEmbedding(8, scaling={"type": "linear"}), "missing.*'factor'"),
         (lambda: RotaryEmbedding(8, scaling=YARN | {"beta": 2}), "unexpected.*'beta'"),

@@ -30,6 +30,7 @@ class PatchMerger(ParallelLayer):
         merge_size: the side of the square of patches that becomes one token.
         norm_type: "layernorm" or "rmsnorm".
         norm_eps: the epsilon of the norm.
+        norm_after_merge: whether the norm is over the joined patches, instead of over each.
         parallel: the parallel context to bind. None takes the current one.
         sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
             Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
@@ -44,6 +45,7 @@ class PatchMerger(ParallelLayer):
         *,
         norm_type: str = "rmsnorm",
         norm_eps: float = 1e-6,
+        norm_after_merge: bool = False,
         parallel: ParallelContext | None = None,
         sequence_parallel: bool | None = None,
         sequence_dim: int = 0,
@@ -54,8 +56,9 @@ class PatchMerger(ParallelLayer):
                 f"merge_size={merge_size} must be positive, and norm_type={norm_type!r} "
                 "'layernorm' or 'rmsnorm'."
             )
-        self.group_size = merge_size**2
-        self.norm = normalize(dim, eps=norm_eps, norm_type=norm_type, parallel=self.parallel)
+        self.group_size, self.norm_after_merge = merge_size**2, norm_after_merge
+        width = dim * self.group_size if norm_after_merge else dim
+        self.norm = normalize(width, eps=norm_eps, norm_type=norm_type, parallel=self.parallel)
         self.mlp = FeedForward(
             dim * self.group_size, dim_out, mult=1, activation_fn="gelu", **self.layer_options
         )
@@ -82,6 +85,7 @@ class PatchMerger(ParallelLayer):
                 f"token. Shard them by parallel.partition(tokens).scaled({group})."
             )
         dim = self.sequence_dim % x.dim()
-        groups = self.norm(x).unflatten(dim, (x.shape[dim] // group, group))
+        x = x if self.norm_after_merge else self.norm(x)
+        x = x.unflatten(dim, (x.shape[dim] // group, group)).movedim(dim + 1, -2).flatten(-2)
         merged = Partition(tuple(size // group for size in sizes))
-        return self.mlp(groups.movedim(dim + 1, -2).flatten(-2), partition=merged)
+        return self.mlp(self.norm(x) if self.norm_after_merge else x, partition=merged)

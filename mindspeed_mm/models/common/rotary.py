@@ -36,6 +36,8 @@ class RotaryEmbedding:
         interleaved: whether feature `2i` pairs with `2i + 1`, as in Wan and Flux.
         halves_per_axis: whether features pair within their axis, the first half with the second.
         sections: for M-RoPE, how many of the head's `e/2` frequencies each axis takes, in order.
+        alternate_sections: whether the axes take the frequencies in turns instead, as in Qwen3-VL's
+            interleaved M-RoPE. The first axis also takes the turns of an axis that has its share.
         scaling: a `rope_type` of "linear", "llama3" or "yarn" with its options, spelled as in the
             configs of transformers.
         float64_angles: whether the host computes the table in float64, before it is rounded and
@@ -56,6 +58,7 @@ class RotaryEmbedding:
         interleaved: bool = False,
         halves_per_axis: bool = False,
         sections: Sequence[int] | None = None,
+        alternate_sections: bool = False,
         scaling: Mapping[str, Any] | None = None,
         float64_angles: bool = False,
     ) -> None:
@@ -75,6 +78,13 @@ class RotaryEmbedding:
         self._frequencies = [frequency for each in by_axis for frequency in each.frequencies]
         self._magnitude = by_axis[0].magnitude
         self._pairs = [width // 2 for width in self.dims] if sections is None else list(sections)
+        self._places: list[int] = []  # of each pair among the axes' pairs, if they alternate
+        if alternate_sections:
+            if sections is None or halves_per_axis:
+                raise ValueError("alternate_sections needs sections, and no halves_per_axis.")
+            order = _alternating_pairs(sections)
+            self._frequencies = [self._frequencies[pair] for pair in order]
+            self._places = sorted(range(len(order)), key=order.__getitem__)
         self._on_device: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     @property
@@ -167,7 +177,7 @@ class RotaryEmbedding:
             home, precision = torch.device("cpu"), torch.float64
         else:
             home, precision = device, torch.promote_types(dtype, torch.float32)
-        by_axis = self._frequencies_on(home, precision).split(self._pairs)
+        by_axis = self._constant(self._frequencies, home, precision).split(self._pairs)
         turns = []
         for along, frequencies in zip(coordinates, by_axis, strict=True):
             angles = along.to(home).to(precision)[..., None] * frequencies
@@ -178,17 +188,35 @@ class RotaryEmbedding:
 
     def _spread(self, turns: Sequence[Tensor]) -> Tensor:
         """Join the axes, and put each pair's values at both of its features."""
+        if self._places:
+            places = self._constant(self._places, turns[0].device, torch.long)
+            turns = [torch.cat(list(turns), -1).index_select(-1, places)]
         if self.interleaved:
             return torch.cat(list(turns), -1).repeat_interleave(2, -1)
         if self.halves_per_axis:
             return torch.cat([half for turn in turns for half in (turn, turn)], -1)
         return torch.cat([*turns, *turns], -1)
 
-    def _frequencies_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def _constant(
+        self, values: Sequence[float], device: torch.device, dtype: torch.dtype
+    ) -> Tensor:
+        """Return the frequencies or the places as a tensor. The dtype tells the two apart."""
         # A copy to the device waits for its queue, so it is made once. Traced tensors are not kept.
         if torch.compiler.is_compiling() or detect_fake_mode() is not None:
-            return torch.tensor(self._frequencies, dtype=dtype, device=device)
+            return torch.tensor(values, dtype=dtype, device=device)
         if (device, dtype) not in self._on_device:
-            frequencies = torch.tensor(self._frequencies, dtype=dtype, device=device)
-            self._on_device[device, dtype] = frequencies
+            with torch.inference_mode(False):  # backward may save it later
+                self._on_device[device, dtype] = torch.tensor(values, dtype=dtype, device=device)
         return self._on_device[device, dtype]
+
+
+def _alternating_pairs(sections: Sequence[int]) -> list[int]:
+    """Return the pairs of the first axis, then those of the second, and so on."""
+    axes, count = len(sections), sum(sections)
+    later = [axis + axes * turn for axis in range(1, axes) for turn in range(sections[axis])]
+    if max(later, default=0) >= count:
+        raise ValueError(
+            f"sections={list(sections)} cannot alternate, since an axis has a turn only once in "
+            f"{axes} of the {count} frequencies. Give more of them to the first axis."
+        )
+    return [*sorted(set(range(count)) - set(later)), *later]
