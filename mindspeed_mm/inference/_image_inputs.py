@@ -23,12 +23,21 @@ class ImageInputs:
         self._features: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
         self._positions: WeakKeyDictionary[SequenceState, Tensor] = WeakKeyDictionary()
 
-    def write_features(self, feeds: Sequence[SequenceInput], embeds: Tensor) -> None:
-        """Write into `embeds`, [t, d]."""
+    def write_features(self, feeds: Sequence[SequenceInput], embeds: Tensor) -> dict[str, Tensor]:
+        """Write into `embeds`, [t, d]. Return the keywords of `decode` that DeepStack needs."""
         start = 0
+        keywords: dict[str, Tensor] = {}
         for feed in feeds:
-            self._write_features(feed, embeds, start)
+            if (found := self._features_in(feed, embeds, start)) is not None:
+                rows, features = found
+                if features.dim() == 3:
+                    features, deep = features[:, 0], features[:, 1:].transpose(0, 1)
+                    if not keywords:
+                        keywords["additions"] = embeds.new_zeros(len(deep), *embeds.shape)
+                    keywords["additions"].index_copy_(1, rows, deep)
+                embeds.index_copy_(0, rows, features)
             start += len(feed.tokens)
+        return keywords
 
     def positions(self, feeds: Sequence[SequenceInput], indices: Tensor) -> Tensor:
         """Turn indices within sequences into positions, [t] or [3, t], on the host."""
@@ -37,19 +46,22 @@ class ImageInputs:
         pieces = zip(feeds, indices.split([len(feed.tokens) for feed in feeds]), strict=True)
         return torch.cat([self._by_axis(feed, own) for feed, own in pieces], 1)
 
-    def _write_features(self, feed: SequenceInput, embeds: Tensor, first_row: int) -> None:
+    def _features_in(
+        self, feed: SequenceInput, embeds: Tensor, first_row: int
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return the rows of `embeds` that are image tokens of `feed`, and their features."""
         sequence, end = feed.sequence, feed.start + len(feed.tokens)
         token_indices = sequence.images.token_indices if sequence.images else ()
         first, stop = bisect_left(token_indices, feed.start), bisect_left(token_indices, end)
         if first == stop:
-            return
+            return None
         if sequence not in self._features:
             self._features[sequence] = self._model.encode_images(**self._inputs(sequence, embeds))
         rows = torch.tensor(token_indices[first:stop], device="cpu") + (first_row - feed.start)
         features = self._features[sequence][first:stop].to(embeds.dtype)
-        embeds.index_copy_(0, to_device([rows], embeds.device)[0], features)
         if stop == len(token_indices):
             del self._features[sequence]
+        return to_device([rows], embeds.device)[0], features
 
     def _by_axis(self, feed: SequenceInput, positions: Tensor) -> Tensor:
         sequence = feed.sequence

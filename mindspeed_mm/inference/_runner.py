@@ -108,10 +108,9 @@ class ModelRunner:
         wanted, position_ids = to_device([wanted, position_ids], self.device)
         with _evaluating(self.model), self._few_rows.in_use():
             embeds = self.model.embed_tokens(ids)
-            if images is not None:
-                images.write_features(feeds, embeds)
+            deep = {} if images is None else images.write_features(feeds, embeds)
             cache = _StepCache(self._pages, self._regrouped, self._plan(feeds))
-            hidden = self.model.decode(embeds, position_ids, cache)
+            hidden = self.model.decode(embeds, position_ids, cache, **deep)
             if rows != list(range(len(tokens))):
                 hidden = hidden.index_select(0, wanted)
             logits = self.model.logits(hidden) if rows else hidden.new_empty(0, self.vocab_size)

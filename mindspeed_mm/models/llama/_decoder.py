@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 from torch import Tensor
@@ -77,12 +78,15 @@ class LlamaDecoder(ParallelLayer):
         cu_seqlens: CumulativeLengths | None = None,
         cache: KeyValueCache | None = None,
         partition: Partition,
+        additions: Iterable[Tensor] = (),
     ) -> Tensor:
         """Map replicated inputs to this rank's tokens under `partition`, [s/(cp tp), b, d].
 
         Args:
             tokens: ids, [s, b], or embeddings, [s, b, d].
             positions: [s, b], or for M-RoPE [s, b, 3]. Their batch size may be 1.
+            additions: [s, b, d] each. The k-th is added to the output of layer k, and is not taken
+                from the iterable before then.
         """
         split = self.parallel.split_sequence
         if tokens.dim() == 2:
@@ -90,6 +94,9 @@ class LlamaDecoder(ParallelLayer):
         else:
             x = split(tokens, 0, partition=partition).contiguous()
         table = self.rope.table(split(positions, 0, "cp", partition=partition), x.dtype)
+        pending = iter(additions)
         for layer in self.layers.calls():
             x = layer(x, mask, table, cu_seqlens=cu_seqlens, cache=cache, partition=partition)
+            if (addition := next(pending, None)) is not None:
+                x = x + split(addition, 0, partition=partition)
         return self.norm(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -62,16 +63,25 @@ class TextGenerator(PretrainedModel):
         """Return the embeddings of ids of any shape, replicated on all ranks."""
         return self.decoder.embed_tokens(ids)
 
-    def decode(self, embeds: Tensor, positions: Tensor, cache: KeyValueCache) -> Tensor:
+    def decode(
+        self,
+        embeds: Tensor,
+        positions: Tensor,
+        cache: KeyValueCache,
+        *,
+        additions: Iterable[Tensor] | None = None,
+    ) -> Tensor:
         """Map packed tokens, [t, d], to their last hidden states, both replicated.
 
         Args:
             positions: [t], or for M-RoPE also [3, t].
             cache: knows which tokens belong to which sequence, and what came before them.
+            additions: [t, d] each, replicated. The k-th is added to the output of layer k.
         """
         partition = self.parallel.partition(len(embeds))
         positions = self._by_token(positions[..., None, :])
-        x = self.decoder(embeds[:, None], positions, cache=cache, partition=partition)
+        added = _additions_keyword(additions, lambda x: x[:, None])
+        x = self.decoder(embeds[:, None], positions, cache=cache, partition=partition, **added)
         return self.parallel.gather_sequence(x, 0, partition=partition)[:, 0]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -139,11 +149,14 @@ class TextGenerator(PretrainedModel):
         logits_to_keep: int | Tensor = 0,
         num_items_in_batch: float | Tensor | None = None,
         return_log_probs: bool = False,
+        *,
+        additions: Iterable[Tensor] | None = None,
     ) -> Prediction:
         """Return the loss if there are `labels`, else the logits. All tensors are replicated.
 
         `tokens` are ids, [b, s], or embeddings, [b, s, d]. The rest is as in transformers.
         A document starts where `position_ids` restart, unless a 4-D mask says who sees whom.
+        Of `additions`, [b, s, d] each, the k-th is added to the output of layer k.
         """
         batch, length = tokens.shape[:2]
         _check_request(batch * length, labels, logits_to_keep, num_items_in_batch)
@@ -168,7 +181,8 @@ class TextGenerator(PretrainedModel):
 
         tokens, positions = arranged(tokens.transpose(0, 1)), arranged(self._by_token(position_ids))
         partition = self.parallel.partition(len(tokens))
-        x = self.decoder(tokens, positions, mask, cu_seqlens=borders, partition=partition)
+        added = _additions_keyword(additions, lambda x: arranged(x.transpose(0, 1)))
+        x = self.decoder(tokens, positions, mask, cu_seqlens=borders, partition=partition, **added)
         if labels is not None:
             targets = arranged(F.pad(labels[:, 1:], (0, 1), value=IGNORED).T)
             if return_log_probs:
@@ -203,6 +217,13 @@ class TextGenerator(PretrainedModel):
                 "window, which this decoder never attends to. Hide those, or pass a 2-D mask."
             )
         return mask
+
+
+def _additions_keyword(
+    additions: Iterable[Tensor] | None, arrange: Callable[[Tensor], Tensor]
+) -> dict[str, Any]:
+    """A user's own decoder need not know the keyword, so it is passed only when it is used."""
+    return {} if additions is None else {"additions": (arrange(x) for x in additions)}
 
 
 def _check_request(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -24,6 +25,25 @@ def example_text(sample: Sample, image_tokens: int = 0) -> dict[str, Any]:
     if image_tokens:
         ids[:, :image_tokens] = sample.config.image_token_id
     return {"input_ids": ids, "labels": ids}
+
+
+def example_grids(sample: Sample) -> dict[str, Any]:
+    """Return a labelled text with the image or video of a `GridGenerator`, if it has one."""
+    tower = sample.config.vision_config
+    size = sample.get("video") or sample.get("image")
+    if size is None:
+        return example_text(sample)
+    # A video costs what an image with that many frames does.
+    frames = math.ceil(math.prod(size[:-2]) / tower.temporal_patch_size)
+    merge = tower.spatial_merge_size
+    rows, columns = sample.patches(size[-2:], (merge * tower.patch_size,) * 2)
+    tokens = frames * rows * columns
+    inputs = example_text(sample, tokens)
+    return inputs | {
+        "pixel_values": sample.floats(sample.batch * tokens * merge**2, tower.values_per_patch),
+        "image_grid_thw": sample.values([[frames, merge * rows, merge * columns]] * sample.batch),
+        "position_ids": inputs["input_ids"].expand(3, -1, -1),
+    }
 
 
 def shallow_decoder(config: C) -> tuple[C, list[int]]:

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from mindspeed_mm.models import ModelConfig
-from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.models.llama.config import Activation, Qwen2Config
+from mindspeed_mm.models.llama.grid_config import GridModelConfig, GridTowerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +35,15 @@ _TEXT_OPTIONS = {field.name for field in fields(TextConfig)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionConfig(ModelConfig):
+class VisionConfig(GridTowerConfig):
     depth: int = 32
     hidden_size: int = 3584
     hidden_act: Activation = "silu"
     intermediate_size: int = 3420
-    num_heads: int = 16
-    in_channels: int = 3
     patch_size: int = 14
-    spatial_merge_size: int = 2
-    temporal_patch_size: int = 2
     tokens_per_second: float = 4
     window_size: int = 112
-    out_hidden_size: int = 3584
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
-    rope_parameters: dict | None = None
 
     unused: ClassVar = ("in_chans", "spatial_patch_size")  # repeats that transformers never reads
 
@@ -61,23 +54,13 @@ class VisionConfig(ModelConfig):
                 f"{self.patch_size * self.spatial_merge_size} pixels a side."
             )
 
-    def build_rope(self) -> RotaryEmbedding:
-        scaling = {k: v for k, v in (self.rope_parameters or {}).items() if v != "axial"}
-        per_axis = self.hidden_size // self.num_heads // 2
-        return RotaryEmbedding(
-            (per_axis, per_axis), scaling.pop("rope_theta", 1e4), scaling=scaling
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen2_5_VLConfig(ModelConfig):
+class Qwen2_5_VLConfig(GridModelConfig):
     """The options of transformers' `Qwen2_5_VLConfig`, with its defaults."""
 
     text_config: TextConfig
     vision_config: VisionConfig
-    image_token_id: int = 151655
-    video_token_id: int = 151656
-    tie_word_embeddings: bool = False
 
     @classmethod
     def override(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,10 +80,3 @@ class Qwen2_5_VLConfig(ModelConfig):
         values["text_config"] = values.get("text_config") or flat
         values["vision_config"] = values.get("vision_config") or {}
         return values
-
-    def __post_init__(self) -> None:
-        if self.vision_config.out_hidden_size != self.text_config.hidden_size:
-            raise ValueError(
-                f"The tower's out_hidden_size={self.vision_config.out_hidden_size} must be the "
-                f"decoder's hidden_size={self.text_config.hidden_size}."
-            )

@@ -1,39 +1,16 @@
-"""Where each patch lies in its image, computed on the host.
-
-A grid is the (frames, rows, columns) of one image or video, in patches. The processor lists each
-frame's patches cell by cell; a cell is the square of patches that becomes one token.
-"""
+"""The windows in which the tower attends, computed on the host."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from mindspeed_mm.backends.torch_internals import unset_fake_temporarily
-
-Grid = Sequence[int]
-
-
-@unset_fake_temporarily()  # grids decide shapes, so they keep their values in a plan
-def read_grids(grid_thw: Tensor | None, merge: int, name: str) -> list[Grid]:
-    grids = [] if grid_thw is None else grid_thw.tolist()
-    for frames, rows, columns in grids:
-        if min(frames, rows, columns) < 1 or rows % merge or columns % merge:
-            raise ValueError(
-                f"{name} holds {[frames, rows, columns]}, but frames, rows and columns must be "
-                f"positive, the last two multiples of {merge}. Use the model's own processor."
-            )
-    return grids
-
-
-def _coordinates(*sizes: int) -> Tensor:
-    return torch.cartesian_prod(*(torch.arange(size, device="cpu") for size in sizes))
+from mindspeed_mm.models.common.patch_grids import Grid, coordinates, frame_borders, patches_by_cell
 
 
 class Windows(NamedTuple):
@@ -48,55 +25,16 @@ class Windows(NamedTuple):
 @unset_fake_temporarily()
 def sort_into_windows(grids: Sequence[Grid], merge: int, side: int) -> Windows:
     """Cut each frame into squares of `side` cells. Those at the far edges may be smaller."""
-    cells, coordinates, window_sizes, frame_sizes, done = [], [], [], [], 0
+    cells, places, window_sizes, done = [], [], [], 0
     for frames, rows, columns in grids:
         down, across = rows // merge, columns // merge
-        row, column = _coordinates(down, across).unbind(1)
+        row, column = coordinates(down, across).unbind(1)
         window, order = (row // side * across + column // side).sort(stable=True)
-        patches = rearrange(
-            _coordinates(rows, columns), "(r i c j) x -> (r c) (i j) x", r=down, i=merge, j=merge
-        )
         for _ in range(frames):
             cells.append(order + done)
             done += len(order)
-        coordinates += [patches[order].flatten(0, 1)] * frames
+        places += [patches_by_cell(rows, columns, merge)[order].flatten(0, 1)] * frames
         sizes = window.unique_consecutive(return_counts=True)[1] * merge**2
         window_sizes += sizes.tolist() * frames
-        frame_sizes += [rows * columns] * frames
-    borders = ([0, *accumulate(sizes)] for sizes in (window_sizes, frame_sizes))
-    return Windows(torch.cat(cells), torch.cat(coordinates), *borders)
-
-
-def cell_offsets(grid: Grid, merge: int, frame_step: float | Tensor = 1) -> Tensor:
-    """Return the (time, row, column) of each token of an image or video, [3, tokens]."""
-    frame, row, column = _coordinates(grid[0], grid[1] // merge, grid[2] // merge).unbind(1)
-    return torch.stack(((frame * frame_step).long(), row, column))
-
-
-def row_positions(kinds: Sequence[int], offsets: Mapping[int, Iterator[Tensor]]) -> Tensor:
-    """Return the M-RoPE positions of one prompt, [3, tokens].
-
-    Text advances all three axes together. Whatever follows an image starts past its largest one.
-
-    Args:
-        kinds: 0 for each text token; otherwise a key of `offsets`.
-        offsets: the `cell_offsets` of the images or videos that are still to come.
-    """
-    pieces, index, start = [torch.empty(3, 0, dtype=torch.long, device="cpu")], 0, 0
-    while index < len(kinds):
-        kind = kinds[index]
-        run = next((i for i in range(index, len(kinds)) if kinds[i] != kind), len(kinds)) - index
-        piece = next(offsets[kind], None) if kind else torch.arange(run, device="cpu").expand(3, -1)
-        if piece is None or piece.shape[1] > run:
-            raise ValueError(
-                f"The prompt has {run} image or video tokens in a row from token {index}, but the "
-                f"next grid makes {0 if piece is None else piece.shape[1]}. Use the model's own "
-                "processor, and do not truncate its result."
-            )
-        pieces.append(piece + start)
-        index, start = index + piece.shape[1], start + int(piece.max()) + 1
-    return torch.cat(pieces, 1)
-
-
-def count_patches(grids: Sequence[Grid]) -> int:
-    return sum(math.prod(grid) for grid in grids)
+    window_borders = [0, *accumulate(window_sizes)]
+    return Windows(torch.cat(cells), torch.cat(places), window_borders, frame_borders(grids))

@@ -2,35 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
-from mindspeed_mm.models import FamilySpec, ModelSpec, Sample
-from mindspeed_mm.models.llama.planning import example_text, shallow_decoder
+from mindspeed_mm.models import FamilySpec, ModelSpec
+from mindspeed_mm.models.llama.planning import example_grids, shallow_decoder
 
 from ._config import Qwen2_5_VLConfig
 from ._model import Qwen2_5_VLForConditionalGeneration
-
-
-def _example(sample: Sample) -> dict[str, Any]:
-    tower = sample.config.vision_config
-    size = sample.get("video") or sample.get("image")
-    if size is None:
-        return example_text(sample)
-    # A video costs what an image with that many frames does.
-    frames = math.ceil(math.prod(size[:-2]) / tower.temporal_patch_size)
-    merge = tower.spatial_merge_size
-    rows, columns = sample.patches(size[-2:], (merge * tower.patch_size,) * 2)
-    tokens = frames * rows * columns
-    values = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
-    inputs = example_text(sample, tokens)
-    return inputs | {
-        "pixel_values": sample.floats(sample.batch * tokens * merge**2, values),
-        "image_grid_thw": sample.values([[frames, merge * rows, merge * columns]] * sample.batch),
-        "position_ids": inputs["input_ids"].expand(3, -1, -1),
-    }
 
 
 def _shallow(config: Qwen2_5_VLConfig) -> tuple[Qwen2_5_VLConfig, list[int]]:
@@ -49,7 +28,7 @@ FAMILY = FamilySpec(
         ModelSpec(
             Qwen2_5_VLForConditionalGeneration,
             model_type="qwen2_5_vl",
-            example_inputs=_example,
+            example_inputs=example_grids,
             block_kinds=_shallow,
         )
     ],

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mindspeed_mm.models import Blocks
 from mindspeed_mm.models.common.merging import PatchMerger
+from mindspeed_mm.models.common.patch_grids import Grid, check_patches
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.llama.config import GATED
@@ -17,7 +18,7 @@ from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._config import VisionConfig
-from ._geometry import Grid, count_patches, sort_into_windows
+from ._geometry import sort_into_windows
 
 
 class VisionTower(ParallelLayer):
@@ -35,9 +36,8 @@ class VisionTower(ParallelLayer):
     def __init__(self, config: VisionConfig, *, parallel: ParallelContext | None = None) -> None:
         super().__init__(parallel)
         self.config, self.rope = config, config.build_rope()
-        patch = (config.temporal_patch_size, config.patch_size, config.patch_size)
         self.patch_embed = PatchEmbedding(
-            config.in_channels, config.hidden_size, patch, bias=False, parallel=self.parallel
+            config.in_channels, config.hidden_size, config.patch, bias=False, parallel=self.parallel
         )
         self.blocks = Blocks(
             TransformerLayer(
@@ -59,24 +59,9 @@ class VisionTower(ParallelLayer):
             **self.layer_options,
         )
 
-    def blank(self, device: torch.device) -> tuple[Tensor, list[Grid]]:
-        """Return the smallest input, which makes one token."""
-        config, merge = self.config, self.config.spatial_merge_size
-        values = config.in_channels * config.temporal_patch_size * config.patch_size**2
-        return torch.zeros(merge**2, values, device=device), [(1, merge, merge)]
-
-    @staticmethod
-    def check(patches: Tensor, grids: Sequence[Grid]) -> None:
-        if not grids or len(patches) != count_patches(grids):
-            raise ValueError(
-                f"There are {len(patches)} patches, but the grids {list(grids)} make "
-                f"{count_patches(grids)}. Pass the pixel values and the grid_thw of one call of "
-                "the processor."
-            )
-
     def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
         """Map the processor's [patches, values] to [tokens, d]. Both are replicated."""
-        self.check(patches, grids)
+        check_patches(patches, grids)
         config, parallel, device = self.config, self.parallel, patches.device
         merge, dtype = config.spatial_merge_size, self.patch_embed.weight.dtype
         windows = sort_into_windows(grids, merge, config.window_size // config.patch_size // merge)
