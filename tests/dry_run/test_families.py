@@ -59,6 +59,10 @@ BATCHES = {
         text(image_tokens=15)
         | {"pixel_values": floats(60, 1176), "image_grid_thw": torch.tensor([[1, 6, 10]])}
     ),
+    "Qwen3VLForConditionalGeneration": lambda: (
+        text(image_tokens=15)
+        | {"pixel_values": floats(60, 1536), "image_grid_thw": torch.tensor([[1, 6, 10]])}
+    ),
     "Idefics3ForConditionalGeneration": tiles,
     "SmolVLMForConditionalGeneration": tiles,
     "FluxTransformer2DModel": lambda: {

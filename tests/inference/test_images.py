@@ -31,7 +31,9 @@ TEXT = "what is on the mat"
 CRAMPED = InferenceConfig(max_output_len=24, block_size=4, num_blocks=27, max_batch_tokens=7)
 
 
-@pytest.fixture(scope="module", params=["smolvlm", "qwen"])
+@pytest.fixture(
+    scope="module", params=["smolvlm", "qwen", pytest.param("qwen3", marks=pytest.mark.slow)]
+)
 def case(request):
     model, processor = getattr(vision, request.param)()
     expected = []

@@ -13,6 +13,9 @@ from transformers import (
     Qwen2_5_VLForConditionalGeneration,
     Qwen2_5_VLProcessor,
     Qwen2VLImageProcessorPil,
+    Qwen3VLConfig,
+    Qwen3VLForConditionalGeneration,
+    Qwen3VLProcessor,
 )
 
 from tests.inference.helpers import EOS, byte_tokenizer, reference_on
@@ -27,6 +30,7 @@ _TEXT = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+_QWEN_TOKENS = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
 _CHAT = (
     "{% for message in messages %}{% for part in message.content %}"
     "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}:"
@@ -59,15 +63,27 @@ class _ProcessorWithoutVideo(Qwen2_5_VLProcessor):
         ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
 
 
-def qwen():
-    special = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
-    tokenizer = copy.deepcopy(byte_tokenizer(*special))
+class _Qwen3ProcessorWithoutVideo(Qwen3VLProcessor):
+    def __init__(self, image_processor, tokenizer, chat_template):
+        self.image_token, self.video_token, *ends = _QWEN_TOKENS
+        self.vision_start_token, self.vision_end_token = ends
+        self.image_token_id = 2
+        ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+def _qwen_processor(kind):
+    tokenizer = copy.deepcopy(byte_tokenizer(*_QWEN_TOKENS))
     images = Qwen2VLImageProcessorPil(patch_size=2, min_pixels=64, max_pixels=256)
     chat = _CHAT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
+    return kind(images, tokenizer, chat)
+
+
+def qwen():
+    processor = _qwen_processor(_ProcessorWithoutVideo)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     config = Qwen2_5_VLConfig(
-        text_config=_TEXT | {"vocab_size": len(tokenizer), "rope_parameters": rope},
+        text_config=_TEXT | {"vocab_size": len(processor.tokenizer), "rope_parameters": rope},
         vision_config=vision
         | {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [0], "out_hidden_size": 48},
         image_token_id=2,
@@ -75,8 +91,24 @@ def qwen():
         vision_start_token_id=4,
         vision_end_token_id=5,
     )
-    model = _randomised(Qwen2_5_VLForConditionalGeneration(config))
-    return model, _ProcessorWithoutVideo(images, tokenizer, chat)
+    return _randomised(Qwen2_5_VLForConditionalGeneration(config)), processor
+
+
+def qwen3():
+    processor = _qwen_processor(_Qwen3ProcessorWithoutVideo)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
+    text = {"vocab_size": len(processor.tokenizer), "head_dim": 12, "rope_parameters": rope}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"patch_size": 2, "num_position_embeddings": 9, "out_hidden_size": 48}
+    config = Qwen3VLConfig(
+        text_config=_TEXT | text,
+        vision_config=vision | {"deepstack_visual_indexes": [0, 1]},
+        image_token_id=2,
+        video_token_id=3,
+        vision_start_token_id=4,
+        vision_end_token_id=5,
+    )
+    return _randomised(Qwen3VLForConditionalGeneration(config)), processor
 
 
 def _randomised(model):

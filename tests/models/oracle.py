@@ -1,5 +1,7 @@
 """Hold a model family to the transformers or diffusers class that it stands in for."""
 
+import contextlib
+import copy
 import math
 import statistics
 
@@ -9,7 +11,8 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map, tree_map_only
 
 from mindspeed_mm.backends import select_device
 from mindspeed_mm.checkpoint import full_gradients
@@ -38,13 +41,37 @@ layouts = pytest.mark.parametrize(
 )
 
 TOLERANCE = 1e-4
+FLOAT64_TOLERANCE = 1e-10
 PRETRAINED_TOLERANCE = 1e-3
+MAX_NORM = 0.5
 # Inputs that may be floats, but that nobody differentiates by.
 CONSTANTS = ("mask", "_ids", "labels", "timestep", "guidance", "_ts")
 
 
+class OnlyFloat64(TorchFunctionMode):
+    """Turns each request for float32 into float64. transformers makes many, even in float64."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        args, kwargs = tree_map(
+            lambda x: torch.float64 if x is torch.float32 else x, (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
 class Oracle:
     """A tiny model with all weights random, and the folder that its own library saved it in."""
+
+    precision, tolerance = contextlib.nullcontext, TOLERANCE
+
+    @classmethod
+    def in_float64(cls, build, tmp_path_factory):
+        """Return the oracle of `build()` for `assert_matches` and `assert_step_matches`."""
+        with OnlyFloat64():
+            model = build().double()
+        oracle = cls(model, tmp_path_factory)
+        oracle.precision, oracle.tolerance = OnlyFloat64, FLOAT64_TOLERANCE
+        return oracle
 
     def __init__(self, model, tmp_path_factory):
         self.model = randomise(model).eval()
@@ -61,14 +88,38 @@ class Oracle:
         with torch.no_grad():
             fields = ours(**inputs)._fields
         leaves = _as_leaves(inputs)
-        outputs = _named_outputs(self.model(**leaves), fields, keep)
+        with self.precision():
+            outputs = _named_outputs(self.model(**leaves), fields, keep)
         generator = torch.Generator().manual_seed(1)
         upstream = {k: torch.randn(x.shape, generator=generator) for k, x in outputs.items()}
         self.model.zero_grad()
         _objective(outputs, upstream).backward()
         expected = {k: x.detach() for k, x in outputs.items()}
         gradients = _input_gradients(leaves) | self._gradients_by_our_keys(ours)
-        run_in(layout, _compare, self.folder, inputs, keep, upstream, expected, gradients)
+        wanted = expected, gradients, self.tolerance
+        run_in(layout, _compare, self.folder, inputs, keep, upstream, *wanted)
+
+    def assert_step_matches(self, layout, folder, *batches, fsdp=False):
+        """Each replica takes one batch. Compare losses, gradients, and a clipped step's export."""
+        self.model.zero_grad()
+        with self.precision():
+            losses = torch.stack([self.model(**batch).loss for batch in batches])
+        losses.mean().backward()
+        gradients, stepped = self._gradients_by_our_keys(self.load()), copy.deepcopy(self.model)
+        for twin, parameter in zip(stepped.parameters(), self.model.parameters(), strict=True):
+            twin.grad = _gradient(parameter).clone()
+        norm = nn.utils.clip_grad_norm_(stepped.parameters(), MAX_NORM)
+        assert norm > MAX_NORM
+        torch.optim.SGD(stepped.parameters(), lr=1).step()
+
+        arguments = self.folder, folder, batches, fsdp
+        close = {"rtol": self.tolerance, "atol": self.tolerance / 10}
+        for replica, *actual in run_ranks(_clipped_step, *arguments, dp=len(batches), **layout):
+            actual[-1] = {key: actual[-1][key] for key in gradients}
+            torch.testing.assert_close(actual, [losses[replica], norm, gradients], **close)
+        again, report = type(self.model).from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values()), report
+        torch.testing.assert_close(again.state_dict(), stepped.state_dict(), **close)
 
     def assert_recomputes(self, **inputs):
         """Each block runs twice under the switch, and the gradients stay the same."""
@@ -161,7 +212,7 @@ def run_in(layout, function, *args):
         return [function(parallel, *args)]
 
 
-def _compare(parallel, folder, inputs, keep, upstream, expected, gradients):
+def _compare(parallel, folder, inputs, keep, upstream, expected, gradients, tolerance):
     inputs, keep, upstream = tree_map_only(
         torch.Tensor, lambda x: x.to(parallel.device), (inputs, keep, upstream)
     )
@@ -176,14 +227,14 @@ def _compare(parallel, folder, inputs, keep, upstream, expected, gradients):
             dist.all_reduce(term.div_(group.size), group=group.process_group)
     actual |= {key: _gradient(p) for key, p in model.state_dict(keep_vars=True).items()}
 
-    differences = [compare(name, outputs[name], x, TOLERANCE) for name, x in expected.items()]
+    differences = [compare(name, outputs[name], x, tolerance) for name, x in expected.items()]
     # Some gradients, such as a key bias's, are zero but for the rounding of larger terms.
     floor = 0.1 * statistics.median(filter(None, map(typical_size, gradients.values())))
     shards = named_shards(model)
     for key, whole in gradients.items():
         mine = shards[key].cut(whole) if key in shards else whole
         scale = max(typical_size(whole), floor)
-        differences.append(compare(f"grad of {key}", actual[key], mine, TOLERANCE, scale=scale))
+        differences.append(compare(f"grad of {key}", actual[key], mine, tolerance, scale=scale))
     assert_no_complaints(f"{type(model).__name__} differs from its oracle.", differences)
 
 
@@ -202,6 +253,20 @@ def _sharded_step(parallel, folder, batches):
     model(**batches[parallel.dp_rank]).loss.backward()
     parallel.reduce_gradients(model)
     return full_gradients(model)
+
+
+def _clipped_step(parallel, source, folder, batches, fsdp):
+    model = from_pretrained(source)
+    if fsdp:
+        parallel.fully_shard(model)
+    loss = model(**batches[parallel.dp_rank]).loss
+    loss.backward()
+    parallel.reduce_gradients(model)
+    gradients = copy.deepcopy(full_gradients(model))
+    norm = parallel.clip_grad_norm_(model, MAX_NORM)
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    model.save_pretrained(folder)
+    return parallel.dp_rank, loss.detach(), norm, gradients
 
 
 def _export(parallel, source, folder):

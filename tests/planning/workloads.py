@@ -36,6 +36,19 @@ QWEN_VL = {
     "text_config": DECODER | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
     "image_token_id": 100,
 }
+QWEN3_VL = {
+    "vision_config": {
+        "depth": 5,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_heads": 4,
+        "out_hidden_size": 64,
+        "num_position_embeddings": 25,
+        "deepstack_visual_indexes": [2],
+    },
+    "text_config": DECODER | {"head_dim": 16, "rope_scaling": {"mrope_section": [4, 2, 2]}},
+    "image_token_id": 100,
+}
 
 CASES = {
     "LlamaForCausalLM": (DECODER, {"tokens": 301}),
@@ -47,6 +60,7 @@ CASES = {
     "SiglipTextModel": (SIGLIP, {"batch": 8}),
     "SiglipVisionModel": (SIGLIP, {}),
     "Qwen2_5_VLForConditionalGeneration": (QWEN_VL, {"tokens": 301, "video": (2, 112, 224)}),
+    "Qwen3VLForConditionalGeneration": (QWEN3_VL, {"tokens": 301, "video": (4, 128, 224)}),
     "Idefics3ForConditionalGeneration": (SMOLVLM, {"tokens": 301, "image": (256, 500)}),
     "SmolVLMForConditionalGeneration": (SMOLVLM, {"tokens": 301}),
     "FluxTransformer2DModel": (FLUX, {"image": (256, 320), "prompt_tokens": 21}),

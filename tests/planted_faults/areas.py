@@ -33,6 +33,7 @@ _TABLE = {
         ),
         "models/common/streams.py": "own_loop/joined_streams",
         "models/common/image_tokens.py": "models/smolvlm models/qwen2_5_vl",
+        "models/common/patch_grids.py": "models/qwen2_5_vl models/qwen3_vl",
         "models/common/dropout.py": "random/dropout",
         "models/common/lora/*[a-z].py": "training/lora models/adapters",
     },

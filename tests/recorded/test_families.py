@@ -39,6 +39,9 @@ INPUTS = {
     "SiglipTextModel": prompts(),
     "SiglipVisionModel": PICTURES,
     "Qwen2_5_VLForConditionalGeneration": prompts(image_tokens=6) | GRID,
+    "Qwen3VLForConditionalGeneration": (
+        prompts(image_tokens=6) | GRID | {"pixel_values": normal(24, 1536)}
+    ),
     "Idefics3ForConditionalGeneration": TILE,
     "SmolVLMForConditionalGeneration": labelled(TILE),
     "FluxTransformer2DModel": {

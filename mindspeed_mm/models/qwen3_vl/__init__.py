@@ -1,0 +1,6 @@
+"""Qwen3-VL: images or videos of any size, fed to several layers of a Qwen3 decoder."""
+
+from ._config import Qwen3VLConfig
+from ._model import Qwen3VLForConditionalGeneration
+
+__all__ = ["Qwen3VLConfig", "Qwen3VLForConditionalGeneration"]

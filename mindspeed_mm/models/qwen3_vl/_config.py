@@ -1,0 +1,94 @@
+"""The config of Qwen3-VL."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from mindspeed_mm.models.llama.config import Activation, DecoderConfig
+from mindspeed_mm.models.llama.grid_config import GridModelConfig, GridTowerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextConfig(DecoderConfig):
+    """Qwen3's layers, without its sliding windows."""
+
+    vocab_size: int = 151936
+    intermediate_size: int = 22016
+    num_key_value_heads: int | None = 32
+    head_dim: int = 128
+    max_position_embeddings: int = 128000
+    rope_theta: float = 5e5
+    attention_bias: bool = False
+
+    def layer_options(self, index: int) -> dict[str, Any]:
+        return {"attention_bias": self.attention_bias, "mlp_bias": False, "qk_norm": True}
+
+    def rope_options(self) -> dict[str, Any]:
+        options = super().rope_options()
+        scaling = options["scaling"]
+        stated = scaling.pop("mrope_section", (24, 20, 20))
+        is_list = isinstance(stated, list | tuple) and len(stated) == 3
+        if not is_list or any(type(count) is not int or count < 0 for count in stated):
+            raise ValueError(
+                f"mrope_section={stated} must be three counts of frequencies: for time, height "
+                "and width."
+            )
+        if not scaling.pop("mrope_interleaved", True):
+            raise ValueError(
+                "mrope_interleaved is off, but Qwen3-VL always interleaves, in transformers too. "
+                "Remove the option."
+            )
+        # As in transformers, height and width get the turns that exist, and time gets the rest.
+        pairs = self.head_dim // 2
+        height, width = (min(stated[axis], len(range(axis, pairs, 3))) for axis in (1, 2))
+        sections = pairs - height - width, height, width
+        return options | {"sections": sections, "alternate_sections": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig(GridTowerConfig):
+    depth: int = 27
+    hidden_size: int = 1152
+    hidden_act: Activation = "gelu_pytorch_tanh"
+    intermediate_size: int = 4304
+    patch_size: int = 16
+    num_position_embeddings: int = 2304
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+
+    def __post_init__(self) -> None:
+        indexes = list(self.deepstack_visual_indexes)
+        if indexes != [index for index in range(self.depth) if index in indexes]:
+            raise ValueError(
+                f"deepstack_visual_indexes={indexes} must name blocks of the tower, each once and "
+                f"in rising order. With depth={self.depth}, the last is {self.depth - 1}."
+            )
+        if self.num_position_embeddings < 1:
+            raise ValueError("num_position_embeddings is 0, but the tower needs a position grid.")
+
+    @property
+    def learned_side(self) -> int:
+        """The side of the square of learned positions."""
+        return math.isqrt(self.num_position_embeddings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3VLConfig(GridModelConfig):
+    """The options of transformers' `Qwen3VLConfig`, with its defaults."""
+
+    text_config: TextConfig
+    vision_config: VisionConfig
+
+    @classmethod
+    def upgrade(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"text_config": {}, "vision_config": {}} | values
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        indexes = list(self.vision_config.deepstack_visual_indexes)
+        if len(indexes) > self.text_config.num_hidden_layers:
+            raise ValueError(
+                f"deepstack_visual_indexes={indexes} feeds {len(indexes)} layers of the decoder, "
+                f"but num_hidden_layers={self.text_config.num_hidden_layers}. Name fewer blocks."
+            )
