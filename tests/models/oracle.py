@@ -172,7 +172,9 @@ class Oracle:
         run_ranks(_export, self.folder, folder, tp=2)
         again, report = type(self.model).from_pretrained(folder, output_loading_info=True)
         assert not any(report.values()), report
-        torch.testing.assert_close(again.state_dict(), self.model.state_dict(), rtol=0, atol=0)
+        # Loaded like the export, since diffusers gives a buffer the dtype that it was built in.
+        saved = type(self.model).from_pretrained(self.folder)
+        torch.testing.assert_close(again.state_dict(), saved.state_dict(), rtol=0, atol=0)
         torch.testing.assert_close(again.eval()(**inputs)[0], self.model(**inputs)[0])
 
 
