@@ -210,6 +210,11 @@ def ddp_parameters(wrapper: Any) -> list[nn.Parameter]:
     return wrapper._module_parameters
 
 
+def ddp_ignores(model: nn.Module, name: str) -> bool:
+    """Say whether `hide_from_ddp` was given this name."""
+    return name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+
+
 def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
     """Keep DDP from broadcasting or averaging these tensors. It has no argument for that."""
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]

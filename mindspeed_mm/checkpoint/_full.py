@@ -35,7 +35,7 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     if any(held.shard and held.shard.group.size > 1 for held in tensors.values()):
         # A rank whose shard is empty may have no gradient, but must take part.
         present = present.union(
-            *gather_results(context_of(model).groups.replica_host, lambda: [*present])
+            *gather_results(context_of(model).groups.layers_host, lambda: [*present])
         )
     full = {}
     for name, held in tensors.items():

@@ -1,6 +1,6 @@
 """Which boxes of a full tensor this rank holds.
 
-It covers tensor parallelism and FSDP2 alike.
+It covers tensor parallelism, expert parallelism and FSDP2 alike.
 
 Internal.
 """
@@ -43,7 +43,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """One rank's part of a tensor. TP shards it by `shard`, and FSDP2 may shard that again."""
+    """One rank's part of a tensor. TP or EP shards it by `shard`, and FSDP2 may do so again."""
 
     tensor: Tensor
     shard: Shard | None = None

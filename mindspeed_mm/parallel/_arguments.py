@@ -24,6 +24,7 @@ def add_parallel_arguments(parser: ArgumentParser) -> ArgumentParser:
     add("--tensor-model-parallel-size", "--tp", **size, help="ranks that shard each weight")
     add("--context-parallel-size", "--cp", **size, help="ranks that shard each sequence")
     add("--pipeline-model-parallel-size", **size, help="stages to make groups for")
+    add("--expert-model-parallel-size", "--ep", **size, help="ranks that shard the experts")
     add("--sequence-parallel", action="store_true", help="shard the tokens over TP ranks too")
     add("--context-parallel-algo", choices=ALGORITHMS, default=ALGORITHMS[0])
     add("--ulysses-degree-in-cp", type=int, metavar="N", help="Ulysses ranks of the hybrid")
@@ -58,6 +59,7 @@ def initialize_from_arguments(args: Namespace, **overrides: Any) -> ParallelCont
         "tensor_model_parallel_size",
         "context_parallel_size",
         "pipeline_model_parallel_size",
+        "expert_model_parallel_size",
         "sequence_parallel",
         "context_parallel_algo",
         "ulysses_degree_in_cp",

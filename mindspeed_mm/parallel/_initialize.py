@@ -23,6 +23,7 @@ def initialize_model_parallel(
     context_parallel_size: int = 1,
     *,
     pipeline_model_parallel_size: int = 1,
+    expert_model_parallel_size: int = 1,
     sequence_parallel: bool = True,
     context_parallel_algo: str = "ulysses_cp_algo",
     ulysses_degree_in_cp: int | None = None,
@@ -50,6 +51,8 @@ def initialize_model_parallel(
         context_parallel_size: Over how many ranks each sequence is sharded (CP).
         pipeline_model_parallel_size: For how many pipeline stages to make groups. The package has
             no pipeline schedule of its own.
+        expert_model_parallel_size: Over how many consecutive ranks the experts of a mixture are
+            sharded (EP). It adds no ranks, and must divide TP x CP x DP.
         sequence_parallel: Whether the tokens between layers are also sharded over the TP ranks.
         context_parallel_algo: How attention works across the CP ranks: "ulysses_cp_algo"
             (all-to-all), "megatron_cp_algo" (ring) or "hybrid_cp_algo" (both).
@@ -76,6 +79,7 @@ def initialize_model_parallel(
         ulysses_degree_in_cp,
         params_dtype,
         init_method_std,
+        expert_model_parallel_size=expert_model_parallel_size,
         require_reduced_gradients=require_reduced_gradients,
         always_compare_inputs=always_compare_inputs,
         schedule=schedule or Schedule(),

@@ -106,8 +106,8 @@ class ParallelContext:
             mesh: A mesh over all ranks of the job, whose axes are named "pp", "dp", "cp" or "tp". A
                 missing axis has size 1. The ranks must rise along each axis.
             timeout: How long a rank waits for the others. A number means seconds.
-            **settings: Arguments of `initialize_model_parallel`, other than the three sizes, the
-                device and the back end.
+            **settings: Arguments of `initialize_model_parallel`, other than the sizes of the
+                mesh's axes, the device and the back end.
         """
         grid = grid_of(mesh)
         pp, _, cp, tp = grid.shape
@@ -126,7 +126,7 @@ class ParallelContext:
         if self.groups.stage.size > 1:
             self._guard = Guard(self.groups, self.settings.require_reduced_gradients)
         open_contexts.add(self)
-        for group in (self.groups.tp, self.groups.ulysses, self.groups.ring):
+        for group in (self.groups.tp, self.groups.ulysses, self.groups.ring, self.groups.ep):
             form_communicator(group, self.groups.stage_host, self.device)
 
     def destroy(self) -> None:
@@ -173,6 +173,7 @@ class ParallelContext:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{axis}={getattr(self.groups, axis).size}" for axis in reversed(AXES))
+        sizes += f", ep={self.ep_size}" if self.ep_size > 1 else ""
         return (
             f"ParallelContext({sizes}, sequence_parallel={self.sequence_parallel}, "
             f"{self.settings.context_parallel_algo}, {self.device})"
@@ -199,6 +200,11 @@ class ParallelContext:
         return self.groups.pp.process_group
 
     @property
+    def ep_pg(self) -> dist.ProcessGroup | None:
+        """This rank's expert-parallel process group, or None without expert parallelism."""
+        return self.groups.ep.process_group
+
+    @property
     def tp_size(self) -> int:
         """The number of ranks in the tensor-parallel group."""
         return self.groups.tp.size
@@ -219,6 +225,11 @@ class ParallelContext:
         return self.groups.pp.size
 
     @property
+    def ep_size(self) -> int:
+        """The number of ranks in the expert-parallel group."""
+        return self.groups.ep.size
+
+    @property
     def tp_rank(self) -> int:
         """This rank's index in its tensor-parallel group."""
         return self.groups.tp.rank
@@ -237,6 +248,11 @@ class ParallelContext:
     def pp_rank(self) -> int:
         """This rank's index in its pipeline-parallel group."""
         return self.groups.pp.rank
+
+    @property
+    def ep_rank(self) -> int:
+        """This rank's index in its expert-parallel group."""
+        return self.groups.ep.rank
 
     @property
     def sequence_parallel(self) -> bool:
@@ -494,7 +510,8 @@ class ParallelContext:
         """Return `model` wrapped in torch's DDP over the DP x CP ranks, which hold the same shards.
 
         All ranks must call it. You still call `reduce_gradients` after backward. Without a process
-        group, the result is a plain wrapper that has `module` and `no_sync`.
+        group, the result is a plain wrapper that has `module` and `no_sync`. Experts that are
+        sharded over ranks are left to `reduce_gradients`.
 
         Args:
             model: The model, on this rank's device.
@@ -508,7 +525,8 @@ class ParallelContext:
         """Shard the parameters over the DP x CP ranks with FSDP2, in place, and return `model`.
 
         All ranks must call it, before they build the optimizer. You still call `reduce_gradients`
-        after backward. Without a process group, the model stays as it is.
+        after backward. Without a process group, the model stays as it is. Under expert
+        parallelism, experts are sharded over the ranks that hold the same ones.
 
         Args:
             model: The model, which may be on the meta device. See `materialize`.

@@ -57,6 +57,7 @@ class Settings:
     ulysses_degree_in_cp: int | None = None
     params_dtype: torch.dtype = torch.float32
     init_method_std: float = 0.02
+    expert_model_parallel_size: int = field(default=1, kw_only=True)
     require_reduced_gradients: bool = field(default=True, kw_only=True)
     always_compare_inputs: bool = field(default=False, kw_only=True)
     schedule: Schedule = field(default_factory=Schedule)
@@ -66,6 +67,7 @@ class Settings:
         for name, size in sizes.items():
             if type(size) is not int or size < 1:
                 raise ValueError(f"{name}={size!r} must be a whole number of 1 or more.")
+        del sizes["expert_model_parallel_size"]  # it adds no ranks
         if world_size % self.ranks_per_replica:
             product = " x ".join(f"{name}={size}" for name, size in sizes.items())
             raise ValueError(
@@ -76,6 +78,16 @@ class Settings:
         if self.params_dtype not in _DTYPES:
             raise ValueError(f"params_dtype={self.params_dtype!r} must be one of {_DTYPES}.")
         self._check_algorithm()
+        self._check_experts(world_size // self.pipeline_model_parallel_size)
+
+    def _check_experts(self, ranks: int) -> None:
+        if ranks % self.expert_model_parallel_size:
+            divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+            raise ValueError(
+                f"expert_model_parallel_size={self.expert_model_parallel_size} must divide the "
+                f"{ranks} rank(s) of TP x CP x DP, which the experts share with the other layers. "
+                f"Choose one of {divisors}, or launch more ranks."
+            )
 
     def _check_algorithm(self) -> None:
         algo, degree = self.context_parallel_algo, self.ulysses_degree_in_cp

@@ -5,6 +5,7 @@ Internal.
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -25,35 +26,47 @@ _TILES_IN_A_PIECE = 64  # 64 MiB in float32, for one copy to the device
 
 
 def init_normal_(module: nn.Module, name: str, std: float) -> None:
-    """Fill what this rank stores of a matrix with its part of one full normal draw."""
+    """Fill what this rank stores of a matrix, or of a stack of them, with its part of one draw."""
     weight, shard = getattr(module, name), shards_of(module).get(name)
     if weight.is_meta or is_fake(weight):
         return  # as in torch, nothing is drawn: a later reset gives the weights of an eager build
     shard = shard or Shard.of(0, [Partition(weight.shape[:1])], ALONE)
-    matrix = _NormalMatrix(shard, shard.full_shape(weight.shape), weight.dtype, draw_seed(), std)
-    fill_or_defer(weight, matrix.fill)
+    matrix = _NormalMatrix(shard.full_shape(weight.shape)[-2:], weight.dtype, draw_seed(), std)
+    fill_or_defer(weight, partial(_fill, shard, matrix))
+
+
+@torch.no_grad()
+def _fill(shard: Shard, matrix: _NormalMatrix, weight: Tensor) -> None:
+    dim, stored = shard.dim, local_spans(weight)  # under FSDP, a part of the shard
+    for run in shard.runs:
+        block = run.local.within(stored[dim]).of(local_piece(weight), dim)
+        in_full = stored[dim].within(run.local).shifted(run.full.start)
+        *stack, rows, columns = (in_full if d == dim else span for d, span in enumerate(stored))
+        if not stack:
+            matrix.write(block, rows, columns)
+            continue
+        for index, entry in enumerate(block, stack[0].start):
+            matrix.in_stack(index).write(entry, rows, columns)
 
 
 class _NormalMatrix(NamedTuple):
     """A full matrix whose tiles have a seed each. The host draws them, whatever the device."""
 
-    shard: Shard
     shape: torch.Size
     dtype: torch.dtype
     seed: int
     std: float
 
-    @torch.no_grad()
-    def fill(self, weight: Tensor) -> None:
-        """Write this rank's part into `weight`."""
-        dim, stored = self.shard.dim, local_spans(weight)  # under FSDP, a part of the shard
-        for run in self.shard.runs:
-            block = run.local.within(stored[dim]).of(local_piece(weight), dim)
-            in_full = stored[dim].within(run.local).shifted(run.full.start)
-            rows, columns = (in_full if d == dim else span for d, span in enumerate(stored))
-            for down, across in _pieces(rows, columns):
-                target = across.within(columns).of(down.within(rows).of(block, 0), 1)
-                target.copy_(self._draw(down, across).to(weight.dtype))
+    def in_stack(self, index: int) -> _NormalMatrix:
+        """Return the matrix whose seeds follow those of `index` such matrices."""
+        height, width = self.shape
+        return self._replace(seed=self.seed + index * (height // _TILE + 1) * width)
+
+    def write(self, block: Tensor, rows: Span, columns: Span) -> None:
+        """Fill `block` with these rows and columns."""
+        for down, across in _pieces(rows, columns):
+            target = across.within(columns).of(down.within(rows).of(block, 0), 1)
+            target.copy_(self._draw(down, across).to(block.dtype))
 
     def _draw(self, rows: Span, columns: Span) -> Tensor:
         piece = torch.empty(rows.size, columns.size, dtype=self.dtype, device="cpu")

@@ -57,6 +57,13 @@ def fuses_swiglu(x: Tensor) -> bool:
     return fuses_on_npu(x) and npu.takes_swiglu(x) and not torch.compiler.is_compiling()
 
 
+def joined_swiglu(gate_and_up: Tensor) -> Tensor:
+    """`swiglu` of the two halves of the last dim, which the fused operator reads without a copy."""
+    if not fuses_swiglu(gate_and_up):
+        return swiglu(*gate_and_up.chunk(2, -1))
+    return npu.swiglu(gate_and_up.contiguous(), -1)
+
+
 def stacked_swiglu(gate_and_up: Tensor) -> Tensor:
     """`swiglu` of a contiguous [2, ...], which the fused operator reads without a copy."""
     if not fuses_swiglu(gate_and_up):

@@ -37,6 +37,8 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "swish": nn.SiLU,
     "linear-silu": nn.SiLU,
 }
+# The gated feed-forward layers, each with the activation of its gate.
+GATES = {"geglu": "gelu", "geglu-tanh": "gelu_tanh", "reglu": "relu", "swiglu": "silu"}
 
 
 def get_activation_layer(act_type: str) -> Callable[[], nn.Module]:

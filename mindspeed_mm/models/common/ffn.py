@@ -15,7 +15,7 @@ from mindspeed_mm.parallel.calls import InputChecks, raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.asynchronous import after_checkpointed_collectives
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from .activations import ACTIVATIONS, get_activation_layer
+from .activations import ACTIVATIONS, GATES, get_activation_layer
 from .block_checks import Tokens, partitions_of
 from .dropout import Dropout
 from .hooks import is_plain
@@ -24,8 +24,6 @@ from .matmul import Matmul
 from .tiles import check_repeatable, check_tile_tokens, count_tiles, run_tile, split_tiles
 
 __all__ = ["FeedForward"]
-
-_GATES = {"geglu": "gelu", "geglu-tanh": "gelu_tanh", "reglu": "relu", "swiglu": "silu"}
 
 
 class FeedForward(ParallelLayer):
@@ -165,12 +163,12 @@ class _UpProjection(nn.Module):
         self, dim: int, features: Partition, activation: str, bias: bool, options: dict[str, Any]
     ) -> None:
         super().__init__()
-        if activation not in _GATES and activation not in ACTIVATIONS:
+        if activation not in GATES and activation not in ACTIVATIONS:
             raise ValueError(
-                f"activation_fn={activation!r} must be one of {[*_GATES, *ACTIVATIONS]}."
+                f"activation_fn={activation!r} must be one of {[*GATES, *ACTIVATIONS]}."
             )
-        self.activation_fn, self.gated = activation, activation in _GATES
-        self.activation = get_activation_layer(_GATES.get(activation, activation))()
+        self.activation_fn, self.gated = activation, activation in GATES
+        self.activation = get_activation_layer(GATES.get(activation, activation))()
         parts = [features] * (2 if self.gated else 1)
         width = features.total * len(parts)
         self.proj = ColumnParallelLinear(dim, width, bias, parts=parts, **options)

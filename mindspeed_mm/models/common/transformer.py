@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import Tensor
 
 from mindspeed_mm.parallel import ParallelContext, Partition
@@ -13,6 +16,7 @@ from .attention.argument_types import CumulativeLengths, KeyValueCache, Rope
 from .attention.call import attention_checks
 from .dropout import Dropout
 from .ffn import FeedForward
+from .moe import MixtureOfExperts
 from .normalize import normalize
 
 __all__ = ["TransformerLayer"]
@@ -31,7 +35,8 @@ class TransformerLayer(ParallelLayer):
     - `attn.proj_q`, `attn.proj_k`, `attn.proj_v` and `attn.proj_out`, as in `ParallelAttention`.
       With `fused_qkv`, `attn.proj_qkv` replaces the first three.
     - `attn.q_norm`, `attn.k_norm`, if `qk_norm` is set.
-    - `mlp.net.0.proj`, `mlp.net.2`: as in `FeedForward`.
+    - `mlp.net.0.proj`, `mlp.net.2`: as in `FeedForward`. With `moe`, `mlp` has the keys of
+      `MixtureOfExperts` instead.
 
     Args:
         dim: the width of the tokens.
@@ -54,6 +59,9 @@ class TransformerLayer(ParallelLayer):
         dropout: the dropout rate on the outputs of attention and of the feed-forward layer.
         attention_dropout: the dropout rate on the probabilities. Its mask depends on the layout.
         tile_tokens: as for `FeedForward`.
+        moe: keywords of `MixtureOfExperts`, such as `{"num_experts": 8, "top_k": 2}`, which then
+            takes the place of the feed-forward layer. `inner_dim` is the width of each expert. That
+            needs a gated `activation_fn`, `mlp_bias=False` and no tiles.
         parallel: the parallel context to bind. None takes the current one.
         sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
             Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
@@ -82,6 +90,7 @@ class TransformerLayer(ParallelLayer):
         dropout: float = 0.0,
         attention_dropout: float = 0.0,
         tile_tokens: int | None = None,
+        moe: Mapping[str, Any] | None = None,
         parallel: ParallelContext | None = None,
         sequence_parallel: bool | None = None,
         sequence_dim: int = 0,
@@ -91,6 +100,11 @@ class TransformerLayer(ParallelLayer):
             raise ValueError(f"sequence_dim={sequence_dim} must be 0 or 1.")
         if norm_type not in ("layernorm", "rmsnorm"):
             raise ValueError(f"norm_type={norm_type!r} must be 'layernorm' or 'rmsnorm'.")
+        if moe is not None and (mlp_bias or tile_tokens is not None):
+            raise ValueError(
+                f"Experts have no biases and no tiles, but mlp_bias={mlp_bias} and "
+                f"tile_tokens={tile_tokens}. Pass mlp_bias=False, and leave out tile_tokens."
+            )
         self.norm1 = normalize(dim, eps=norm_eps, norm_type=norm_type, parallel=self.parallel)
         self.attn = ParallelAttention(
             dim,
@@ -115,13 +129,11 @@ class TransformerLayer(ParallelLayer):
             sequence_parallel=self.sequence_parallel,
         )
         self.norm2 = normalize(dim, eps=norm_eps, norm_type=norm_type, parallel=self.parallel)
-        self.mlp = FeedForward(
-            dim,
-            activation_fn=activation_fn,
-            inner_dim=inner_dim,
-            bias=mlp_bias,
-            tile_tokens=tile_tokens,
-            **self.layer_options,
+        options = self.layer_options | {"inner_dim": inner_dim, "activation_fn": activation_fn}
+        self.mlp = (
+            FeedForward(dim, bias=mlp_bias, tile_tokens=tile_tokens, **options)
+            if moe is None
+            else MixtureOfExperts(dim, **moe, **options)
         )
         self.dropout = Dropout(dropout, **self.layer_options) if dropout else None
 
@@ -135,7 +147,8 @@ class TransformerLayer(ParallelLayer):
         cu_seqlens: CumulativeLengths | None = None,
         cache: KeyValueCache | None = None,
         partition: Partition | None = None,
-    ) -> Tensor:
+        **for_experts: Any,
+    ) -> Any:
         """Transform this rank's tokens. All ranks of the replica must call it.
 
         Args:
@@ -149,10 +162,17 @@ class TransformerLayer(ParallelLayer):
             cache: the KV cache of the inference engine, as for `ParallelAttention`.
             partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
                 ranks first gather their lengths, which `torch.compile` cannot trace.
+            **for_experts: `padding` and `return_statistics`, if the layer has a `MixtureOfExperts`.
 
         Returns:
-            `[s/(cp tp), b, dim]`, sharded like `x`.
+            `[s/(cp tp), b, dim]`, sharded like `x`. With `return_statistics`, the pair of that and
+            the router's statistics.
         """
+        if for_experts and isinstance(self.mlp, FeedForward):
+            raise TypeError(
+                f"This layer has no experts, and no other use for {[*for_experts]}. Check the "
+                "spelling, or build it with moe=."
+            )
         x = x + self.attn(
             self.norm1(x),
             mask=mask,
@@ -162,5 +182,7 @@ class TransformerLayer(ParallelLayer):
             cache=cache,
             partition=partition,
         )
-        update = self.mlp(self.norm2(x), partition=partition)
-        return x + (update if self.dropout is None else self.dropout(update, partition=partition))
+        result = self.mlp(self.norm2(x), partition=partition, **for_experts)
+        update, *statistics = result if for_experts.get("return_statistics") else (result,)
+        x = x + (update if self.dropout is None else self.dropout(update, partition=partition))
+        return (x, *statistics) if statistics else x

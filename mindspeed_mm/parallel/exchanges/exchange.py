@@ -59,6 +59,8 @@ class Exchange(Collective):
     Attributes:
         pairwise: whether pieces go by sends and receives. That suits an exchange in which some
             pairs of ranks have nothing for each other, so that no rank knows all sizes.
+        irregular: whether the sizes differ from rank to rank. Pieces that are even here then say
+            nothing of the others' pieces.
     """
 
     name: str
@@ -66,10 +68,11 @@ class Exchange(Collective):
     split: Pieces
     join: Pieces
     pairwise: bool = False
+    irregular: bool = False
 
     def adjoint(self) -> Exchange:
         name = _ADJOINTS.get(self.name, f"{self.name}.adjoint")
-        return Exchange(name, self.group, self.join, self.split, self.pairwise)
+        return Exchange(name, self.group, self.join, self.split, self.pairwise, self.irregular)
 
     def _launch(self, x: Tensor) -> Pending:
         if self.split.kind == "copies" and self._suits_native_collective(self.join):
@@ -97,7 +100,8 @@ class Exchange(Collective):
         return native and tiles.kind == "tiles" and tiles.are_even
 
     def _needs_no_sizes(self) -> bool:
-        if self.pairwise or torch.compiler.is_compiling():  # the traceable operator takes sizes
+        # The traceable operator takes sizes.
+        if self.pairwise or self.irregular or torch.compiler.is_compiling():
             return False
         return self.split.are_even and self.join.are_even
 

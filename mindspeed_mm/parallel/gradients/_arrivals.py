@@ -2,8 +2,8 @@
 
 NCCL and HCCL can deadlock unless all ranks start their collectives in one order, over all groups.
 A bucket of gradients is a collective that starts when its last gradient arrives. So each of them
-must arrive between the same two collectives of the layers, on every rank of a replica. One that
-only some ranks compute does not.
+must arrive between the same two collectives of the layers, on every rank that those join. One
+that only some ranks compute does not.
 
 Autograd runs the newest node first, and a parameter's own node as soon as it can.
 """
@@ -61,19 +61,19 @@ def _may_communicate(node: Node) -> bool:
     return not function.__module__.startswith(backends.__name__)
 
 
-def in_step(arrivals: Sequence[Arrival | None], replica_hosts: Group) -> list[bool]:
+def in_step(arrivals: Sequence[Arrival | None], hosts: Group) -> list[bool]:
     """Say which gradients arrive at one point on all ranks, or on none of them. A collective."""
     points = [-1 if arrival is None else arrival.collectives_before for arrival in arrivals]
-    extremes = host_maximum([[point, -point] for point in points], replica_hosts)
+    extremes = host_maximum([[point, -point] for point in points], hosts)
     return [latest == -minus_earliest for latest, minus_earliest in extremes]
 
 
-def keep_in_step(replica_hosts: Group, wrapper: Any, _: Any, outputs: Any) -> None:
+def keep_in_step(hosts: Group, wrapper: Any, _: Any, outputs: Any) -> None:
     """A forward hook for DDP: if gradients would arrive out of step, let all of them come last."""
     if not wrapper.require_forward_param_sync:  # DDP will not reduce this pass
         return
     found = arrivals_of(outputs)
     arrivals = [found.get(parameter) for parameter in wrapper.parameters()]
-    turn = _FIRST if all(in_step(arrivals, replica_hosts)) else _LAST
+    turn = _FIRST if all(in_step(arrivals, hosts)) else _LAST
     for arrival in filter(None, arrivals):
         set_sequence_number(arrival.node, turn)

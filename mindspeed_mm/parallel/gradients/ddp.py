@@ -14,6 +14,7 @@ from mindspeed_mm.backends.torch_internals import hide_from_ddp
 from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
+from mindspeed_mm.parallel.parameters.weights import weights_of
 
 from ._arrivals import keep_in_step
 
@@ -21,7 +22,7 @@ ONE_WRAPPER = "DDP and FSDP would both average over the same ranks. Use ddp or f
 
 
 class SingleProcessDDP(nn.Module):
-    """What a training script uses of DDP, for a process without a process group."""
+    """What a training script uses of DDP, where that would have nothing to average."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -41,8 +42,12 @@ def ddp(
     refuse_options(options, "process_group", "device_mesh")
     if any(map(is_fully_sharded, model.parameters())):
         raise ValueError(ONE_WRAPPER)
-    if group.process_group is None:
+    weights = weights_of(model)
+    trained = [weight for weight in weights if weight.parameter.requires_grad]
+    if group.process_group is None or (trained and all(w.is_expert_shard for w in trained)):
         return SingleProcessDDP(model)
+    if experts := [weight.name for weight in weights if weight.is_expert_shard]:
+        hide_from_ddp(model, experts)  # their copies are on other ranks
     if not (options.get("broadcast_buffers") or options.get("forward_sync_buffers")):
         # A buffer may cover this rank's tokens only, so another rank's must not replace it.
         buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
@@ -50,8 +55,8 @@ def ddp(
     options = {"find_unused_parameters": not options.get("static_graph")} | options
     form_communicator(group, groups.stage_host, device)
     wrapper = DistributedDataParallel(model, process_group=group.process_group, **options)
-    if group.size > 1 and groups.replica_host.size > 1:
-        hook = partial(keep_in_step, groups.replica_host)
+    if group.size > 1 and groups.layers_host.size > 1:
+        hook = partial(keep_in_step, groups.layers_host)
         wrapper.register_forward_hook(torch.compiler.disable(hook))
     return wrapper
 

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from mindspeed_mm.parallel.mesh.communicators import form_communicator
+from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.fsdp_parity import adapt_unit
 from mindspeed_mm.parallel.parameters.state_dicts import guard_state_dict, note_loaded
@@ -35,8 +37,6 @@ def fully_shard(
         if changes := sorted(options.keys() & {"mp_policy", "offload_policy"}):
             raise ValueError(f"{changes} need FSDP, hence a process group. Start under torchrun.")
         return
-    from torch.distributed import fsdp  # takes a second to import
-
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError(ONE_WRAPPER)
     _warn_of_rounded_inputs(options.get("mp_policy"))
@@ -47,13 +47,56 @@ def fully_shard(
             guard_state_dict(owner)
             if weight.shard is None:  # its pieces are taken from a full tensor, and not drawn
                 note_loaded(owner, name, weight.parameter)
+    options = options | {"ignored_params": ignored}
+    experts, units = _expert_units(model, weights), _units(model, blocks, weights)
+    if experts:
+        placed = {"shard_placement_fn": partial(_even_dim, groups.expert_dp.size)} | options
+        _wrap(experts, groups.expert_dp, "expert_dp", groups, device, placed)
+    taken = {module for unit in experts for module in unit.modules()}
+    dense = [unit for unit in [*units, model] if unit not in taken]
+    _wrap(dense, group, "dp_cp", groups, device, options)
+    _prefetch_experts([unit for unit in units if unit not in taken], experts)
+
+
+def _wrap(
+    units: list[Any],
+    group: Group,
+    axis: str,
+    groups: Groups,
+    device: torch.device,
+    options: dict[str, Any],
+) -> None:
+    from torch.distributed import fsdp  # takes a second to import
+
+    assert group.process_group is not None
     form_communicator(group, groups.stage_host, device)
-    mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=("dp_cp",))
-    for unit in [*_units(model, blocks, weights), model]:
-        wrapped = fsdp.fully_shard(unit, mesh=mesh, ignored_params=ignored, **options)
+    mesh = DeviceMesh.from_group(group.process_group, device.type, mesh_dim_names=(axis,))
+    for unit in units:
+        wrapped = fsdp.fully_shard(unit, mesh=mesh, **options)
         if group.backend != "nccl":  # the others do not all have an averaging reduction
             wrapped.set_force_sum_reduction_for_comms(True)
         adapt_unit(wrapped)
+
+
+def _expert_units(model: nn.Module, weights: list[Weight]) -> list[nn.Module]:
+    """Return the outermost owners of sharded experts. They need units with a mesh of their own."""
+    owners = {owner for weight in weights if weight.is_expert_shard for owner, _ in weight.owners}
+    inner = {module for owner in owners for module in owner.modules() if module is not owner}
+    return [module for module in model.modules() if module in owners - inner]
+
+
+def _even_dim(ranks: int, parameter: nn.Parameter) -> Any:
+    """A rank may hold fewer experts than FSDP has ranks, and FSDP would pad them to that many."""
+    from torch.distributed.tensor import Shard
+
+    return Shard(next((dim for dim, n in enumerate(parameter.shape) if n % ranks == 0), 0))
+
+
+def _prefetch_experts(blocks: list[Any], experts: list[nn.Module]) -> None:
+    """Gather a block's experts during its attention. Afterwards the host waits for the counts."""
+    for block in blocks:
+        if len(inside := [module for module in block.modules() if module in experts]) == 1:
+            block.set_modules_to_forward_prefetch(inside)
 
 
 def _warn_of_rounded_inputs(policy: Any) -> None:

@@ -2,7 +2,7 @@
 
 They are an optimizer step on gradients that nobody averaged, or on parameters that the model no
 longer uses; an optimizer that takes a shard for a full matrix, or loads another rank's state; and
-stock DDP around tensor-parallel shards, which overwrites one rank's with another's.
+stock DDP around shards, which overwrites one rank's with another's.
 
 torch offers only process-wide hooks for these. They read the parameters' records and decide nothing
 about the reduction.
@@ -27,7 +27,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from mindspeed_mm.backends.torch_internals import not_compiled
+from mindspeed_mm.backends.torch_internals import ddp_ignores, not_compiled
 from mindspeed_mm.parallel.mesh.topology import Groups
 from mindspeed_mm.parallel.parameters.parameter_state import Left, state_of
 from mindspeed_mm.parallel.parameters.pieces import is_fully_sharded
@@ -53,7 +53,7 @@ class Guard:
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(_after_step),
         ]
-        if groups.tp.size > 1:
+        if groups.tp.size > 1 or groups.ep.size > 1:
             _guards.append(self)
             _watch_loading()
 
@@ -68,8 +68,8 @@ class Guard:
 
     def before_loading(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         if any(weight.shard for weight in self._weights_in(optimizer).values()):
-            require_own_state(optimizer, state, self._groups.tp)
-            optimizer.register_state_dict_post_hook(partial(label_state, self._groups.tp))
+            require_own_state(optimizer, state, self._groups)
+            optimizer.register_state_dict_post_hook(partial(label_state, self._groups))
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         # DDP adopts its module after it has chosen its group and before it broadcasts.
@@ -81,10 +81,14 @@ class Guard:
     def _on_ddp(self, wrapper: DistributedDataParallel, model: nn.Module) -> None:
         ranks, groups = set(dist.get_process_group_ranks(wrapper.process_group)), self._groups
         for name, shard in named_shards(model).items():
-            if len(ranks.intersection(shard.group.ranks)) > 1:
+            if shard.of_experts and shard.group.size > 1:
+                differ = not (ranks <= set(groups.expert_dp.ranks) or ddp_ignores(model, name))
+            else:
+                differ = len(ranks.intersection(shard.group.ranks)) > 1
+            if differ:
                 raise ValueError(
                     f"DistributedDataParallel over the ranks {sorted(ranks)} would overwrite the "
-                    f"shards of {name}, which differ between the tensor-parallel ranks "
+                    f"shards of {name}, which differ between the {shard.kind} ranks "
                     f"{list(shard.group.ranks)}. Use parallel.ddp(model)."
                 )
         if ranks in (set(groups.dp_cp.ranks), set(groups.stage.ranks)):
@@ -110,7 +114,7 @@ class Guard:
     def _before_first_step(self, optimizer: Optimizer) -> None:
         weights = self._weights_in(optimizer).values()
         if any(weight.shard for weight in weights):
-            optimizer.register_state_dict_post_hook(partial(label_state, self._groups.tp))
+            optimizer.register_state_dict_post_hook(partial(label_state, self._groups))
         pieces = [w for w in weights if w.shard or self._is_sharded_by_fsdp(w.parameter)]
         warn_of_full_matrices(optimizer, pieces)
 

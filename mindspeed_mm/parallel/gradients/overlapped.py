@@ -31,7 +31,7 @@ def sending_early(model: nn.Module, groups: Groups, device: torch.device) -> Ite
     """Average what can be averaged during the block. `reduce_gradients` must follow.
 
     That is each gradient which the block's first backward pass computes on every rank, in step
-    with the layers' collectives. Nothing else may use `groups.dp_cp` and `groups.stage`.
+    with the layers' collectives. Nothing else may use the groups that hold the weights' copies.
     """
     weights = weights_of(model)
     check_layout(weights, groups)
@@ -93,12 +93,11 @@ class _Queue:
         self._planned, groups = True, self._groups
         self._arrivals = arrivals_of(outputs)  # kept, so that later graphs get the same nodes
         self._weights = _common_order(self._weights, self._arrivals, groups)
-        buckets = [*self._buckets(groups.dp_cp), *self._buckets(groups.stage)]
+        holders = dict.fromkeys(weight.copies(groups) for weight in self._weights)
+        buckets = [bucket for group in holders for bucket in self._buckets(group)]
         self._waiting.extend(sorted(buckets, key=lambda bucket: bucket.due))
-        if self._weights:
-            form_communicator(groups.stage, groups.stage_host, self._device)
-        if any(weight.shard for weight in self._weights):
-            form_communicator(groups.dp_cp, groups.stage_host, self._device)
+        for group in dict.fromkeys([groups.stage, *holders] if holders else []):
+            form_communicator(group, groups.stage_host, self._device)
         for weight in self._weights:
             hook = self._arrivals[weight.parameter].node.register_hook(
                 partial(self._arrive, weight)
@@ -165,7 +164,7 @@ def _common_order(
     arrivals = [found.get(weight.parameter) for weight in weights]
     rows = [
         [False, arrival.nodes_before] if arrival and steady else [True, 0]
-        for arrival, steady in zip(arrivals, in_step(arrivals, groups.replica_host), strict=True)
+        for arrival, steady in zip(arrivals, in_step(arrivals, groups.layers_host), strict=True)
     ]
     agreed = zip(weights, host_maximum(rows, groups.stage_host), strict=True)
     turns = {weight: turn for weight, (left_out, turn) in agreed if not left_out}

@@ -45,6 +45,15 @@ class GroupFactory:
         names = ["pp", "dp", "ring", "ulysses", "tp"]
         others = " ".join(name for name in names if name not in axes.split())
         rows = rearrange(grid, f"pp dp (ring ulysses) tp -> ({others}) ({axes})", ring=ring)
+        return self._among(rows, host, lane)
+
+    def for_experts(self, grid: Tensor, ep: int, axis: str, *, lane: str = "") -> Group:
+        """Return this rank's group along "ep" or "expert_dp", the experts' view of each stage."""
+        other = "ep" if axis == "expert_dp" else "expert_dp"
+        pattern = f"pp (expert_dp ep) -> (pp {other}) {axis}"
+        return self._among(rearrange(grid.flatten(1), pattern, ep=ep), False, lane)
+
+    def _among(self, rows: Tensor, host: bool, lane: str) -> Group:
         made = [(tuple(row), self._process_group(row, host, lane)) for row in rows.tolist()]
         own = next(Group.of(group, row) for row, group in made if dist.get_rank() in row)
         self._handed_out.append(own)

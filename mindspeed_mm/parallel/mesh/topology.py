@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import torch
@@ -33,9 +33,21 @@ class Groups:
     ring: Group = ALONE  # every ulysses.size-th CP rank
     dp_cp: Group = ALONE  # the ranks that hold the same shards
     stage: Group = ALONE  # DP x CP x TP
+    ep: Group = ALONE  # consecutive ranks of the stage, which shard the experts
+    expert_dp: Group = ALONE  # under EP, the ranks that hold the same experts
     # Gloo groups for messages between hosts, which never wait for the device.
     replica_host: Group = ALONE  # CP x TP
     stage_host: Group = ALONE
+
+    @property
+    def experts_span_replicas(self) -> bool:
+        """Whether tokens leave their replica, so that all replicas must call the model alike."""
+        return self.replica_host.size % self.ep.size > 0
+
+    @property
+    def layers_host(self) -> Group:
+        """The hosts of the ranks that the layers' collectives tie together."""
+        return self.stage_host if self.experts_span_replicas else self.replica_host
 
 
 def connect(
@@ -51,6 +63,7 @@ def connect(
             cp, tp = settings.context_parallel_size, settings.tensor_model_parallel_size
             grid = ranks.view(settings.pipeline_model_parallel_size, -1, cp, tp)
         groups = _groups(factory, grid, grid.shape[2] // settings.ulysses_size)
+        groups = _with_experts(groups, factory, grid, settings.expert_model_parallel_size)
         if world.size > 1 and world.backend != "fake":
             # A store may outlive the job's attempts, and the user's seed must not choose the name.
             name = gather_results(world, lambda: secrets.token_hex(8))[0]
@@ -97,6 +110,17 @@ def _groups(factory: GroupFactory, grid: Tensor, ring: int) -> Groups:
         stage=along("dp ring ulysses tp"),
         replica_host=along("ring ulysses tp", host=True),
         stage_host=along("dp ring ulysses tp", host=True),
+    )
+
+
+def _with_experts(groups: Groups, factory: GroupFactory, grid: Tensor, ep: int) -> Groups:
+    if ep == 1:
+        return groups
+    return replace(
+        groups,
+        ep=factory.for_experts(grid, ep, "ep"),
+        # Only gradients and FSDP's weights go there, which may be in flight beside the tokens.
+        expert_dp=factory.for_experts(grid, ep, "expert_dp", lane="background"),
     )
 
 

@@ -1,4 +1,4 @@
-"""The one description of a parameter that differs between tensor-parallel ranks.
+"""The one description of a parameter that differs between tensor- or expert-parallel ranks.
 
 Initialisation, loading, export, clipping and gradient reduction all read it. It lives on the
 owning module, not on the tensor, so it survives `deepcopy`, `to_empty` and FSDP.
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
     local: Span
     full: Span
-    holders: tuple[int, ...]  # indices in the TP group; the first one counts and saves them
+    holders: tuple[int, ...]  # indices in the shard's group; the first one counts and saves them
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ class Shard:
     group: Group
     runs: tuple[Run, ...]  # this rank's spans, split where their holders change
     shared: tuple[Span, ...]  # every slice that several ranks hold, on any rank
+    of_experts: bool = False  # whether `group` is the EP group, and not the TP group
+
+    @classmethod
+    def over_experts(cls, experts: Partition, group: Group) -> Shard:
+        """Describe a weight that has an entry for each expert along dim 0."""
+        return replace(cls.of(0, [experts], group), of_experts=True)
 
     @classmethod
     def of(cls, dim: int, parts: Sequence[Part], group: Group) -> Shard:
@@ -69,6 +75,11 @@ class Shard:
                 runs.append(Run(Span(held, held + full.size), full, holders))
                 held += full.size
         return cls(dim, length, by_rank, group, tuple(runs), tuple(shared))
+
+    @property
+    def kind(self) -> str:
+        """What an error calls the ranks of `group`."""
+        return "expert-parallel" if self.of_experts else "tensor-parallel"
 
     @property
     def local_spans(self) -> tuple[Span, ...]:
@@ -118,7 +129,7 @@ class Shard:
         """Return `parameter` for use in a forward pass, so that it gets its true gradient.
 
         The objective is the mean of all ranks' losses, so a gradient is the sum over the copies
-        divided by the number of ranks. This does the part of that which concerns the TP group.
+        divided by the number of ranks. This does the part of that which concerns `group`.
         """
         if self.group.size == 1 or not (parameter.requires_grad and torch.is_grad_enabled()):
             return parameter

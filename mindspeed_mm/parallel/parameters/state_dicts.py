@@ -35,7 +35,7 @@ def refuse_renamed(module: nn.Module) -> None:
         if shard.group.size > 1 and name not in module._parameters and name not in module._buffers:
             raise RuntimeError(
                 f"{name!r} of {type(module).__name__} is sharded over {shard.group.size} "
-                "tensor-parallel ranks, but is no longer a parameter. weight_norm, spectral_norm, "
+                f"{shard.kind} ranks, but is no longer a parameter. weight_norm, spectral_norm, "
                 "prune and parametrize rename it, and would take the shard for the full weight. "
                 "Apply them to a plain nn.Linear, or compute the weight from "
                 "full_parameter(module, name). To change the values once, apply and remove them "
@@ -89,7 +89,7 @@ def _label_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadat
 def _refuse_stock_dcp(key: str, _: Any) -> None:
     """Distributed Checkpoint would take the ranks' shards for copies, and keep just one."""
     raise ValueError(
-        f"{key} is one tensor-parallel rank's shard, and torch.distributed.checkpoint would lose "
+        f"{key} is one rank's shard, and torch.distributed.checkpoint would lose "
         "the others. Use mindspeed_mm.checkpoint.save."
     )
 
@@ -117,7 +117,7 @@ def _take_own_shards(
         elif shard is not None and shard.group.size > 1:
             errors.append(
                 f"{key} has shape {list(given.shape)}, which is neither the full "
-                f"{list(full)} nor {list(own.shape)}, the shard of tensor-parallel rank "
+                f"{list(full)} nor {list(own.shape)}, the shard of {shard.kind} rank "
                 f"{shard.group.rank} of {shard.group.size}. Load full tensors of this model, "
                 "or shards that were saved in this layout."
             )

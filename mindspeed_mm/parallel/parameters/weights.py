@@ -31,7 +31,7 @@ class Weight:
 
     name: str
     parameter: nn.Parameter
-    shard: Shard | None = None  # None if all TP ranks hold all of it
+    shard: Shard | None = None  # None if all ranks hold all of it, but for FSDP
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
 
     @property
@@ -43,15 +43,24 @@ class Weight:
     def state(self) -> ParameterState:
         return state_of(self.parameter)
 
+    @property
+    def is_expert_shard(self) -> bool:
+        return self.shard is not None and self.shard.of_experts
+
+    def data_parallel_group(self, groups: Groups) -> Group:
+        """Return the ranks with the same shard and other tokens, over which FSDP shards it."""
+        return groups.expert_dp if self.is_expert_shard else groups.dp_cp
+
     def copies(self, groups: Groups) -> Group:
         """Return the ranks that hold the same elements as this one."""
         if is_fully_sharded(self.parameter):
             return ALONE if self.shard else groups.tp
-        return groups.dp_cp if self.shard else groups.stage
+        return self.data_parallel_group(groups) if self.shard else groups.stage
 
     def left_to_average(self, left: int, groups: Groups) -> Group:
         """Return the ranks over which a gradient that has come so far is still to be averaged."""
-        if left == Left.EVERYTHING:
+        # Stock DDP runs over DP x CP, which need not be all of an expert's copies.
+        if left == Left.EVERYTHING or (left == Left.TP and self.is_expert_shard):
             return self.copies(groups)
         return ALONE if left == Left.NOTHING or self.shard else groups.tp
 
@@ -84,19 +93,21 @@ def check_layout(weights: list[Weight], groups: Groups) -> None:
     """Raise if a parameter is sharded over other ranks than `groups` assumes."""
     meshes = {}
     for weight in weights:
-        if weight.shard is not None and weight.shard.group.ranks != groups.tp.ranks:
+        axis, group = ("EP", groups.ep) if weight.is_expert_shard else ("TP", groups.tp)
+        if weight.shard is not None and weight.shard.group.ranks != group.ranks:
             raise ValueError(
                 f"{weight.name} is sharded over the ranks {weight.shard.group.ranks}, which are "
-                "not this context's TP group. Use the context that the model was built in."
+                f"not this context's {axis} group. Use the context that the model was built in."
             )
         if is_fully_sharded(weight.parameter):
-            meshes[weight.parameter.device_mesh] = weight.name  # type: ignore[attr-defined]
-    for mesh, name in meshes.items():
+            mesh = weight.parameter.device_mesh  # type: ignore[attr-defined]
+            meshes[mesh, weight.data_parallel_group(groups)] = weight.name
+    for (mesh, group), name in meshes.items():
         ranks = sorted(mesh.mesh.flatten().tolist())
-        if ranks != sorted(groups.dp_cp.ranks):
+        if ranks != sorted(group.ranks):
             raise ValueError(
                 f"FSDP has sharded {name} over the ranks {ranks}, but the ranks that hold the same "
-                f"shards are {sorted(groups.dp_cp.ranks)}. Use parallel.fully_shard(model)."
+                f"shards are {sorted(group.ranks)}. Use parallel.fully_shard(model)."
             )
 
 

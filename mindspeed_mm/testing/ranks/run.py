@@ -21,6 +21,7 @@ def run_ranks(
     cp: int = 1,
     dp: int = 1,
     pp: int = 1,
+    ep: int = 1,
     world_size: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     **settings: Any,
@@ -43,6 +44,7 @@ def run_ranks(
         cp: the context-parallel size.
         dp: the number of data-parallel replicas.
         pp: the pipeline-parallel size.
+        ep: the expert-parallel size. It adds no processes.
         world_size: a number of ranks, instead of a layout. The ranks get a bare process group and
             no context, and the call is `function(*args)`.
         timeout: seconds after which a `RankError` shows where each rank is stuck.
@@ -56,12 +58,13 @@ def run_ranks(
     """
     __tracebackhide__ = True
     if misnamed := [name for name in settings if name.endswith("parallel_size")]:
-        raise ValueError(f"The sizes are called tp, cp, dp and pp here, not {misnamed}.")
-    sizes = {"tp": tp, "cp": cp, "dp": dp, "pp": pp}
+        raise ValueError(f"The sizes are called tp, cp, dp, pp and ep here, not {misnamed}.")
+    sizes = {"tp": tp, "cp": cp, "dp": dp, "pp": pp, "ep": ep}
     for name, size in {**sizes, "world_size": 1 if world_size is None else world_size}.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{name} must be a positive integer, got {size!r}.")
     if world_size is None:
+        settings["expert_model_parallel_size"] = ep
         call = partial(_call_in_context, function, args, tp, cp, pp, settings)
         return shared_pool().run(call, tp * cp * dp * pp, timeout, settings.get("device"))
     if layout := {name: size for name, size in sizes.items() if size > 1} | settings:

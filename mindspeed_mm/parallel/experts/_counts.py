@@ -1,0 +1,90 @@
+"""How many tokens go where. Reading that is a mixture's only wait for the device."""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindspeed_mm.backends.tracing import constant, has_values
+from mindspeed_mm.parallel.exchanges import transport
+from mindspeed_mm.parallel.mesh.agreement import require_same
+from mindspeed_mm.parallel.mesh.group import Group
+from mindspeed_mm.parallel.partition import Partition
+
+_SAME_CALL = "The ranks that share the experts must call them together, and in the same way."
+
+
+class Gradient(IntEnum):
+    """What a rank's tokens need in backward."""
+
+    DISABLED = 0
+    NOT_NEEDED = 1
+    NEEDED = 2
+
+    @classmethod
+    def of(cls, x: Tensor) -> Gradient:
+        if not torch.is_grad_enabled():
+            return cls.DISABLED
+        return cls.NEEDED if x.requires_grad else cls.NOT_NEEDED
+
+
+class Counts(NamedTuple):
+    """What this rank has learnt from all ranks of the EP group.
+
+    Attributes:
+        sent: how many tokens it sends to each rank.
+        received: how many it gets from each rank.
+        rows: how many rows each of its experts gets.
+        rows_on_device: the same.
+        needs_gradient: whether the tokens of any rank do.
+    """
+
+    sent: Partition
+    received: Partition
+    rows: list[int]
+    rows_on_device: Tensor
+    needs_gradient: bool
+
+
+def exchange_counts(
+    tokens: Tensor, by_rank: Tensor, by_expert: Tensor, k: int, experts: Partition, group: Group
+) -> Counts:
+    """Tell all ranks how many of these tokens visit each rank, and how many pick each expert."""
+    header = constant(_integers, by_rank, Gradient.of(tokens), tokens.itemsize * tokens.shape[1])
+    own = torch.cat([header, by_rank, by_expert])
+    table = transport.all_gather(own, group)().view(group.size, -1)
+    mine = experts.span(group.rank).shifted(len(header) + group.size)
+    on_device = mine.of(table, 1).sum(0)
+    if not has_values(table):
+        return _expected(tokens, k, experts, group, on_device)
+    host = table.cpu()
+    gradients, widths = host[:, : len(header)].T.tolist()
+    needs_gradient = Gradient.NEEDED in gradients
+    facts = [
+        {"size of a token in bytes": width, "grad mode": needs_gradient and bool(gradient)}
+        for gradient, width in zip(gradients, widths, strict=True)
+    ]
+    require_same(group, facts, _SAME_CALL)
+    visits = host[:, len(header) :][:, : group.size]
+    sent, received = visits[group.rank].tolist(), visits[:, group.rank].tolist()
+    rows = mine.of(host, 1).sum(0).tolist()
+    return Counts(Partition(sent), Partition(received), rows, on_device, needs_gradient)
+
+
+def _integers(*values: int, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def _expected(tokens: Tensor, k: int, experts: Partition, group: Group, rows: Tensor) -> Counts:
+    """A plan has only shapes. It assumes that all experts are equally likely."""
+    total, held = experts.total, experts.sizes[group.rank]
+    misses = [math.comb(total - size, k) / math.comb(total, k) for size in experts.sizes]
+    sent = Partition(tuple(math.ceil(len(tokens) * (1 - miss)) for miss in misses))
+    received = Partition((sent.sizes[group.rank],) * group.size)
+    picks = len(tokens) * k * group.size * held // total
+    sizes = list(Partition.balanced(picks, held).sizes) if held else []
+    return Counts(sent, received, sizes, rows, needs_gradient=False)
