@@ -17,7 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from mindspeed_mm.parallel.mesh.communicators import form_communicator
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.mesh.topology import Groups
-from mindspeed_mm.parallel.parameters.fsdp_parity import adapt_unit
+from mindspeed_mm.parallel.parameters.fsdp_parity import (
+    adapt_unit,
+    leave_out_of_order,
+    prefetch_with,
+)
 from mindspeed_mm.parallel.parameters.state_dicts import guard_state_dict, note_loaded
 from mindspeed_mm.parallel.parameters.weights import Weight, weights_of
 
@@ -93,10 +97,12 @@ def _even_dim(ranks: int, parameter: nn.Parameter) -> Any:
 
 
 def _prefetch_experts(blocks: list[Any], experts: list[nn.Module]) -> None:
-    """Gather a block's experts during its attention. Afterwards the host waits for the counts."""
+    """Gather a block's experts during its attention, before the host waits for the counts."""
+    for unit in experts:
+        leave_out_of_order(unit)
     for block in blocks:
         if len(inside := [module for module in block.modules() if module in experts]) == 1:
-            block.set_modules_to_forward_prefetch(inside)
+            prefetch_with(block, inside[0])
 
 
 def _warn_of_rounded_inputs(policy: Any) -> None:

@@ -83,6 +83,8 @@ class Step(Enum):
     AFTER_FORWARD = "post_forward"
     AFTER_BACKWARD = "post_backward"
     FREE_COPIES = "_to_sharded"
+    RECORD_ORDER = "_record_post_forward"
+    PREFETCH_IN_BACKWARD = "_backward_prefetch"
 
 
 def intercept(group: ParamGroup, step: Step, wrapper: Callable[..., Any]) -> None:
@@ -123,6 +125,11 @@ def gather(group: ParamGroup) -> None:
     """Do the unit's `unshard()` for one group."""
     group.unshard()
     group.wait_for_unshard()
+
+
+def prefetch_in_backward(group: ParamGroup) -> None:
+    """Start the group's all-gather. The public way would replace FSDP's own prefetching."""
+    group._prefetch_unshard(group, "backward")
 
 
 def reshard(group: ParamGroup) -> None:

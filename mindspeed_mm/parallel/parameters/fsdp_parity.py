@@ -27,6 +27,28 @@ def adapt_unit(unit: Any) -> None:
         GatheredCopies(unit, group)
 
 
+def leave_out_of_order(experts: Any) -> None:
+    """Keep a unit of experts out of the order by which FSDP prefetches in backward.
+
+    A rank without experts lacks it, and would gather the next block at another point than the rest.
+    """
+    for group in fsdp.groups_of(experts):
+        fsdp.intercept(group, Step.RECORD_ORDER, lambda record: None)
+
+
+def prefetch_with(block: Any, experts: Any) -> None:
+    """Start to gather a block's experts whenever the block starts, in forward and in backward."""
+
+    def prefetch_experts_first(prefetch_next_block: Callable[[], None]) -> None:
+        for group in fsdp.groups_of(experts):
+            fsdp.prefetch_in_backward(group)
+        prefetch_next_block()
+
+    block.set_modules_to_forward_prefetch([experts])
+    for group in fsdp.groups_of(block):
+        fsdp.intercept(group, Step.PREFETCH_IN_BACKWARD, prefetch_experts_first)
+
+
 def finish_reduction(model: nn.Module) -> None:
     """Reduce the gradients that FSDP holds back after `set_requires_gradient_sync(False)`."""
     for unit in filter(fsdp.is_unit, model.modules()):
