@@ -129,7 +129,10 @@ class TransformerLayer(ParallelLayer):
             sequence_parallel=self.sequence_parallel,
         )
         self.norm2 = normalize(dim, eps=norm_eps, norm_type=norm_type, parallel=self.parallel)
-        options = self.layer_options | {"inner_dim": inner_dim, "activation_fn": activation_fn}
+        options: dict[str, Any] = self.layer_options | {
+            "inner_dim": inner_dim,
+            "activation_fn": activation_fn,
+        }
         self.mlp = (
             FeedForward(dim, bias=mlp_bias, tile_tokens=tile_tokens, **options)
             if moe is None

@@ -79,8 +79,13 @@ class MixtureOfExperts(ParallelLayer):
         self.shared_expert: FeedForward | None = None
         if shared_inner_dim is not None:
             require_counts(shared_inner_dim=shared_inner_dim)
-            options = self.layer_options | {"activation_fn": activation_fn, "bias": False}
-            self.shared_expert = FeedForward(dim, inner_dim=shared_inner_dim, **options)
+            self.shared_expert = FeedForward(
+                dim,
+                activation_fn=activation_fn,
+                inner_dim=shared_inner_dim,
+                bias=False,
+                **self.layer_options,
+            )
         dtype = self.parallel.params_dtype
         self.shared_expert_gate = nn.Linear(dim, 1, False, dtype=dtype) if shared_gate else None
 
@@ -119,8 +124,9 @@ class MixtureOfExperts(ParallelLayer):
             padding = share.span.of(padding.flatten(), 0)
 
         routing = self.router(tokens, padding)
+        (tokens,) = backends.autocast_inputs(tokens)  # before they are sent
         mixed, shared = mix(
-            *backends.autocast_inputs(tokens),  # before they are sent
+            tokens,
             routing.choices,
             routing.weights,
             self.experts,
