@@ -60,6 +60,7 @@ nav:
       - blocks.md
       - diffusion-blocks.md
       - vae-blocks.md
+      - experts.md
       - port-your-model.md
       - your-own-family.md
       - your-own-language-model.md

@@ -9,7 +9,7 @@ def step(parallel):
 assert run_dry(step, tp=2)[0].collectives == ["HcclAllReduce"]
 """
 
-from ._counts import Call, Counts, counting, mark, open_communicators
+from ._counts import Call, Counts, counting, mark, open_communicators, supplying
 from ._integers import real_integers
 from ._ranks import dry_environment, run_dry
 
@@ -22,4 +22,5 @@ __all__ = [
     "open_communicators",
     "real_integers",
     "run_dry",
+    "supplying",
 ]

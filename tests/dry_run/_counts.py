@@ -89,6 +89,16 @@ def counting():
     counts.peak_memory = torch.npu.max_memory_allocated() - allocated
 
 
+@contextlib.contextmanager
+def supplying(values):
+    """Inside, an all-gather of as many bytes as this CPU tensor gets its values from every rank."""
+    _cann().dry_supply(values.data_ptr(), values.nbytes)
+    try:
+        yield
+    finally:
+        _cann().dry_supply(None, 0)
+
+
 def mark(name):
     """Put a call of the kind "mark" into the log, to tell parts of a counted block apart."""
     _log("mark", name)
@@ -103,6 +113,7 @@ def open_communicators():
 def _cann():
     library = ctypes.CDLL("libcann.so")
     library.dry_log.argtypes = [ctypes.c_char_p] * 2 + [ctypes.c_size_t] * 3
+    library.dry_supply.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     library.dry_end_log.restype = ctypes.c_char_p
     return library
 

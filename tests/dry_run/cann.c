@@ -313,7 +313,16 @@ int HcclAllReduce(char *in, char *out, uint64_t count, int dtype, int op, Commun
     return collective(__func__, bytes_of(count, dtype), stream);
 }
 
+/* What each rank sends in an all-gather of just this size, in place of a kernel's zeros. */
+static struct { const char *values; size_t bytes; } supplied;
+
+void dry_supply(const char *values, size_t bytes) {
+    supplied.values = values;
+    supplied.bytes = bytes;
+}
+
 int HcclAllGather(char *in, char *out, uint64_t count, int dtype, Communicator *group, void *stream) {
+    if (supplied.values && supplied.bytes == bytes_of(count, dtype)) in = (char *)supplied.values;
     repeat(out, in, bytes_of(count, dtype), group);
     return collective(__func__, bytes_of(count, dtype), stream);
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from enum import IntEnum
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ def exchange_counts(
     ]
     require_same(group, facts, _SAME_CALL)
     visits = host[:, len(header) :][:, : group.size]
-    sent, received = visits[group.rank].tolist(), visits[:, group.rank].tolist()
+    sent, received = (tuple(x[group.rank].tolist()) for x in (visits, visits.T))
     rows = mine.of(host, 1).sum(0).tolist()
     return Counts(Partition(sent), Partition(received), rows, on_device, needs_gradient)
 
@@ -82,9 +83,12 @@ def _integers(*values: int, device: torch.device) -> Tensor:
 def _expected(tokens: Tensor, k: int, experts: Partition, group: Group, rows: Tensor) -> Counts:
     """A plan has only shapes. It assumes that all experts are equally likely."""
     total, held = experts.total, experts.sizes[group.rank]
-    misses = [math.comb(total - size, k) / math.comb(total, k) for size in experts.sizes]
-    sent = Partition(tuple(math.ceil(len(tokens) * (1 - miss)) for miss in misses))
+    ways = math.comb(total, k)
+    visits = (len(tokens) * (ways - math.comb(total - size, k)) for size in experts.sizes)
+    # Rounding each count up could make more visits than there are picks.
+    ends = [0, *(-(-so_far // ways) for so_far in accumulate(visits))]
+    sent = Partition(tuple(stop - start for start, stop in pairwise(ends)))
     received = Partition((sent.sizes[group.rank],) * group.size)
-    picks = len(tokens) * k * group.size * held // total
+    picks = min(len(tokens) * group.size * held * k // total, received.total * k)
     sizes = list(Partition.balanced(picks, held).sizes) if held else []
     return Counts(sent, received, sizes, rows, needs_gradient=False)

@@ -11,19 +11,19 @@ from mindspeed_mm.parallel import ParallelContext, get_parallel_context
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.exchanges.collectives import all_reduce
 
-from ._router import Router, Routing, count_picks
+from ._router import Router, Routing, count_picks, normalized
 
 
-def statistics_of(routing: Routing, padding: Tensor | None) -> Tensor:
+def statistics_of(router: Router, routing: Routing, padding: Tensor | None) -> Tensor:
     """Return `[3, E]`: each expert's picks, its summed probability, and the number of tokens."""
     scores = routing.scores
+    if router.score_function == "sigmoid":
+        scores = normalized(scores)
     if padding is not None:
         scores = scores.masked_fill(padding[:, None], 0)
-    totals = scores.sum(1, keepdim=True)  # 1 after a softmax, but not after a sigmoid
-    probabilities = (scores / totals.masked_fill(totals == 0, 1)).sum(0)
-    picks = count_picks(routing.choices, padding, scores.shape[1]).to(scores.dtype)
-    tokens = picks.sum() / routing.choices.shape[1]
-    return torch.stack([picks, probabilities, tokens.expand_as(picks)])
+    picks = count_picks(routing.choices, padding, router.num_experts).to(scores.dtype)
+    tokens = picks.sum() / router.top_k
+    return torch.stack([picks, scores.sum(0), tokens.expand_as(picks)])
 
 
 def load_balancing_loss(statistics: Tensor, *, parallel: ParallelContext | None = None) -> Tensor:
@@ -47,8 +47,8 @@ def load_balancing_loss(statistics: Tensor, *, parallel: ParallelContext | None 
     parallel = get_parallel_context() if parallel is None else parallel
     parallel.check_usable()
     picks, probabilities, tokens = all_reduce(statistics, parallel.groups.stage).unbind(-2)
-    tokens = tokens.clamp(min=1)
-    return picks.shape[-1] * (picks / tokens * (probabilities / tokens)).sum(-1)
+    factors = picks.detach() * picks.shape[-1] / tokens.detach().clamp(min=1).square()
+    return (factors * probabilities).sum(-1)
 
 
 @torch.no_grad()

@@ -137,7 +137,7 @@ class MixtureOfExperts(ParallelLayer):
         out = share.gather(mixed, 0).view(x.shape)
         if shared is not None:
             out = out + shared
-        return (out, statistics_of(routing, padding)) if return_statistics else out
+        return (out, statistics_of(self.router, routing, padding)) if return_statistics else out
 
     def _check(self, x: Tensor, padding: Tensor | None) -> None:
         if x.dim() < 2 or x.shape[-1] != self.dim:

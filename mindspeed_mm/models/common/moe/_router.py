@@ -90,6 +90,7 @@ class Router(ParallelLayer):
         self.weight = nn.Parameter(torch.empty(num_experts, dim, dtype=dtype))
         bias = torch.empty(num_experts, dtype=_wide(dtype)) if balancing_bias else None
         self.register_buffer("balancing_bias", bias)
+        self.adapter: nn.Module | None = None  # adds to the logits; see `lora`
         self._load: Tensor | None = None  # this rank's picks since the bias last moved
         self.reset_parameters()
 
@@ -131,11 +132,13 @@ class Router(ParallelLayer):
         """
         logits = self._logits(tokens)
         logits = logits.to(_wide(logits.dtype))
+        if self.adapter is not None:
+            logits = logits + self.adapter(tokens)
         scores = logits.softmax(-1) if self.score_function == "softmax" else logits.sigmoid()
         choices = self._choose(scores.detach())
         weights = scores.gather(1, choices)
         if self.normalize:
-            weights = weights / (weights.sum(1, keepdim=True) + _TINY)
+            weights = normalized(weights)
         if self.scaling_factor != 1:
             weights = weights * self.scaling_factor
         if self.training and self.balancing_bias is not None:
@@ -177,6 +180,10 @@ class Router(ParallelLayer):
 
     def extra_repr(self) -> str:
         return f"{self.dim}, top {self.top_k} of {self.num_experts}, {self.score_function}"
+
+
+def normalized(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(1, keepdim=True) + _TINY)
 
 
 def count_picks(choices: Tensor, padding: Tensor | None, num_experts: int) -> Tensor:
