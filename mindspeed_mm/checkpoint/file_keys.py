@@ -7,6 +7,8 @@ Any module may have a table `file_names`, from dotted fragments of our keys to t
     "mlp.net.0.proj": "mlp.up_proj + mlp.gate_proj"    # several tensors, stacked along dim 0
     "wrapper": ""                                      # nothing
     "": ("vision_model", "")                           # a prefix
+    "experts.down": "experts.*.down.weight"            # a tensor for each index along dim 0
+    "experts.down": "experts.down.mT"                  # the last two axes may be swapped
 
 A table covers the path from its module down to the next submodule that has one.
 
@@ -24,13 +26,25 @@ from torch import nn
 Table = Mapping[str, str | Sequence[str]]
 Stack = tuple[str, ...]  # the keys of the file's tensors that make up one of ours
 
+EACH, TRANSPOSED = "*", ".mT"
+
 
 def file_keys(model: nn.Module, key: str, available: Container[str] = ()) -> Stack:
     """Return the keys of `model`'s tensor `key` in a file that has the keys `available`.
 
     If the file lacks it, these are the closest ones, or else those that we write.
     """
-    return max(spellings(model, key), key=lambda keys: sum(name in available for name in keys))
+
+    def found(keys: Stack) -> int:
+        return sum(literal_key(name) in available for name in keys)
+
+    return max(spellings(model, key), key=found)
+
+
+def literal_key(name: str, index: int | str = 0) -> str:
+    """Return the key that a spelling has in a file. Of a series, it is that of number `index`."""
+    words = name.removesuffix(TRANSPOSED).split(".")
+    return ".".join(str(index) if word == EACH else word for word in words)
 
 
 def spellings(model: nn.Module, key: str) -> list[Stack]:

@@ -19,6 +19,7 @@ from mindspeed_mm.parallel.mesh.agreement import gather_results, true_on_all
 from mindspeed_mm.parallel.mesh.group import Group
 
 from .messages import listed
+from .safetensors_format import Spec
 from .weight_files import files_in_index, find_weights
 
 PathLike = str | os.PathLike[str]
@@ -27,6 +28,7 @@ T = TypeVar("T")
 READ_ATTEMPTS = 20  # how often a load starts again because another job has saved
 
 _BYTES_PER_MAPPING = 2**24
+_BYTES_PER_NAME = 2**14  # a long header is parsed less often, or the time would be quadratic
 _PICKLED = (".pt", ".pth", ".bin", ".ckpt")
 
 
@@ -52,6 +54,12 @@ def open_weights(path: PathLike) -> Mapping[str, Tensor]:
     )
 
 
+def spec_in(tensors: Mapping[str, Tensor], name: str) -> Spec:
+    """Return the dtype and the shape of a tensor, at a cost that does not depend on its size."""
+    x = tensors.unread(name) if isinstance(tensors, _Safetensors) else tensors[name]
+    return Spec(x.dtype, x.shape)
+
+
 def _open_index(index: Path) -> Mapping[str, Tensor]:
     files = [index.parent / name for name in files_in_index(index)]
     if all(file.suffix == ".safetensors" for file in files):
@@ -68,6 +76,9 @@ class _Safetensors(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         return self._file_of[name].tensor(name)
+
+    def unread(self, name: str) -> Tensor:
+        return self._file_of[name].unread(name)
 
     def __deepcopy__(self, memo: dict) -> _Safetensors:
         return self  # a copy of a model that waits for these weights reads the same files
@@ -97,11 +108,15 @@ class _OpenFile:
         self._mapped, self._bytes_given = self._map(), 0
         self.names: list[str] = self._mapped.keys()
 
+    def unread(self, name: str) -> Tensor:
+        """Return a tensor of which the caller reads no value."""
+        return self._mapped.get_tensor(name)
+
     def tensor(self, name: str) -> Tensor:
         """Pages leave memory only with their mapping, and each new one parses the header again."""
-        x = self._mapped.get_tensor(name)
+        x = self.unread(name)
         self._bytes_given += x.nbytes
-        if self._bytes_given > _BYTES_PER_MAPPING:
+        if self._bytes_given > max(_BYTES_PER_MAPPING, _BYTES_PER_NAME * len(self.names)):
             self._mapped, self._bytes_given = self._map(), 0
         return x
 

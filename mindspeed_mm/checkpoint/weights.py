@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.partition import Partition, Span
 
-from .files import PathLike, open_together, open_weights
+from .file_keys import EACH, TRANSPOSED, literal_key
+from .files import PathLike, open_together, open_weights, spec_in
 from .held import Box, Held
 from .messages import listed
 from .model_state import ModelState
@@ -41,6 +42,7 @@ class Stored:
 
 
 # From a name in the model to the file's tensors, stacked on dim 0. Nothing means: leave it out.
+# A name may have the `*` or the `.mT` of `file_keys`.
 Rename = Callable[[str], str | Sequence[str | Stored] | None]
 
 
@@ -53,35 +55,84 @@ class Mismatch(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Rows of a tensor of the model, and their place in a file. `stored.shape` is always set."""
+    """Rows of a tensor of the model, and their place in a file. `stored.shape` is always set.
+
+    Attributes:
+        entry: an index along dim 0, if the file has a tensor for each. `rows` are then along dim 1.
+        transposed: whether the file has the last two axes swapped.
+    """
 
     held: Held
     rows: Span
     stored: Stored
+    entry: int | None = None
+    transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.rows.size, *self.held.shape[1:]) if self.held.shape else ()
+        shape = self.held.shape if self.entry is None else self.held.shape[1:]
+        return (self.rows.size, *shape[1:]) if shape else ()
+
+    def of(self, full: Tensor) -> Tensor:
+        """Return this part of the full tensor, with its axes in the file's order."""
+        values = full if self.entry is None else full[self.entry]
+        values = self.rows.of(values, 0) if values.dim() else values
+        return values.mT if self.transposed else values
+
+    def as_found_in(self, source: Mapping[str, Tensor]) -> Part:
+        """A tensor that may be transposed is not, if it has our own shape."""
+        if self.transposed and tuple(spec_in(source, self.stored.key).shape) == self.shape:
+            return self._replace(stored=replace(self.stored, shape=self.shape), transposed=False)
+        return self
 
     def box_in(self, source: Mapping[str, Tensor]) -> Box:
         values = source[self.stored.key]
         if self.stored.start is not None:
             values = values.narrow(0, self.stored.start, (self.stored.shape or ())[0])
         corner = (self.rows.start, *[0] * len(self.shape))[: len(self.shape)]
-        return Box(corner, values.reshape(self.shape))
+        values = values.mT if self.transposed else values.reshape(self.shape)
+        if self.entry is None:
+            return Box(corner, values)
+        return Box((self.entry, *corner), values[None])
 
 
 def parts_of(name: str, held: Held, rename: Rename | None) -> list[Part]:
     places = name if rename is None else rename(name) or ()
     places = [places] if isinstance(places, str) else places
-    parts = []
-    for place, rows in zip(places, rows_of_parts(name, held, len(places)), strict=True):
-        part = Part(held, rows, Stored(place) if isinstance(place, str) else place)
-        shape = part.shape if part.stored.shape is None else tuple(part.stored.shape)
-        if math.prod(shape) != math.prod(part.shape):
-            raise ValueError(f"{name} has shape {list(part.shape)}, which cannot become {place}.")
-        parts.append(part._replace(stored=replace(part.stored, shape=shape)))
-    return parts
+    if any(isinstance(place, str) and EACH in place.split(".") for place in places):
+        return _series(name, held, places)
+    rows = rows_of_parts(name, held, len(places))
+    return [_part(name, held, *pair) for pair in zip(places, rows, strict=True)]
+
+
+def _series(name: str, held: Held, places: Sequence[str | Stored]) -> list[Part]:
+    """Each index along dim 0 has tensors of its own, which split dim 1 evenly."""
+    numbered = [place for place in places if isinstance(place, str) and EACH in place.split(".")]
+    if len(numbered) < len(places) or len(held.shape) < 2 or held.shape[1] % len(places):
+        raise ValueError(
+            f"{name} has shape {list(held.shape)}, which cannot become {list(places)}. Every name "
+            f"needs a {EACH} for the index along dim 0, and their number must divide dim 1."
+        )
+    rows = Partition.balanced(held.shape[1], len(places)).spans
+    return [
+        _part(name, held, *pair, entry)
+        for entry in range(held.shape[0])
+        for pair in zip(numbered, rows, strict=True)
+    ]
+
+
+def _part(name: str, held: Held, place: str | Stored, rows: Span, entry: int | None = None) -> Part:
+    stored = Stored(literal_key(place, entry or 0)) if isinstance(place, str) else place
+    part = Part(held, rows, stored, entry)
+    own = part.shape
+    shape = own if stored.shape is None else tuple(stored.shape)
+    if isinstance(place, str) and place.endswith(TRANSPOSED):
+        # As in transformers, which has only the shape to go by, square matrices stay as they are.
+        shape = (*own[:-2], *reversed(own[-2:]))
+        part = part._replace(transposed=shape != own)
+    if math.prod(shape) != math.prod(own):
+        raise ValueError(f"{name} has shape {list(own)}, which cannot become {place}.")
+    return part._replace(stored=replace(stored, shape=shape))
 
 
 def rows_of_parts(name: str, held: Held, count: int) -> Sequence[Span]:
@@ -143,16 +194,23 @@ def load_weights(
     open_together(context.groups.stage_host, None if isinstance(source, Mapping) else source, check)
     settings = {state.tensors[name] for name in state.settings}
     for held, parts in plan.items():
-        boxes = [part.box_in(tensors) for part in parts]
         if assign and held not in settings:
-            _renew(held.tensor, boxes[0].values.dtype, context.device)
-        held.fill(boxes)
+            _renew(held.tensor, spec_in(tensors, parts[0].stored.key).dtype, context.device)
+        held.fill([part.box_in(tensors) for part in _needed_here(held, parts)])
     if assign:
         state.note_loaded()
         state.restore_settings()
     else:
         state.finish_loading({})
     return mismatch
+
+
+def _needed_here(held: Held, parts: Sequence[Part]) -> Sequence[Part]:
+    """Leave out the tensors of a series that belong to other ranks."""
+    if parts[0].entry is None:
+        return parts
+    own = {box.corner[0] + index for box in held.boxes() for index in range(len(box.values))}
+    return [part for part in parts if part.entry in own]
 
 
 def plan_loading(
@@ -167,7 +225,7 @@ def plan_loading(
     """Find each tensor's place in the file, or raise. No value is read."""
     plan, mismatch = _match(state, tensors, rename, ignore)
     shapes = file_shapes([*chain.from_iterable(plan.values())])
-    found = {key: Spec(x.dtype, x.shape) for key in shapes for x in [tensors[key]]}
+    found = {key: spec_in(tensors, key) for key in shapes}
     _refuse_quantised(origin, found, mismatch.unexpected_keys)
     # With nothing in common, it is another model's file or its keys have a prefix.
     fatal = mismatch if strict or not plan else Mismatch([], [])
@@ -200,7 +258,7 @@ def _match(
         known |= {part.stored.key for parts in choices for part in parts}
         present = [parts for parts in choices if all(p.stored.key in source for p in parts)]
         if present:
-            plan[held] = present[0]
+            plan[held] = [part.as_found_in(source) for part in present[0]]
         elif choices and names[0] not in state.settings:
             missing += [part.stored.key for part in choices[0] if part.stored.key not in source]
     stray = [key for key in source if key not in known]

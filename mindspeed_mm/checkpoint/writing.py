@@ -42,7 +42,7 @@ def export(
         dtype: What to cast floating-point tensors to. With None, each keeps its own dtype.
         rename: A function from a name in the model to the name in the file. It may return None to
             leave the tensor out. For a fused weight, it may return a list with a name for each
-            part.
+            part. A `*` in a name writes a tensor for each index along dim 0, such as each expert.
         amend: For some names in the model, a function that turns the full tensor into the one to
             write. It must keep the shape.
     """
@@ -134,5 +134,4 @@ def _gathered(
     for held, of_tensor in groupby(parts, key=lambda part: part.held):
         full = changes[held](held.gather()) if held in changes else held.gather()
         for part in of_tensor:
-            rows = part.rows.of(full, 0) if full.dim() else full
-            yield rows.to(specs[part.stored.key].dtype)
+            yield part.of(full).to(specs[part.stored.key].dtype)

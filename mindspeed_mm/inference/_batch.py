@@ -12,7 +12,7 @@ from mindspeed_mm import backends
 from mindspeed_mm.models.llama import TextGenerator
 
 from ._blocks import BlockManager
-from ._config import InferenceConfig, check_layout, limits_of
+from ._config import InferenceConfig, check_experts, check_layout, limits_of
 from ._drafts import DraftModel, look_up
 from ._generation import ChosenToken, Generation
 from ._penalties import TokenContext
@@ -32,6 +32,8 @@ class Batcher:
     ) -> None:
         models = [model] if draft is None else [model, draft]
         check_layout(config, model.parallel)
+        for each in models:
+            check_experts(each)
         self._ranks = Ranks(model.parallel)
         block_size = config.block_size or backends.preferred_block_size(model.device)
         room = config.cache_bytes or backends.cache_budget(model.device)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from mindspeed_mm.models.common.moe import MixtureOfExperts
+from mindspeed_mm.models.llama import TextGenerator
 from mindspeed_mm.parallel import ParallelContext
 
 from ._checks import flag, integer
@@ -108,6 +110,19 @@ def check_layout(config: InferenceConfig, parallel: ParallelContext) -> None:
         raise ValueError(
             f"tp_size={config.tp_size}, but the model is in {parallel}. Leave tp_size out, or call "
             f"initialize_model_parallel({config.tp_size}) in a world of that size first."
+        )
+
+
+def check_experts(model: TextGenerator) -> None:
+    """Replicas have their own requests, so one could not count on another to run its experts."""
+    parallel = model.parallel
+    has_experts = any(isinstance(module, MixtureOfExperts) for module in model.modules())
+    if has_experts and parallel.groups.experts_span_replicas:
+        raise ValueError(
+            f"Each replica generates on its own, but expert_model_parallel_size={parallel.ep_size} "
+            f"spreads the experts over several replicas in {parallel}. Load the weights into a "
+            f"model whose expert_model_parallel_size divides its tensor_model_parallel_size="
+            f"{parallel.tp_size}, or raise the latter."
         )
 
 

@@ -32,7 +32,8 @@ class InferenceEngine:
 
     All tensor-parallel ranks must make the same calls in the same order, and they get the same
     results. Building the engine and running it are collectives. Preparing, adding and cancelling
-    requests send nothing. Context and pipeline parallelism are not supported.
+    requests send nothing. Context and pipeline parallelism are not supported, nor is expert
+    parallelism that spans replicas.
 
     Args:
         model: one of our language models, whose weights the engine shares, or a transformers model,
@@ -82,6 +83,7 @@ class InferenceEngine:
             self.limits,
             vocab_size=self.model.decoder.config.vocab_size,
             image_token_id=getattr(self.model, "image_token_id", None),
+            video_token_id=getattr(self.model, "video_token_id", None),
             defaults=defaults,
         )
         self.tokenizer = self._reader.tokenizer

@@ -33,11 +33,13 @@ class PromptReader:
         vocab_size: int,
         image_token_id: int | None,
         defaults: Mapping[str, Any],
+        video_token_id: int | None = None,
     ) -> None:
         # Calling a tokenizer resets its padding and truncation, so the caller's is left alone.
         self._processor = copy.deepcopy(processor)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._limits, self._vocab_size, self._image_token_id = limits, vocab_size, image_token_id
+        self._video_token_id = video_token_id
         eos = defaults.get("eos_token_id", [])
         ends = {self.tokenizer.eos_token_id, *([eos] if isinstance(eos, int) else eos)}
         ends = {token for token in ends if token is not None and token < vocab_size}
@@ -98,6 +100,11 @@ class PromptReader:
         ids = _checks.listed("The prompt", token_ids)
         self._check_length(len(ids), bool(images))
         checked = _checks.token_ids("The prompt", ids, self._vocab_size)
+        if self._video_token_id in checked:
+            raise ValueError(
+                f"The prompt has the video token {self._video_token_id}, but generation takes no "
+                "videos. Pass the frames as images, or leave the token out."
+            )
         token_indices = tuple(i for i, token in enumerate(checked) if token == self._image_token_id)
         if bool(token_indices) != bool(images):
             raise ValueError(

@@ -102,6 +102,11 @@ def _read_part(part: Any, sources: list[Any], folder: Path | None) -> dict[str, 
     kind, keys = fields.get("type"), [key for key in _SOURCE_KEYS if key in fields]
     if kind == "text" and isinstance(fields.get("text"), str):
         return {"type": "text", "text": fields["text"]}
+    if kind in ("video", "video_url"):
+        raise ValueError(
+            f"The part {part!r:.80} is not supported: generation takes no videos. Give its frames "
+            "as images, each in a part of its own."
+        )
     if kind not in ("image", "image_url") or len(keys) > 1:
         raise ValueError(
             f"The part {part!r:.80} is not supported. A part is {{'type': 'text', 'text': ...}}, "

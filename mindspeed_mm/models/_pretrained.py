@@ -130,7 +130,10 @@ class PretrainedModel(ModelBase):
         return [module for module in self.modules() if isinstance(module, Blocks)]
 
     def set_tile_tokens(self, tile_tokens: int | None) -> None:
-        """Compute feed-forwards and the loss on this many tokens at a time, or with None on all."""
+        """Compute feed-forwards and the loss on this many tokens at a time, or with None on all.
+
+        Mixtures of experts have no tiles, and stay as they are.
+        """
         set_tile_tokens(self, tile_tokens)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mindspeed_mm.backends.torch_internals import active_fake_mode
-from mindspeed_mm.checkpoint.file_keys import file_keys, matches
+from mindspeed_mm.checkpoint.file_keys import EACH, file_keys, literal_key, matches
+from mindspeed_mm.checkpoint.files import spec_in
 from mindspeed_mm.checkpoint.model_state import ModelState, plain_name
 from mindspeed_mm.checkpoint.weights import Rename, load_weights, plan_loading
 from mindspeed_mm.parallel import ParallelContext
@@ -69,7 +71,7 @@ def build_empty(
         raise ValueError(
             f"One weight of {config} is larger than this host's memory. Check the config's sizes."
         ) from None
-    keys = {key: file_keys(model, key, tensors)[0] for key in model.state_dict()}
+    keys = {key: literal_key(file_keys(model, key, tensors)[0]) for key in model.state_dict()}
     stored = {key: name for key, name in keys.items() if name in tensors}
     for name in model.optional_modules:
         if not any(key.startswith(f"{name}.") for key in stored):
@@ -106,7 +108,7 @@ def _put_off(model: ModelBase, tensors: Mapping[str, Tensor], fresh: set[nn.Modu
         vars(module)[_AWAITS] = {}
     for aliases in ModelState(model).aliases().values():
         choices = [file_keys(model, key, tensors) for key in aliases]
-        stored = max(choices, key=lambda keys: keys[0] in tensors)
+        stored = max(choices, key=lambda keys: literal_key(keys[0]) in tensors)
         for owner, _, name in (key.rpartition(".") for key in aliases):
             vars(model.get_submodule(owner)).get(_AWAITS, {})[name] = stored
 
@@ -139,20 +141,20 @@ def _places(
     keys = {key: file_keys(model, key, tensors) for key in model.state_dict()}
     ignored, fresh = list(model.ignored_keys), set(fresh)
     for key in [key for key in keys if model.get_submodule(key.rpartition(".")[0]) in fresh]:
-        ignored += keys.pop(key)
+        ignored += [literal_key(name, EACH) for name in keys.pop(key)]
     return keys.get, ignored
 
 
 def _stored_dtype(
     model: ModelBase, stored: Mapping[str, str], tensors: Mapping[str, Tensor]
 ) -> torch.dtype:
-    """Return the dtype of the file's matrices. Norms and tables are sometimes wider."""
-    matrices = [
-        stored[key]
+    """Return the dtype of most of the file's matrices. Norms, tables and routers may be wider."""
+    dtypes = Counter(
+        spec_in(tensors, stored[key]).dtype
         for key, parameter in model.named_parameters()
-        if key in stored and parameter.dim() == 2 and not matches(key, model.keep_in_float32)
-    ]
-    return tensors[matrices[len(matrices) // 2]].dtype if matrices else torch.float32
+        if key in stored and parameter.dim() in (2, 3) and not matches(key, model.keep_in_float32)
+    )
+    return dtypes.most_common(1)[0][0] if dtypes else torch.float32
 
 
 def _check_ties(model: nn.Module, stored: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:

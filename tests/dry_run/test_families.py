@@ -46,23 +46,25 @@ def tiles():
     return text(image_tokens=1) | {"pixel_values": pixels}
 
 
+def grid(values_per_patch):
+    patches = floats(60, values_per_patch)
+    image = {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 6, 10]])}
+    return text(image_tokens=15) | image
+
+
 BATCHES = {
     "LlamaForCausalLM": text,
     "Qwen2ForCausalLM": text,
     "Qwen3ForCausalLM": packed_text,
+    "Qwen3MoeForCausalLM": lambda: text() | {"output_router_logits": True},
     "ViTForImageClassification": lambda: image() | {"labels": torch.tensor([1, 0])},
     "ViTModel": image,
     "SiglipModel": lambda: image() | caption() | {"return_loss": True},
     "SiglipTextModel": caption,
     "SiglipVisionModel": image,
-    "Qwen2_5_VLForConditionalGeneration": lambda: (
-        text(image_tokens=15)
-        | {"pixel_values": floats(60, 1176), "image_grid_thw": torch.tensor([[1, 6, 10]])}
-    ),
-    "Qwen3VLForConditionalGeneration": lambda: (
-        text(image_tokens=15)
-        | {"pixel_values": floats(60, 1536), "image_grid_thw": torch.tensor([[1, 6, 10]])}
-    ),
+    "Qwen2_5_VLForConditionalGeneration": lambda: grid(1176),
+    "Qwen3VLForConditionalGeneration": lambda: grid(1536),
+    "Qwen3VLMoeForConditionalGeneration": lambda: grid(1536),
     "Idefics3ForConditionalGeneration": tiles,
     "SmolVLMForConditionalGeneration": tiles,
     "FluxTransformer2DModel": lambda: {

@@ -13,8 +13,8 @@ from transformers import (
     Qwen2_5_VLForConditionalGeneration,
     Qwen2_5_VLProcessor,
     Qwen2VLImageProcessorPil,
-    Qwen3VLConfig,
     Qwen3VLForConditionalGeneration,
+    Qwen3VLMoeForConditionalGeneration,
     Qwen3VLProcessor,
 )
 
@@ -94,21 +94,22 @@ def qwen():
     return _randomised(Qwen2_5_VLForConditionalGeneration(config)), processor
 
 
-def qwen3():
+def qwen3(**experts):
     processor = _qwen_processor(_Qwen3ProcessorWithoutVideo)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
     text = {"vocab_size": len(processor.tokenizer), "head_dim": 12, "rope_parameters": rope}
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"patch_size": 2, "num_position_embeddings": 9, "out_hidden_size": 48}
-    config = Qwen3VLConfig(
-        text_config=_TEXT | text,
+    family = Qwen3VLMoeForConditionalGeneration if experts else Qwen3VLForConditionalGeneration
+    config = family.config_class(
+        text_config=_TEXT | text | experts,
         vision_config=vision | {"deepstack_visual_indexes": [0, 1]},
         image_token_id=2,
         video_token_id=3,
         vision_start_token_id=4,
         vision_end_token_id=5,
     )
-    return _randomised(Qwen3VLForConditionalGeneration(config)), processor
+    return _randomised(family(config)), processor
 
 
 def _randomised(model):

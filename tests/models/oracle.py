@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import statistics
+import sys
 
 import pytest
 import skimage.data
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from mindspeed_mm.backends import select_device
 from mindspeed_mm.checkpoint import full_gradients
-from mindspeed_mm.checkpoint.file_keys import file_keys
+from mindspeed_mm.checkpoint.file_keys import file_keys, literal_key
 from mindspeed_mm.models import from_pretrained
 from mindspeed_mm.parallel import ParallelContext, Schedule
 from mindspeed_mm.parallel.parameters.shard import named_shards
@@ -99,11 +100,15 @@ class Oracle:
         wanted = expected, gradients, self.tolerance
         run_in(layout, _compare, self.folder, inputs, keep, upstream, *wanted)
 
-    def assert_step_matches(self, layout, folder, *batches, fsdp=False):
-        """Each replica takes one batch. Compare losses, gradients, and a clipped step's export."""
+    def assert_step_matches(self, layout, folder, *batches, wrapper=None):
+        """Each replica takes one batch. Compare losses, gradients, and a clipped step's export.
+
+        `wrapper` is None, "ddp", "overlap", "fsdp", or "meta" for FSDP before the weights are read,
+        with recomputation.
+        """
         self.model.zero_grad()
         with self.precision():
-            losses = torch.stack([self.model(**batch).loss for batch in batches])
+            losses = self._losses(batches)
         losses.mean().backward()
         gradients, stepped = self._gradients_by_our_keys(self.load()), copy.deepcopy(self.model)
         for twin, parameter in zip(stepped.parameters(), self.model.parameters(), strict=True):
@@ -112,7 +117,7 @@ class Oracle:
         assert norm > MAX_NORM
         torch.optim.SGD(stepped.parameters(), lr=1).step()
 
-        arguments = self.folder, folder, batches, fsdp
+        arguments = self.folder, folder, batches, wrapper
         close = {"rtol": self.tolerance, "atol": self.tolerance / 10}
         for replica, *actual in run_ranks(_clipped_step, *arguments, dp=len(batches), **layout):
             actual[-1] = {key: actual[-1][key] for key in gradients}
@@ -120,6 +125,22 @@ class Oracle:
         again, report = type(self.model).from_pretrained(folder, output_loading_info=True)
         assert not any(report.values()), report
         torch.testing.assert_close(again.state_dict(), stepped.state_dict(), **close)
+
+    def _losses(self, batches):
+        """One device would compute the router's loss over the tokens of all batches."""
+        outputs = [self.model(**batch) for batch in batches]
+        losses = torch.stack([output.loss for output in outputs])
+        if outputs[0].get("aux_loss") is None:
+            return losses
+        text = self.model.config.get_text_config()
+        pooled = sys.modules[type(self.model).__module__].load_balancing_loss_func(
+            tuple(map(torch.cat, zip(*(each.router_logits for each in outputs), strict=True))),
+            text.num_experts,
+            text.num_experts_per_tok,
+            torch.cat([batch["attention_mask"].flatten() for batch in batches]),
+        )
+        own = torch.stack([output.aux_loss for output in outputs])
+        return losses + text.router_aux_loss_coef * (pooled - own)
 
     def assert_recomputes(self, **inputs):
         """Each block runs twice under the switch, and the gradients stay the same."""
@@ -152,9 +173,10 @@ class Oracle:
 
     def _gradients_by_our_keys(self, ours):
         theirs = self.model.state_dict(keep_vars=True)
+        names = {key: file_keys(ours, key, theirs) for key, _ in ours.named_parameters()}
         return {
-            key: torch.cat([_gradient(theirs[name]) for name in file_keys(ours, key, theirs)])
-            for key, _ in ours.named_parameters()
+            key: torch.cat([_gradient(theirs[literal_key(name)]) for name in names[key]])
+            for key in names
         }
 
     @torch.no_grad()
@@ -257,12 +279,17 @@ def _sharded_step(parallel, folder, batches):
     return full_gradients(model)
 
 
-def _clipped_step(parallel, source, folder, batches, fsdp):
-    model = from_pretrained(source)
-    if fsdp:
+def _clipped_step(parallel, source, folder, batches, wrapper):
+    model = from_pretrained(source, device="meta" if wrapper == "meta" else None)
+    if wrapper in ("fsdp", "meta"):
         parallel.fully_shard(model)
-    loss = model(**batches[parallel.dp_rank]).loss
-    loss.backward()
+    if wrapper == "meta":
+        parallel.materialize(model)
+        model.gradient_checkpointing_enable()
+    called = parallel.ddp(model) if wrapper == "ddp" else model
+    loss = called(**batches[parallel.dp_rank]).loss
+    with parallel.reducing_gradients(model) if wrapper == "overlap" else contextlib.nullcontext():
+        loss.backward()
     parallel.reduce_gradients(model)
     gradients = copy.deepcopy(full_gradients(model))
     norm = parallel.clip_grad_norm_(model, MAX_NORM)

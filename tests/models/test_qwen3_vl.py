@@ -111,18 +111,18 @@ def test_without_sequence_parallelism(exact):
 
 @slow
 @pytest.mark.parametrize(
-    ("layout", "batches", "fsdp"),
+    ("layout", "batches", "wrapper"),
     [
-        pytest.param({"tp": 2, "cp": 2}, [MIXED], False, id="tp2_cp2"),
-        pytest.param({"cp": 3}, [MIXED], False, id="cp3"),
-        pytest.param({"cp": 2}, [MIXED, TEXT_ALONE], False, id="dp2_cp2"),
-        pytest.param({"cp": 2}, [TEXT_ALONE, MIXED], True, id="dp2_cp2_fsdp"),
+        pytest.param({"tp": 2, "cp": 2}, [MIXED], None, id="tp2_cp2"),
+        pytest.param({"cp": 3}, [MIXED], None, id="cp3"),
+        pytest.param({"cp": 2}, [MIXED, TEXT_ALONE], None, id="dp2_cp2"),
+        pytest.param({"cp": 2}, [TEXT_ALONE, MIXED], "fsdp", id="dp2_cp2_fsdp"),
     ],
 )
-def test_transformers_reads_back_its_own_clipped_step(either, layout, batches, fsdp, tmp_path):
+def test_transformers_reads_back_its_own_clipped_step(either, layout, batches, wrapper, tmp_path):
     oracle, cast = either
     batches = [cast(labelled(batch)) for batch in batches]
-    oracle.assert_step_matches(layout, tmp_path, *batches, fsdp=fsdp)
+    oracle.assert_step_matches(layout, tmp_path, *batches, wrapper=wrapper)
 
 
 IDS = torch.arange(1, 17).view(2, 8)

@@ -49,11 +49,20 @@ QWEN3_VL = {
     "text_config": DECODER | {"head_dim": 16, "rope_scaling": {"mrope_section": [4, 2, 2]}},
     "image_token_id": 100,
 }
+EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "mlp_only_layers": [1],
+    "num_hidden_layers": 4,
+}
+QWEN3_VL_MOE = QWEN3_VL | {"text_config": QWEN3_VL["text_config"] | EXPERTS}
 
 CASES = {
     "LlamaForCausalLM": (DECODER, {"tokens": 301}),
     "Qwen2ForCausalLM": (SLIDING, {"tokens": 301}),
     "Qwen3ForCausalLM": (DECODER | {"tie_word_embeddings": True}, {"tokens": 301}),
+    "Qwen3MoeForCausalLM": (DECODER | EXPERTS, {"tokens": 301}),
     "ViTForImageClassification": (ENCODER | {"hidden_dropout_prob": 0.1}, {"batch": 2}),
     "ViTModel": (ENCODER, {"image": (256, 320)}),
     "SiglipModel": (SIGLIP, {"batch": 2}),
@@ -61,6 +70,7 @@ CASES = {
     "SiglipVisionModel": (SIGLIP, {}),
     "Qwen2_5_VLForConditionalGeneration": (QWEN_VL, {"tokens": 301, "video": (2, 112, 224)}),
     "Qwen3VLForConditionalGeneration": (QWEN3_VL, {"tokens": 301, "video": (4, 128, 224)}),
+    "Qwen3VLMoeForConditionalGeneration": (QWEN3_VL_MOE, {"tokens": 301, "video": (4, 128, 224)}),
     "Idefics3ForConditionalGeneration": (SMOLVLM, {"tokens": 301, "image": (256, 500)}),
     "SmolVLMForConditionalGeneration": (SMOLVLM, {"tokens": 301}),
     "FluxTransformer2DModel": (FLUX, {"image": (256, 320), "prompt_tokens": 21}),

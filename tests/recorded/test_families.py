@@ -33,6 +33,7 @@ INPUTS = {
     "LlamaForCausalLM": prompts(),
     "Qwen2ForCausalLM": labelled(prompts()),
     "Qwen3ForCausalLM": prompts(),
+    "Qwen3MoeForCausalLM": labelled(prompts()) | {"output_router_logits": True},
     "ViTForImageClassification": PICTURES | {"labels": torch.tensor([1, 0])},
     "ViTModel": PICTURES,
     "SiglipModel": PICTURES | prompts() | {"return_loss": True},
@@ -40,6 +41,9 @@ INPUTS = {
     "SiglipVisionModel": PICTURES,
     "Qwen2_5_VLForConditionalGeneration": prompts(image_tokens=6) | GRID,
     "Qwen3VLForConditionalGeneration": (
+        prompts(image_tokens=6) | GRID | {"pixel_values": normal(24, 1536)}
+    ),
+    "Qwen3VLMoeForConditionalGeneration": (
         prompts(image_tokens=6) | GRID | {"pixel_values": normal(24, 1536)}
     ),
     "Idefics3ForConditionalGeneration": TILE,

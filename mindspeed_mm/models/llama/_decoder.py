@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mindspeed_mm.models import Blocks
 from mindspeed_mm.models.common.attention.argument_types import CumulativeLengths, KeyValueCache
+from mindspeed_mm.models.common.moe import MixtureOfExperts
 from mindspeed_mm.models.common.normalize import RMSNorm
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding, VocabParallelHead
@@ -22,7 +23,7 @@ class LlamaDecoder(ParallelLayer):
     """The embedding, layers and last norm of Llama and its kin. Tokens are on dim 0.
 
     Args:
-        config: a `LlamaConfig`, `Qwen2Config` or `Qwen3Config`.
+        config: a `LlamaConfig`, `Qwen2Config`, `Qwen3Config` or `Qwen3MoeConfig`.
         parallel: the context to bind; the current one if None.
     """
 
@@ -34,6 +35,12 @@ class LlamaDecoder(ParallelLayer):
         "norm2": "post_attention_layernorm",
         "mlp.net.0.proj": "mlp.up_proj + mlp.gate_proj",
         "mlp.net.2": "mlp.down_proj",
+        "mlp.router": "mlp.gate",
+        "mlp.experts.gate_up_proj": (
+            "mlp.experts.*.gate_proj.weight + mlp.experts.*.up_proj.weight",
+            "mlp.experts.gate_up_proj",
+        ),
+        "mlp.experts.down_proj": ("mlp.experts.*.down_proj.weight", "mlp.experts.down_proj"),
     }
 
     def __init__(self, config: DecoderConfig, *, parallel: ParallelContext | None = None) -> None:
@@ -46,7 +53,6 @@ class LlamaDecoder(ParallelLayer):
             TransformerLayer(
                 config.hidden_size,
                 config.num_attention_heads,
-                config.intermediate_size,
                 norm_type="rmsnorm",
                 norm_eps=config.rms_norm_eps,
                 activation_fn=GATED[config.hidden_act],
@@ -56,7 +62,7 @@ class LlamaDecoder(ParallelLayer):
                 causal=True,
                 rope=self.rope,
                 attention_dropout=config.attention_dropout,
-                **config.layer_options(index),
+                **({"inner_dim": config.intermediate_size} | config.layer_options(index)),
                 **self.layer_options,
             )
             for index in range(config.num_hidden_layers)
@@ -79,7 +85,9 @@ class LlamaDecoder(ParallelLayer):
         cache: KeyValueCache | None = None,
         partition: Partition,
         additions: Iterable[Tensor] = (),
-    ) -> Tensor:
+        padding: Tensor | None = None,
+        return_statistics: bool = False,
+    ) -> Any:
         """Map replicated inputs to this rank's tokens under `partition`, [s/(cp tp), b, d].
 
         Args:
@@ -87,6 +95,9 @@ class LlamaDecoder(ParallelLayer):
             positions: [s, b], or for M-RoPE [s, b, 3]. Their batch size may be 1.
             additions: [s, b, d] each. The k-th is added to the output of layer k, and is not taken
                 from the iterable before then.
+            padding: [s, b], True for tokens that the routers do not count.
+            return_statistics: whether to return a pair, with the sum of all routers' statistics for
+                `load_balancing_loss`.
         """
         split = self.parallel.split_sequence
         if tokens.dim() == 2:
@@ -95,8 +106,22 @@ class LlamaDecoder(ParallelLayer):
             x = split(tokens, 0, partition=partition).contiguous()
         table = self.rope.table(split(positions, 0, "cp", partition=partition), x.dtype)
         pending = iter(additions)
-        for layer in self.layers.calls():
-            x = layer(x, mask, table, cu_seqlens=cu_seqlens, cache=cache, partition=partition)
+        common = {"cu_seqlens": cu_seqlens, "cache": cache, "partition": partition}
+        own_padding = None if padding is None else split(padding, 0, partition=partition)
+        statistics = []
+        for index, layer in enumerate(self.layers.calls()):
+            if return_statistics and _has_experts(self.layers[index]):
+                x, own = layer(
+                    x, mask, table, padding=own_padding, return_statistics=True, **common
+                )
+                statistics.append(own)
+            else:
+                x = layer(x, mask, table, **common)
             if (addition := next(pending, None)) is not None:
                 x = x + split(addition, 0, partition=partition)
-        return self.norm(x)
+        return (self.norm(x), sum(statistics)) if return_statistics else self.norm(x)
+
+
+def _has_experts(layer: nn.Module) -> bool:
+    """The layer may be wrapped, or have been replaced."""
+    return any(isinstance(module, MixtureOfExperts) for module in layer.modules())

@@ -1,4 +1,4 @@
-"""One causal language model, under three configs."""
+"""One causal language model, under four configs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from mindspeed_mm.parallel import ParallelContext
 
 from ._decoder import LlamaDecoder
 from .config import DecoderConfig, LlamaConfig, Qwen2Config, Qwen3Config
-from .generator import Prediction, TextGenerator
+from .generator import TextGenerator
+from .moe_config import Qwen3MoeConfig
+from .predictions import Prediction
 
 
 class _CausalLM(TextGenerator):
@@ -36,6 +38,7 @@ class _CausalLM(TextGenerator):
         logits_to_keep: int | Tensor = 0,
         num_items_in_batch: float | Tensor | None = None,
         return_log_probs: bool = False,
+        output_router_logits: bool | None = None,
     ) -> Prediction:
         """Return the `loss` if there are `labels`, else the `logits`, [b, s, vocabulary].
 
@@ -50,10 +53,13 @@ class _CausalLM(TextGenerator):
             logits_to_keep: how many last tokens get logits, or their indices. 0 means all.
             num_items_in_batch: what the summed loss is divided by, instead of the number of labels.
             return_log_probs: whether to return those of the labels, as `token_log_probs` does.
+            output_router_logits: for a model with experts, whether to return the router's loss as
+                `aux_loss`, and to add it to `loss`. None takes the config's setting.
         """
         tokens = self.checked_tokens(input_ids, inputs_embeds, attention_mask, position_ids, labels)
         wanted = logits_to_keep, num_items_in_batch, return_log_probs
-        return self.predict(tokens, attention_mask, position_ids, labels, *wanted)
+        text = tokens, attention_mask, position_ids, labels
+        return self.predict(*text, *wanted, output_router_logits=output_router_logits)
 
 
 class LlamaForCausalLM(_CausalLM):
@@ -72,3 +78,9 @@ class Qwen3ForCausalLM(_CausalLM):
     """Qwen3: normalised queries and keys, and a head size of its own."""
 
     config: Qwen3Config
+
+
+class Qwen3MoeForCausalLM(_CausalLM):
+    """Qwen3 with mixtures of experts, in all layers or in some."""
+
+    config: Qwen3MoeConfig

@@ -2,10 +2,15 @@
 
 from mindspeed_mm.models import FamilySpec, ModelSpec
 
-from ._model import LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
+from ._model import LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM, Qwen3MoeForCausalLM
 from .planning import example_text, shallow_decoder
 
-_CLASSES = {"llama": LlamaForCausalLM, "qwen2": Qwen2ForCausalLM, "qwen3": Qwen3ForCausalLM}
+_CLASSES = {
+    "llama": LlamaForCausalLM,
+    "qwen2": Qwen2ForCausalLM,
+    "qwen3": Qwen3ForCausalLM,
+    "qwen3_moe": Qwen3MoeForCausalLM,
+}
 
 FAMILY = FamilySpec(
     "llama",

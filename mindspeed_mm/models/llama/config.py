@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, TypeVar
 
 from mindspeed_mm.models import ModelConfig
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
+
+C = TypeVar("C", bound="DecoderConfig")
 
 Activation = Literal["silu", "swish", "gelu", "gelu_pytorch_tanh", "relu"]
 GATED = {
@@ -83,6 +86,13 @@ class DecoderConfig(ModelConfig):
         """Return the keywords of `TransformerLayer` that are the family's own."""
         raise NotImplementedError
 
+    def with_layers(self: C, indices: Sequence[int]) -> C:
+        """Return the config of a decoder that has only these of the layers."""
+        return replace(self, num_hidden_layers=len(indices), **self._options_of_layers(indices))
+
+    def _options_of_layers(self, indices: Sequence[int]) -> dict[str, Any]:
+        return {}
+
     def rope_options(self) -> dict[str, Any]:
         """Return the keywords of `RotaryEmbedding`, from either spelling."""
         scaling = dict(self.rope_scaling or self.rope_parameters or {})
@@ -128,6 +138,11 @@ class Qwen2Config(DecoderConfig):
     def layer_options(self, index: int) -> dict[str, Any]:
         biases = {"attention_bias": True, "out_bias": False, "mlp_bias": False}
         return biases | {"sliding_window": self._window(index)}
+
+    def _options_of_layers(self, indices: Sequence[int]) -> dict[str, Any]:
+        is_full = (self._window(index) is None for index in indices)
+        kinds = ("full_attention" if full else "sliding_attention" for full in is_full)
+        return {"layer_types": tuple(kinds)}
 
     def _window(self, index: int) -> int | None:
         window = self.sliding_window if self.use_sliding_window else None

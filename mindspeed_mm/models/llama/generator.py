@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,34 +14,21 @@ from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.models import PretrainedModel, hidden_keys
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention.argument_types import KeyValueCache
+from mindspeed_mm.models.common.moe import load_balancing_loss
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 from mindspeed_mm.models.labels import IGNORED
 
 from ._decoder import LlamaDecoder
 from ._documents import document_borders
-
-
-class LogitsOutput(NamedTuple):
-    logits: Tensor
-
-    @property
-    def loss(self) -> None:
-        """There is none without labels."""
-
-
-class LossOutput(NamedTuple):
-    loss: Tensor
-
-    @property
-    def logits(self) -> None:
-        """With labels they are never gathered."""
-
-
-class LogProbsOutput(NamedTuple):
-    log_probs: Tensor
-
-
-Prediction = LogitsOutput | LossOutput | LogProbsOutput
+from .moe_config import router_loss_weight
+from .predictions import (
+    LogitsOutput,
+    LogProbsOutput,
+    LossOutput,
+    PlainPrediction,
+    Prediction,
+    with_router_loss,
+)
 
 
 class TextGenerator(PretrainedModel):
@@ -95,6 +83,11 @@ class TextGenerator(PretrainedModel):
         logits are gathered. With `labels`, it is that of the labels, and 0 where they are -100.
         Without, it is 0 for padding, and for the first token after padding or of a document.
         """
+        if inputs.get("output_router_logits"):
+            raise ValueError(
+                "token_log_probs returns one tensor, without the router's loss. For both, call the "
+                "model with labels, return_log_probs=True and output_router_logits=True."
+            )
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
         if inputs.get("labels") is None and isinstance(labels := input_ids, Tensor):
             if isinstance(mask, Tensor) and mask.shape == labels.shape:
@@ -151,12 +144,15 @@ class TextGenerator(PretrainedModel):
         return_log_probs: bool = False,
         *,
         additions: Iterable[Tensor] | None = None,
+        output_router_logits: bool | None = None,
     ) -> Prediction:
         """Return the loss if there are `labels`, else the logits. All tensors are replicated.
 
         `tokens` are ids, [b, s], or embeddings, [b, s, d]. The rest is as in transformers.
         A document starts where `position_ids` restart, unless a 4-D mask says who sees whom.
         Of `additions`, [b, s, d] each, the k-th is added to the output of layer k.
+        With `output_router_logits`, which None takes from the decoder's config, the result has the
+        router's loss as `aux_loss`, and `loss` includes it. All replicas must then call together.
         """
         batch, length = tokens.shape[:2]
         _check_request(batch * length, labels, logits_to_keep, num_items_in_batch)
@@ -164,6 +160,7 @@ class TextGenerator(PretrainedModel):
             raise ValueError(
                 "Log-probabilities need input_ids or labels, and take no num_items_in_batch."
             )
+        weight = router_loss_weight(self.decoder.config, output_router_logits, return_log_probs)
         mask, borders = self._causal_compatible(hidden_keys(attention_mask)), None
         if position_ids is None:
             position_ids = torch.arange(length, device=tokens.device)[None]
@@ -182,18 +179,34 @@ class TextGenerator(PretrainedModel):
         tokens, positions = arranged(tokens.transpose(0, 1)), arranged(self._by_token(position_ids))
         partition = self.parallel.partition(len(tokens))
         added = _additions_keyword(additions, lambda x: arranged(x.transpose(0, 1)))
-        x = self.decoder(tokens, positions, mask, cu_seqlens=borders, partition=partition, **added)
-        if labels is not None:
+        run = partial(self.decoder, tokens, positions, mask, cu_seqlens=borders, **added)
+        if weight is None:
+            x = run(partition=partition)
+        else:
+            padding = None if mask is None else _padding(mask, batch).T
+            x, statistics = run(partition=partition, padding=padding, return_statistics=True)
+
+        result: PlainPrediction
+        if labels is None:
+            x = self.parallel.gather_sequence(x, 0, partition=partition)
+            x = x.transpose(0, 1).reshape(batch, length, -1)
+            keep = logits_to_keep
+            kept = slice(-keep, None) if isinstance(keep, int) else keep
+            result = LogitsOutput(self.logits(x[:, kept].contiguous()))
+        else:
             targets = arranged(F.pad(labels[:, 1:], (0, 1), value=IGNORED).T)
             if return_log_probs:
                 by_token = self.lm_head.log_probs(x, targets, partition=partition)
-                return LogProbsOutput(by_token.T.reshape(batch, length)[:, :-1].clone())
-            loss = self.lm_head.loss(x, targets, num_items=num_items_in_batch, partition=partition)
-            return LossOutput(loss)
-        x = self.parallel.gather_sequence(x, 0, partition=partition)
-        x = x.transpose(0, 1).reshape(batch, length, -1)
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        return LogitsOutput(self.logits(x[:, kept].contiguous()))
+                result = LogProbsOutput(by_token.T.reshape(batch, length)[:, :-1].clone())
+            else:
+                count = num_items_in_batch
+                result = LossOutput(
+                    self.lm_head.loss(x, targets, num_items=count, partition=partition)
+                )
+        if weight is None:
+            return result
+        aux_loss = load_balancing_loss(statistics, parallel=self.parallel)
+        return with_router_loss(result, aux_loss, weight)
 
     def _by_token(self, position_ids: Tensor) -> Tensor:
         """Turn [b, s] or [axes, b, s] into what the decoder's rope takes."""
@@ -207,8 +220,7 @@ class TextGenerator(PretrainedModel):
         """In transformers a 4-D mask replaces causality. Here it can only hide further keys."""
         if mask is None or mask.dim() < 4 or not has_values(mask):
             return mask
-        visible = ~mask if mask.dtype == torch.bool else mask > -1e3
-        visible = visible.expand(-1, -1, mask.shape[-1], -1)
+        visible = _visible(mask).expand(-1, -1, mask.shape[-1], -1)
         layers = (m for m in self.decoder.modules() if isinstance(m, ParallelAttention))
         window = min(layer.sliding_window or mask.shape[-1] for layer in layers)
         if visible.triu(1).any() or visible.tril(-window).any():
@@ -217,6 +229,17 @@ class TextGenerator(PretrainedModel):
                 "window, which this decoder never attends to. Hide those, or pass a 2-D mask."
             )
         return mask
+
+
+def _visible(mask: Tensor) -> Tensor:
+    return ~mask if mask.dtype == torch.bool else mask > -1e3
+
+
+def _padding(mask: Tensor, batch: int) -> Tensor:
+    """Return [b, s]. Under a 4-D mask, padding is what does not even see itself."""
+    if mask.dim() == 2:
+        return mask
+    return ~_visible(mask[:, 0].diagonal(dim1=1, dim2=2)).expand(batch, -1)
 
 
 def _additions_keyword(

@@ -90,6 +90,7 @@ class GridGenerator(TextGenerator):
         mm_token_type_ids: Tensor | None,
         video_offsets: VideoOffsets,
         wanted: tuple[int | Tensor, float | Tensor | None, bool],
+        output_router_logits: bool | None = None,
     ) -> Prediction:
         """Do all of `forward`. `text` is for `checked_tokens`, `wanted` the end of `predict`."""
         input_ids, inputs_embeds, attention_mask, position_ids, labels = text
@@ -125,7 +126,13 @@ class GridGenerator(TextGenerator):
             if deep:  # each joins at its own layer, or backward could reach other layers here
                 additions = (self.depending_on(_zeros_like(tokens), x) for x in deep)
         return self.predict(
-            tokens, attention_mask, position_ids, labels, *wanted, additions=additions
+            tokens,
+            attention_mask,
+            position_ids,
+            labels,
+            *wanted,
+            additions=additions,
+            output_router_logits=output_router_logits,
         )
 
     def _encode(self, media: Mapping[int, Media]) -> tuple[dict[int, int], list[Tensor]]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from mindspeed_mm.models import Sample
 
-from .config import DecoderConfig, Qwen2Config
+from .config import DecoderConfig
 
 C = TypeVar("C", bound=DecoderConfig)
 
@@ -46,12 +45,15 @@ def example_grids(sample: Sample) -> dict[str, Any]:
     }
 
 
-def shallow_decoder(config: C) -> tuple[C, list[int]]:
-    """Layers with a sliding window are a kind of their own."""
-    layers = (config.layer_options(index) for index in range(config.num_hidden_layers))
-    is_full = (options.get("sliding_window") is None for options in layers)
-    kinds = Counter("full_attention" if full else "sliding_attention" for full in is_full)
-    changes: dict[str, Any] = {"num_hidden_layers": len(kinds)}
-    if isinstance(config, Qwen2Config):
-        changes["layer_types"] = tuple(kinds)
-    return replace(config, **changes), list(kinds.values())
+def shallow_decoder(config: C, kept: int = 0) -> tuple[C, list[int]]:
+    """Layers are of one kind if they have the same window and feed-forward layer.
+
+    Args:
+        kept: how many of the first layers stand for themselves alone.
+    """
+    firsts: dict[tuple[int, str], int] = {}
+    repeats = Counter(
+        firsts.setdefault((min(index, kept), repr(config.layer_options(index))), index)
+        for index in range(config.num_hidden_layers)
+    )
+    return config.with_layers(list(repeats)), list(repeats.values())

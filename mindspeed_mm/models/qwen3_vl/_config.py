@@ -1,13 +1,14 @@
-"""The config of Qwen3-VL."""
+"""The configs of Qwen3-VL, dense or with experts."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from mindspeed_mm.models.llama.config import Activation, DecoderConfig
 from mindspeed_mm.models.llama.grid_config import GridModelConfig, GridTowerConfig
+from mindspeed_mm.models.llama.moe_config import MoeConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class TextConfig(DecoderConfig):
     vocab_size: int = 151936
     intermediate_size: int = 22016
     num_key_value_heads: int | None = 32
-    head_dim: int = 128
+    head_dim: int | None = 128
     max_position_embeddings: int = 128000
     rope_theta: float = 5e5
     attention_bias: bool = False
@@ -41,10 +42,31 @@ class TextConfig(DecoderConfig):
                 "Remove the option."
             )
         # As in transformers, height and width get the turns that exist, and time gets the rest.
-        pairs = self.head_dim // 2
+        pairs = (self.head_dim or self.hidden_size // self.num_attention_heads) // 2
         height, width = (min(stated[axis], len(range(axis, pairs, 3))) for axis in (1, 2))
         sections = pairs - height - width, height, width
         return options | {"sections": sections, "alternate_sections": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeTextConfig(TextConfig, MoeConfig):
+    """The same layers with experts, whose weights always add up to 1."""
+
+    hidden_size: int = 2048
+    intermediate_size: int = 5632
+    num_hidden_layers: int = 24
+    num_attention_heads: int = 16
+    num_key_value_heads: int | None = 16
+    head_dim: int | None = None
+    num_experts: int = 60
+    num_experts_per_tok: int = 4
+    moe_intermediate_size: int = 1408
+    norm_topk_prob: bool = True
+
+    only: ClassVar = MoeConfig.only | {"norm_topk_prob": (True,)}
+
+    def layer_options(self, index: int) -> dict[str, Any]:
+        return super().layer_options(index) | self.feed_forward_options(index)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,3 +114,10 @@ class Qwen3VLConfig(GridModelConfig):
                 f"deepstack_visual_indexes={indexes} feeds {len(indexes)} layers of the decoder, "
                 f"but num_hidden_layers={self.text_config.num_hidden_layers}. Name fewer blocks."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3VLMoeConfig(Qwen3VLConfig):
+    """The options of transformers' `Qwen3VLMoeConfig`, with its defaults."""
+
+    text_config: MoeTextConfig

@@ -13,7 +13,7 @@ from mindspeed_mm.models.llama.generator import Prediction
 from mindspeed_mm.models.llama.grid_generator import GridGenerator
 from mindspeed_mm.parallel import ParallelContext
 
-from ._config import Qwen3VLConfig
+from ._config import Qwen3VLConfig, Qwen3VLMoeConfig
 from ._tower import VisionTower
 
 
@@ -22,11 +22,12 @@ class Qwen3VLForConditionalGeneration(GridGenerator):
 
     config: Qwen3VLConfig
     file_names: ClassVar = {"visual": "model.visual", "language_model": "model.language_model"}
+    _decoder_class: ClassVar[type[LlamaDecoder]] = LlamaDecoder
 
     def __init__(self, config: Qwen3VLConfig, *, parallel: ParallelContext | None = None) -> None:
         super().__init__(config, parallel)
         self.visual = VisionTower(config.vision_config, parallel=self.parallel)
-        self.language_model = LlamaDecoder(config.text_config, parallel=self.parallel)
+        self.language_model = self._decoder_class(config.text_config, parallel=self.parallel)
         self.lm_head = self.language_model.build_head(config.tie_word_embeddings)
 
     @entry_point
@@ -46,6 +47,7 @@ class Qwen3VLForConditionalGeneration(GridGenerator):
         logits_to_keep: int | Tensor = 0,
         num_items_in_batch: float | Tensor | None = None,
         return_log_probs: bool = False,
+        output_router_logits: bool | None = None,
     ) -> Prediction:
         """Return the `loss` if there are `labels`, else the `logits`, [b, s, vocabulary].
 
@@ -65,6 +67,8 @@ class Qwen3VLForConditionalGeneration(GridGenerator):
             logits_to_keep: how many last tokens get logits, or their indices. 0 means all.
             num_items_in_batch: what the summed loss is divided by, instead of the number of labels.
             return_log_probs: whether to return those of the labels, as `token_log_probs` does.
+            output_router_logits: for a model with experts, whether to return the router's loss as
+                `aux_loss`, and to add it to `loss`. None takes the config's setting.
         """
         return self._predict_with_media(
             (input_ids, inputs_embeds, attention_mask, position_ids, labels),
@@ -73,6 +77,7 @@ class Qwen3VLForConditionalGeneration(GridGenerator):
             mm_token_type_ids,
             self._video_offsets,
             (logits_to_keep, num_items_in_batch, return_log_probs),
+            output_router_logits,
         )
 
     def _video_offsets(self, videos: list[Grid]) -> list[Tensor]:
@@ -81,3 +86,18 @@ class Qwen3VLForConditionalGeneration(GridGenerator):
         for frames, rows, columns in videos:
             offsets += [cell_offsets((1, rows, columns), merge)] * frames
         return offsets
+
+
+class _MoeDecoder(LlamaDecoder):
+    """The released files hold all experts of a layer in two tensors, which are transposed."""
+
+    file_names: ClassVar = LlamaDecoder.file_names | {
+        name: (f"{name}.mT", name) for name in ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+    }
+
+
+class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
+    """Qwen3-VL with mixtures of experts, in all layers of its decoder or in some."""
+
+    config: Qwen3VLMoeConfig
+    _decoder_class = _MoeDecoder

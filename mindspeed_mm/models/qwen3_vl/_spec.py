@@ -6,20 +6,19 @@ from dataclasses import replace
 from itertools import pairwise
 
 from mindspeed_mm.models import FamilySpec, ModelSpec
-from mindspeed_mm.models.llama.planning import example_grids
+from mindspeed_mm.models.llama.planning import example_grids, shallow_decoder
 
 from ._config import Qwen3VLConfig
-from ._model import Qwen3VLForConditionalGeneration
+from ._model import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
 
 
 def _shallow(config: Qwen3VLConfig) -> tuple[Qwen3VLConfig, list[int]]:
-    """Keep all of DeepStack. One block stands for each run that it cuts either stack into."""
-    tower, text = config.vision_config, config.text_config
+    """Keep all of DeepStack. One block stands for each run that it cuts the tower into."""
+    tower = config.vision_config
     fed = tuple(range(len(tower.deepstack_visual_indexes)))
     blocks = _runs(tower.depth, tower.deepstack_visual_indexes)
-    layers = _runs(text.num_hidden_layers, fed)
+    text, layers = shallow_decoder(config.text_config, kept=len(fed))
     tower = replace(tower, depth=len(blocks), deepstack_visual_indexes=fed)
-    text = replace(text, num_hidden_layers=len(layers))
     return replace(config, vision_config=tower, text_config=text), [*blocks, *layers]
 
 
@@ -28,14 +27,15 @@ def _runs(depth: int, cut_after: tuple[int, ...]) -> list[int]:
     return [stop - start for start, stop in pairwise(borders)]
 
 
+_CLASSES = {
+    "qwen3_vl": Qwen3VLForConditionalGeneration,
+    "qwen3_vl_moe": Qwen3VLMoeForConditionalGeneration,
+}
+
 FAMILY = FamilySpec(
     "qwen3_vl",
     [
-        ModelSpec(
-            Qwen3VLForConditionalGeneration,
-            model_type="qwen3_vl",
-            example_inputs=example_grids,
-            block_kinds=_shallow,
-        )
+        ModelSpec(cls, model_type=kind, example_inputs=example_grids, block_kinds=_shallow)
+        for kind, cls in _CLASSES.items()
     ],
 )
