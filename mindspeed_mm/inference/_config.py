@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from mindspeed_mm.models.common.moe import MixtureOfExperts
 from mindspeed_mm.models.llama import TextGenerator
+from mindspeed_mm.models.llama.experts import has_experts
 from mindspeed_mm.parallel import ParallelContext
 
 from ._checks import flag, integer
@@ -116,8 +116,7 @@ def check_layout(config: InferenceConfig, parallel: ParallelContext) -> None:
 def check_experts(model: TextGenerator) -> None:
     """Replicas have their own requests, so one could not count on another to run its experts."""
     parallel = model.parallel
-    has_experts = any(isinstance(module, MixtureOfExperts) for module in model.modules())
-    if has_experts and parallel.groups.experts_span_replicas:
+    if parallel.groups.experts_span_replicas and has_experts(model):
         raise ValueError(
             f"Each replica generates on its own, but expert_model_parallel_size={parallel.ep_size} "
             f"spreads the experts over several replicas in {parallel}. Load the weights into a "

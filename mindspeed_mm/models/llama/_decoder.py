@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindspeed_mm.models import Blocks
 from mindspeed_mm.models.common.attention.argument_types import CumulativeLengths, KeyValueCache
-from mindspeed_mm.models.common.moe import MixtureOfExperts
 from mindspeed_mm.models.common.normalize import RMSNorm
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding, VocabParallelHead
@@ -17,6 +16,7 @@ from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from .config import GATED, DecoderConfig
+from .experts import has_experts
 
 
 class LlamaDecoder(ParallelLayer):
@@ -49,6 +49,7 @@ class LlamaDecoder(ParallelLayer):
         self.embed_tokens = VocabParallelEmbedding(
             config.vocab_size, config.hidden_size, config.pad_token_id, **self.layer_options
         )
+        dense: dict[str, Any] = {"inner_dim": config.intermediate_size}
         self.layers = Blocks(
             TransformerLayer(
                 config.hidden_size,
@@ -62,7 +63,7 @@ class LlamaDecoder(ParallelLayer):
                 causal=True,
                 rope=self.rope,
                 attention_dropout=config.attention_dropout,
-                **({"inner_dim": config.intermediate_size} | config.layer_options(index)),
+                **(dense | config.layer_options(index)),
                 **self.layer_options,
             )
             for index in range(config.num_hidden_layers)
@@ -110,7 +111,7 @@ class LlamaDecoder(ParallelLayer):
         own_padding = None if padding is None else split(padding, 0, partition=partition)
         statistics = []
         for index, layer in enumerate(self.layers.calls()):
-            if return_statistics and _has_experts(self.layers[index]):
+            if return_statistics and has_experts(self.layers[index]):
                 x, own = layer(
                     x, mask, table, padding=own_padding, return_statistics=True, **common
                 )
@@ -120,8 +121,3 @@ class LlamaDecoder(ParallelLayer):
             if (addition := next(pending, None)) is not None:
                 x = x + split(addition, 0, partition=partition)
         return (self.norm(x), sum(statistics)) if return_statistics else self.norm(x)
-
-
-def _has_experts(layer: nn.Module) -> bool:
-    """The layer may be wrapped, or have been replaced."""
-    return any(isinstance(module, MixtureOfExperts) for module in layer.modules())

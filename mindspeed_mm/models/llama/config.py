@@ -49,7 +49,7 @@ class DecoderConfig(ModelConfig):
         "use_mrope": (False,),
         "use_resampler": (False,),
     }
-    unused: ClassVar = (
+    unused: ClassVar[tuple[str, ...]] = (
         "is_llama_config",
         "neftune_noise_alpha",
         "perceiver_config",

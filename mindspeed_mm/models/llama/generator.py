@@ -20,7 +20,7 @@ from mindspeed_mm.models.labels import IGNORED
 
 from ._decoder import LlamaDecoder
 from ._documents import document_borders
-from .moe_config import router_loss_weight
+from .experts import router_loss_weight
 from .predictions import (
     LogitsOutput,
     LogProbsOutput,
@@ -160,7 +160,7 @@ class TextGenerator(PretrainedModel):
             raise ValueError(
                 "Log-probabilities need input_ids or labels, and take no num_items_in_batch."
             )
-        weight = router_loss_weight(self.decoder.config, output_router_logits, return_log_probs)
+        weight = router_loss_weight(self.decoder, output_router_logits, return_log_probs)
         mask, borders = self._causal_compatible(hidden_keys(attention_mask)), None
         if position_ids is None:
             position_ids = torch.arange(length, device=tokens.device)[None]

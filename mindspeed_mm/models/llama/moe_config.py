@@ -87,24 +87,3 @@ class Qwen3MoeConfig(MoeConfig):
         window = self.sliding_window if self.use_sliding_window else None
         options = {"attention_bias": self.attention_bias, "mlp_bias": False, "qk_norm": True}
         return options | {"sliding_window": window} | self.feed_forward_options(index)
-
-
-def router_loss_weight(config: DecoderConfig, asked: bool | None, log_probs: bool) -> float | None:
-    """Return the factor of the router's loss, or None if the call does not compute that loss.
-
-    Args:
-        asked: the call's `output_router_logits`. None leaves it to the config.
-        log_probs: whether the call is for log-probabilities, on which the config has no bearing.
-    """
-    if asked is None:
-        asked = isinstance(config, MoeConfig) and config.output_router_logits and not log_probs
-    if not asked:
-        return None
-    if isinstance(config, MoeConfig) and any(
-        map(config.is_sparse, range(config.num_hidden_layers))
-    ):
-        return config.router_aux_loss_coef
-    raise ValueError(
-        f"output_router_logits asks for the router's loss, but no layer of this "
-        f"{type(config).__name__} has experts. Pass output_router_logits=False."
-    )
