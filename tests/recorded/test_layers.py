@@ -24,6 +24,7 @@ from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelL
 from mindspeed_mm.models.common.merging import PatchMerger
 from mindspeed_mm.models.common.modulation import AdaptiveLayerNorm, Modulation, ModulationTable
 from mindspeed_mm.models.common.module import MultiModalModule
+from mindspeed_mm.models.common.moe import MixtureOfExperts
 from mindspeed_mm.models.common.normalize import FP32LayerNorm, LlamaRMSNorm, RMSNorm
 from mindspeed_mm.models.common.patches import PatchEmbedding
 from mindspeed_mm.models.common.rotary import RotaryEmbedding
@@ -61,7 +62,7 @@ def attention(key_dim=None, cls=ParallelAttention, **options):
     return partial(cls, DIM, key_dim, HEADS, DIM, **biases, **options)
 
 
-# By name: what builds the layer, its inputs, and how they are sharded.
+# By name: what builds the layer, its inputs, and how they and its experts are sharded.
 LAYERS = {
     "self_attention": (
         attention(use_qk_norm=True, norm_type="rmsnorm", rope=ROPE),
@@ -118,6 +119,34 @@ LAYERS = {
         ROTATED,
     ),
     "feed_forward": (partial(FeedForward, DIM, inner_dim=INNER), X, SHARDED),
+    "mixture": (partial(MixtureOfExperts, DIM, INNER, 7, 2), X, SHARDED | {"ep": 4}),
+    "mixture_with_groups": (
+        partial(
+            MixtureOfExperts,
+            *(DIM, INNER, 9, 3),
+            score_function="sigmoid",
+            num_groups=3,
+            top_groups=2,
+            scaling_factor=2.5,
+            balancing_bias=True,
+            float32_logits=True,
+            shared_inner_dim=14,
+            shared_gate=True,
+        ),
+        X,
+        SHARDED | {"ep": 2},
+    ),
+    "sparse_transformer_layer": (
+        partial(
+            TransformerLayer,
+            *(DIM, HEADS, INNER),
+            activation_fn="swiglu",
+            mlp_bias=False,
+            moe={"num_experts": 7, "top_k": 2},
+        ),
+        X,
+        SHARDED | {"ep": 4},
+    ),
     "linear_pair": (linear_pair, X, SHARDED),
     "dropout": (partial(Dropout, 0.3), X, SHARDED),
     "rms_norm": (partial(RMSNorm, DIM), X, SHARDED),

@@ -126,6 +126,8 @@ class _Search:
             return None
         if location.kind != "output":  # a rank has the gradient of the sum of all ranks' losses
             shards = [shard / size for shard in shards]
+        if location.module in self._expected.unordered:
+            return self._measure_in_any_order(location, shards)
         sharded_dims = [
             d for d in range(full.dim()) if any(p.shape[d] != full.shape[d] for p in shards)
         ]
@@ -143,6 +145,16 @@ class _Search:
             if least <= _ROUNDING_ONLY:
                 break
         return least
+
+    def _measure_in_any_order(self, location: Location, shards: list[Tensor]) -> float | None:
+        """Look for each of one device's rows among those of all ranks."""
+        full = self._expected.values[location]
+        if not full.dim() or any(shard.shape[1:] != full.shape[1:] for shard in shards):
+            return None
+        rows = torch.cat(shards)
+        if not 0 < len(rows) <= _MAX_REORDERED or not full.numel():
+            return None
+        return self._excess_of(location, _reordered(rows, full, 0))
 
 
 def _reassembled(
@@ -178,6 +190,6 @@ def _reordered(x: Tensor, full: Tensor, dim: int) -> Tensor:
     if x.shape[dim] > _MAX_REORDERED or not x.numel() or x.is_complex():
         return x
     ours, theirs = (
-        precise(t).movedim(dim, 0).reshape(x.shape[dim], -1).nan_to_num(0, 0, 0) for t in (x, full)
+        precise(t).movedim(dim, 0).reshape(t.shape[dim], -1).nan_to_num(0, 0, 0) for t in (x, full)
     )
     return x.index_select(dim, torch.cdist(theirs, ours).argmin(1))

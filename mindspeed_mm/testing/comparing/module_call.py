@@ -121,7 +121,7 @@ class ModuleCall:
                 f"layout. Pass a function that returns it: lambda: {type(build).__name__}(...)."
             )
         if "world_size" in layout:
-            raise ValueError("world_size is no layout. Pass tp, cp and dp, such as tp=2, cp=4.")
+            raise ValueError("world_size is no layout. Pass tp, cp, dp and ep, such as tp=2, cp=4.")
         arguments = _by_key(inputs)
         if isinstance(sequence_dims, int):
             sequence_dims = {next(iter(arguments), 0): sequence_dims}

@@ -16,6 +16,7 @@ from .dtypes import tolerance_for
 from .first_difference import Excess, find_first_difference
 from .locations import Location
 from .messages import report
+from .mixtures import break_ties_like, noting_scores
 from .module_call import Inputs, Key, LocalTensor, ModuleCall, Pass, ShardDim, one_device_like
 from .objects import from_all_ranks
 from .tensors import Difference, compare, compare_names, gradient_scales, typical_size
@@ -61,7 +62,7 @@ def assert_matches_one_device(
         perturb: the size of noise to add to all parameters, since zeros and ones can hide faults.
         tolerance: the allowed error, relative to an element's size plus its tensor's root mean
             square. The default suits the dtype: 1e-10 for float64, and 5e-5 for float32.
-        **layout: `tp`, `cp`, `dp` and any other keyword of `run_ranks` but `world_size`.
+        **layout: `tp`, `cp`, `dp`, `ep` and any other keyword of `run_ranks` but `world_size`.
 
     Returns:
         The sharded module's output, gathered to its full size, on the CPU.
@@ -127,7 +128,10 @@ class Parity(ModuleCall):
         sharded.load_state_dict(full.state_dict())
         with nullcontext() if tracer is None else tracer.watching(sharded):
             with torch.random.fork_rng(devices=[]):
-                expected, actual = self.forward(one_device, full), self.forward(parallel, sharded)
+                with noting_scores(full) as scores:
+                    expected = self.forward(one_device, full)
+                break_ties_like(scores, sharded)
+                actual = self.forward(parallel, sharded)
             return actual.output, self._differences(actual, expected)
 
     def find_first_difference(self, parallel: ParallelContext) -> list[str]:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mindspeed_mm.models.common.moe import GroupedExperts
+
 from .locations import plain_name
 
 
@@ -36,6 +38,8 @@ def draw_parameters(module: nn.Module, perturb: float = 0.0, salt: str = "") -> 
         perturb: the size of further noise.
         salt: gives other values for the same names.
     """
+    experts = (each for each in module.modules() if isinstance(each, GroupedExperts))
+    stacks = {id(parameter) for each in experts for parameter in each.parameters(recurse=False)}
     for name, parameter in module.named_parameters():
         name = salt + plain_name(name)
         if isinstance(parameter, nn.UninitializedParameter):
@@ -44,7 +48,9 @@ def draw_parameters(module: nn.Module, perturb: float = 0.0, salt: str = "") -> 
         if not values.is_floating_point() or not values.numel():
             continue
         noise = _away_from_zero(name, values.shape)
-        if parameter.dim() > 1:
+        if id(parameter) in stacks:  # [experts, out, in], which is no convolution's weight
+            drawn = noise * values.shape[-1] ** -0.5
+        elif parameter.dim() > 1:
             drawn = noise * values[0].numel() ** -0.5
         else:  # a gain, a gate or a temperature is safest near 1
             drawn = noise * 0.1 + ("bias" not in name.rpartition(".")[2])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm.backends.torch_internals import version_of
+from mindspeed_mm.models.common.moe import GroupedExperts, Router
 
 from .dtypes import coarsest, dtype_name
 from .locations import Location, plain_name
@@ -36,6 +37,8 @@ class Trace:
     callers: dict[Call, Call | None] = field(default_factory=dict)  # in the order of calling
     classes: dict[str, str] = field(default_factory=dict)
     dtypes: dict[str, Dtypes] = field(default_factory=dict)
+    # The modules whose tensors are lists of tokens, in an order that depends on the layout.
+    unordered: set[str] = field(default_factory=set)
 
     def outline(self) -> "Trace":
         """Return the same order of events, without the tensors' elements."""
@@ -104,6 +107,9 @@ class Tracer:
                 name = plain_name(full_name)
                 is_wrapped = name in self.trace.classes
                 self.trace.classes[name] = type(module).__name__
+                is_inside = bool(name) and name.rpartition(".")[0] in self.trace.unordered
+                if is_inside or isinstance(module, Router | GroupedExperts):
+                    self.trace.unordered.add(name)
                 is_wanted = self.leaves or not name or any(True for _ in module.children())
                 if is_wanted and not is_wrapped and not isinstance(module, torch.jit.ScriptModule):
                     enter, leave = partial(self._enter, name), partial(self._leave, name)

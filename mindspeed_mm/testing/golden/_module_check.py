@@ -101,7 +101,7 @@ def _check(parallel: ParallelContext, case: Case, file: RecordingFile) -> tuple[
         expectation = from_first_rank(parallel, lambda: reference.prepare(file))
         if isinstance(expectation, str):
             return expectation, None
-        case = replace(case, evaluates=expectation.evaluates)
+        case = expectation.adapt(case)
         # The rounding of 16 bits would hide a fault of a few percent that only a layout has.
         if expectation.is_coarse and case.tolerance is None and parallel.groups.stage.size > 1:
             sharp = replace(case, dtype=torch.float32)
@@ -167,9 +167,8 @@ def _is_due_to_discontinuity(
         reference = Reference(parallel, trial)
         expectation = from_first_rank(parallel, reference.prepare)
         if isinstance(expectation, Expectation):
-            _, complaints = _verdict(
-                parallel, reference, expectation, trial.run(parallel, expectation.weights)
-            )
+            again = expectation.adapt(trial).run(parallel, expectation.weights)
+            _, complaints = _verdict(parallel, reference, expectation, again)
             if not complaints:
                 return True
     return False

@@ -11,6 +11,7 @@ from mindspeed_mm.testing.comparing.dtypes import coarsest
 from mindspeed_mm.testing.comparing.first_difference import Excess
 from mindspeed_mm.testing.comparing.locations import Location
 from mindspeed_mm.testing.comparing.messages import report
+from mindspeed_mm.testing.comparing.mixtures import Scores
 from mindspeed_mm.testing.comparing.module_call import one_device_like
 from mindspeed_mm.testing.comparing.trace import Trace, Tracer
 from mindspeed_mm.testing.ranks.caller import in_caller
@@ -33,6 +34,11 @@ class Expectation:
     evaluates: bool
     discontinuities: Discontinuities
     is_coarse: bool  # whether some result has 16 bits
+    scores: Scores
+
+    def adapt(self, case: Case) -> Case:
+        """Return the case as it must run to give these results."""
+        return replace(case, evaluates=self.evaluates, scores=self.scores)
 
 
 class Reference:
@@ -50,6 +56,8 @@ class Reference:
         exact = float64.run(Tracer())
         if failure := _not_finite(exact, "float64"):
             return failure
+        if exact.scores:
+            own = self._run_like(exact, case, weights)
         dtype = dtype_label(case, weights, one_device.params_dtype)
         if file is not None:
             seen = take_snapshot(
@@ -62,13 +70,14 @@ class Reference:
             self._parallel.dp_size > 1 or not own.draws_like(exact)
         ):
             self._case = case = replace(case, evaluates=True)
-            own, exact = case.traced(one_device, weights), Float64(case, weights).run(Tracer())
+            exact = Float64(case, weights).run(Tracer())
+            own = self._run_like(exact, case, weights)
         self._own, self._exact = own, exact
         self._limits = ErrorLimits(own.tensors, exact.tensors, case.tolerance)
         self._weights, coarse = weights, (torch.float16, torch.bfloat16)
         is_coarse = coarsest(x.dtype for x in own.tensors.values()) in coarse
         expectation = Expectation(
-            weights, exact.tensors, case.evaluates, float64.discontinuities, is_coarse
+            weights, exact.tensors, case.evaluates, float64.discontinuities, is_coarse, exact.scores
         )
         return self._unfit(dtype) or expectation
 
@@ -76,7 +85,7 @@ class Reference:
         """Reuse another dtype's float64 run. Return whether one device's error can set limits."""
         self._weights, self._exact = other._weights, other._exact
         try:
-            self._own = self._case.traced(self._one_device, self._weights)
+            self._own = self._run_like(self._exact, self._case, self._weights)
         except RuntimeError:  # a kernel that takes only 16 bits
             return False
         self._limits = ErrorLimits(self._own.tensors, self._exact.tensors, None)
@@ -103,6 +112,10 @@ class Reference:
         limits = ErrorLimits(self._own.trace.values, expected, self._case.tolerance)
         return self._exact.trace, lambda s, x: limits.excess(s, Error.between(x, expected[s]))
 
+    def _run_like(self, exact: Run, case: Case, weights: Weights) -> Run:
+        """Run on one device, with the experts that the float64 run has picked."""
+        return replace(case, scores=exact.scores).traced(self._one_device, weights)
+
     def _may_be_luck(self, failed: list[Location]) -> bool:
         """One run says little about the error of a scalar, so one device gets further trials."""
         expected = self._exact.results
@@ -114,10 +127,8 @@ class Reference:
         case = self._case.trial(self._trials)
         with torch.random.fork_rng(devices=[]):
             weights = case.weights()
-            own, exact = (
-                case.traced(self._one_device, weights),
-                Float64(case, weights).run(Tracer()),
-            )
+            exact = Float64(case, weights).run(Tracer())
+            own = self._run_like(exact, case, weights)
         self._limits.add_trial(own.tensors, exact.tensors)
 
     def _unfit(self, dtype: str) -> str | None:

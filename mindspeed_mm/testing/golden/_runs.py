@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.testing.comparing.locations import Location, plain_name
 from mindspeed_mm.testing.comparing.messages import listed
+from mindspeed_mm.testing.comparing.mixtures import Scores, break_ties_like, noting_scores
 from mindspeed_mm.testing.comparing.module_call import LocalTensor, ModuleCall
 from mindspeed_mm.testing.comparing.objects import from_all_ranks
 from mindspeed_mm.testing.comparing.seeded import draw_parameters, seeded_like
@@ -32,6 +33,7 @@ class Run:
     buffers: dict[Location, Tensor]  # before the pass
     generator: Tensor | None  # the CPU generator's state after the forward pass, if that drew
     trace: Trace
+    scores: Scores  # of the routers, if the run was traced
 
     @property
     def tensors(self) -> dict[Location, Tensor]:
@@ -49,12 +51,13 @@ class Case(ModuleCall):
 
     evaluates: bool = False  # whether to switch dropout off
     salt: str = ""  # for other weights and upstream gradients
+    scores: Scores = field(default_factory=dict)  # the float64 run's, which decide near ties
 
     searches_objects: ClassVar[bool] = True
 
     def trial(self, number: int) -> "Case":
         """Return the same case with other weights and upstream gradients."""
-        return replace(self, salt=f"{self.salt}trial {number}: ")
+        return replace(self, salt=f"{self.salt}trial {number}: ", scores={})
 
     def weights(self) -> Weights:
         as_built, cpu = replace(self, dtype=None), ParallelContext.single_device()
@@ -82,13 +85,14 @@ class Case(ModuleCall):
         _load(parallel, module, weights)
         if self.evaluates:
             module.eval()
+        break_ties_like(self.scores, module)
         parameters = {plain_name(name): list(x.shape) for name, x in module.named_parameters()}
         buffers = {
             Location.of_member("buffer", name): x.detach().to("cpu", copy=True)
             for name, x in module.named_buffers()
         }
         with nullcontext() if tracer is None else tracer.watching(module):
-            with mode():
+            with mode(), nullcontext({}) if tracer is None else noting_scores(module) as scores:
                 forward = self.forward(parallel, module)
             generator = torch.get_rng_state()
             upstream = {
@@ -113,6 +117,7 @@ class Case(ModuleCall):
             buffers,
             None if torch.equal(generator, untouched) else generator,
             Trace() if tracer is None else tracer.trace,
+            scores,
         )
 
     def traced(self, one_device: ParallelContext, weights: Weights) -> Run:
@@ -130,7 +135,8 @@ class Float64:
     """
 
     def __init__(self, case: Case, weights: Weights) -> None:
-        self._case, self._weights = replace(case, dtype=torch.float64, keep_dtype=()), weights
+        self._case = replace(case, dtype=torch.float64, keep_dtype=(), scores={})
+        self._weights = weights
         self._widens = True
         self.tables: list[Tensor] = []
         self.discontinuities: Discontinuities = "nothing"

@@ -135,7 +135,7 @@ class Golden:
             tolerance: the relative error that the layout may have. By default it may have a small
                 multiple of one device's error in `dtype`. The comparison with the recording does
                 not depend on this.
-            **layout: `tp`, `cp`, `dp` and any other keyword of `run_ranks` but `world_size`.
+            **layout: `tp`, `cp`, `dp`, `ep` and any other keyword of `run_ranks` but `world_size`.
 
         Returns:
             The output in the layout, gathered to its full size, on the CPU.
