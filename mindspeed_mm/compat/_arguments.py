@@ -22,6 +22,7 @@ LAYOUT = (
     "tensor_model_parallel_size",
     "context_parallel_size",
     "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
     "sequence_parallel",
     "context_parallel_algo",
     "ulysses_degree_in_cp",

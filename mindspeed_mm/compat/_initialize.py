@@ -10,7 +10,6 @@ from ._arguments import bind_arguments, stored_arguments
 from .flags import LACKING, Lacking, refuse_lacking
 
 _LACKING_KEYWORDS = {
-    "expert_model_parallel_size": LACKING["expert_model_parallel_size"],
     "expert_tensor_parallel_size": LACKING["expert_tensor_parallel_size"],
     "virtual_pipeline_model_parallel_size": LACKING["virtual_pipeline_model_parallel_size"],
     "order": Lacking("tp-cp-ep-dp-pp", LACKING["use_tp_pp_dp_mapping"].remedy),
@@ -34,6 +33,7 @@ def initialize_model_parallel(
     virtual_pipeline_model_parallel_size: int | None = None,
     *,
     context_parallel_size: int = 1,
+    expert_model_parallel_size: int = 1,
     distributed_timeout_minutes: float | None = None,
     **options: Any,
 ) -> ParallelContext:
@@ -47,6 +47,7 @@ def initialize_model_parallel(
         pipeline_model_parallel_size: for how many pipeline stages to make groups.
         virtual_pipeline_model_parallel_size: must be None.
         context_parallel_size: over how many ranks each sequence is sharded.
+        expert_model_parallel_size: over how many consecutive ranks the experts are sharded.
         distributed_timeout_minutes: how long a rank waits for the others. None reads `args`.
         **options: Megatron's other keywords, which must have their defaults.
     """
@@ -63,6 +64,7 @@ def initialize_model_parallel(
         "tensor_model_parallel_size": tensor_model_parallel_size,
         "pipeline_model_parallel_size": pipeline_model_parallel_size,
         "context_parallel_size": context_parallel_size,
+        "expert_model_parallel_size": expert_model_parallel_size,
     }
     for name, size in sizes.items():
         if getattr(args, name) not in (1, size):

@@ -14,15 +14,17 @@ class Lacking(NamedTuple):
 
     default: Any
     remedy: str = "Leave it out."
+    also: tuple[Any, ...] = ()  # values that mean the same here
 
 
-_NO_EXPERTS = "There is no expert parallelism. Leave it out."
+OUR_EXPERTS = "Build the experts with MixtureOfExperts of mindspeed_mm.models.common.moe."
 _NO_SCHEDULE = "There is no pipeline schedule. Leave it out."
 
 LACKING = {
-    "expert_model_parallel_size": Lacking(1, _NO_EXPERTS),
-    "expert_tensor_parallel_size": Lacking(None, _NO_EXPERTS),
-    "num_experts": Lacking(None, _NO_EXPERTS),
+    "expert_tensor_parallel_size": Lacking(
+        None, f"Each expert is whole on one rank, so pass 1. {OUR_EXPERTS}", also=(1,)
+    ),
+    "num_experts": Lacking(None, f"No layer becomes a mixture by this argument. {OUR_EXPERTS}"),
     "virtual_pipeline_model_parallel_size": Lacking(None, _NO_SCHEDULE),
     "num_layers_per_virtual_pipeline_stage": Lacking(None, _NO_SCHEDULE),
     "use_tp_pp_dp_mapping": Lacking(
@@ -58,7 +60,7 @@ def megatron_parser() -> ArgumentParser:
     add("--attention-mask-type", choices=("causal", "general"), default="causal")
 
     add = parser.add_argument_group("not implemented").add_argument
-    for name, (default, remedy) in LACKING.items():
+    for name, (default, remedy, _) in LACKING.items():
         if default is False:
             add(_flag(name), action="store_true", help=remedy)
         elif name == "fp8":
@@ -69,8 +71,8 @@ def megatron_parser() -> ArgumentParser:
 
 
 def refuse_lacking(values: Mapping[str, Any], lacking: Mapping[str, Lacking] = LACKING) -> None:
-    for name, (default, remedy) in lacking.items():
-        if (value := values.get(name, default)) != default:
+    for name, (default, remedy, also) in lacking.items():
+        if (value := values.get(name, default)) != default and value not in also:
             raise ValueError(f"{name}={value!r} is not implemented. {remedy}")
 
 

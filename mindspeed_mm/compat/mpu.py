@@ -23,6 +23,9 @@ __all__ = [
     "get_data_parallel_rank",
     "get_data_parallel_src_rank",
     "get_data_parallel_world_size",
+    "get_expert_model_parallel_group",
+    "get_expert_model_parallel_rank",
+    "get_expert_model_parallel_world_size",
     "get_pipeline_model_parallel_group",
     "get_pipeline_model_parallel_rank",
     "get_pipeline_model_parallel_world_size",
@@ -68,6 +71,21 @@ def get_context_parallel_rank() -> int:
 def get_context_parallel_world_size() -> int:
     """Return the number of ranks in a CP group."""
     return _groups().cp.size
+
+
+def get_expert_model_parallel_group() -> ProcessGroup:
+    """Return this rank's EP group."""
+    return _process_group(_groups().ep)
+
+
+def get_expert_model_parallel_rank() -> int:
+    """Return this rank's index in its EP group."""
+    return _groups().ep.rank
+
+
+def get_expert_model_parallel_world_size() -> int:
+    """Return the number of ranks in an EP group."""
+    return _groups().ep.size
 
 
 def get_pipeline_model_parallel_group() -> ProcessGroup:

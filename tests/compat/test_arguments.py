@@ -82,7 +82,7 @@ def test_mistakes_in_initialising_are_named():
             (ValueError, "context_parallel_size=1, but args.context_parallel_size is 2", {}),
             (ValueError, "attention_mask_type='causal'", {"context_parallel_size": 2}),
             (ValueError, "order='tp-dp' is not implemented", {"order": "tp-dp"}),
-            (ValueError, "expert_model_parallel_size=2", {"expert_model_parallel_size": 2}),
+            (ValueError, "whole on one rank.*common.moe", {"expert_tensor_parallel_size": 2}),
             (TypeError, r"does not take \['params_dtype'\]", {"params_dtype": torch.half}),
         ]:
             with pytest.raises(error, match=message):
@@ -92,6 +92,30 @@ def test_mistakes_in_initialising_are_named():
         assert parallel.groups.ring.size == 2
 
     run_ranks(check, world_size=2)
+
+
+def test_expert_parallelism_takes_megatrons_flags_and_getters():
+    def check():
+        mpu = compat.mpu
+        assert mpu.get_expert_model_parallel_world_size() == 1
+        args = parsed("--expert-model-parallel-size", "2", "--expert-tensor-parallel-size", "1")
+        compat.set_args(args)
+        with pytest.raises(ValueError, match=r"args\.expert_model_parallel_size is 2"):
+            compat.initialize_model_parallel()
+        compat.initialize_model_parallel(
+            expert_model_parallel_size=2, expert_tensor_parallel_size=1
+        )
+        with pytest.raises(ValueError, match="comes too late"):
+            args.expert_model_parallel_size = 4
+        ranks = torch.distributed.get_process_group_ranks(mpu.get_expert_model_parallel_group())
+        return (
+            ranks,
+            mpu.get_expert_model_parallel_rank(),
+            mpu.get_expert_model_parallel_world_size(),
+        )
+
+    groups = [0, 1], [2, 3]
+    assert run_ranks(check, world_size=4) == [(g, rank, 2) for g in groups for rank in range(2)]
 
 
 def test_a_setting_that_comes_too_late_is_refused():

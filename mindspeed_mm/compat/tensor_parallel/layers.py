@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mindspeed_mm.compat.flags import Lacking, refuse_lacking
+from mindspeed_mm.compat.flags import OUR_EXPERTS, Lacking, refuse_lacking
 from mindspeed_mm.compat.init_methods import InitMethod, init_weight_
 from mindspeed_mm.models.common import linear
 from mindspeed_mm.parallel import Partition, get_parallel_context, local_parameter
@@ -16,7 +16,7 @@ from mindspeed_mm.parallel.calls import raises_on_all_ranks
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
 
 _LACKING_KEYWORDS = {
-    "is_expert": Lacking(False, "There is no expert parallelism."),
+    "is_expert": Lacking(False, f"This layer is sharded over TP, not EP. {OUR_EXPERTS}"),
     "keep_master_weight_for_test": Lacking(False, "Use parallel.full_parameter(layer, 'weight')."),
     "skip_weight_param_allocation": Lacking(False, "To tie a head, use VocabParallelHead."),
     "disable_grad_reduce": Lacking(False, "Leave it out, and your own reduction too."),
