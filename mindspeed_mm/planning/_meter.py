@@ -54,7 +54,7 @@ class Meter(TorchDispatchMode):
         self._cluster, self._clock = cluster, 0.0
         # Axes that cover the same ranks share a process group, and the last of their names.
         self._groups = {group.name: (axis, group) for axis, group in groups.items()}
-        self._link_is_free: dict[str, float] = defaultdict(float)
+        self._link_is_free: dict[tuple[int, ...], float] = defaultdict(float)
         self._transfers: dict[int, _Transfer] = {}
 
     def __torch_dispatch__(
@@ -86,6 +86,11 @@ class Meter(TorchDispatchMode):
             self._compute(operator, args, kwargs, result)
         return result
 
+    def charge(self, flops: float, tensors: Sequence[Tensor]) -> None:
+        """Count a kernel that is no operator of torch, and that reads or writes `tensors`."""
+        self._wait(tensors)
+        self._spend("other", self._cluster.compute_seconds(flops, sum(x.nbytes for x in tensors)))
+
     @property
     def _repeats(self) -> int:
         return 1 if self.block is None else self.block.repeats
@@ -113,7 +118,7 @@ class Meter(TorchDispatchMode):
     def _send(self, operator: Any, args: Sequence[Any], result: Tensor) -> None:
         """Note one of the functional collectives."""
         x, name = args[0], args[-1]
-        group = self._groups[name][1]
+        axis, group = self._groups[name]
         pattern: Pattern = "ring"
         if operator is _collectives.all_to_all_single:
             sent, pattern = x.nbytes - args[2][group.rank] * x.element_size(), "all_to_all"
@@ -123,16 +128,19 @@ class Meter(TorchDispatchMode):
             passes = {_collectives.reduce_scatter_tensor: 1, _collectives.all_reduce: 2}[operator]
             sent = passes * x.nbytes * (group.size - 1) // group.size
         self._expect(result, self._occupy(name, sent, pattern), x)
+        if axis == "ep" and operator is _collectives.all_gather_into_tensor:
+            self._wait([result])  # the counts of a dispatch, which the host reads
+            self._spend("waiting", self._cluster.host_wait_seconds)
 
     def _send_in_place(self, operator: Any, args: Sequence[Any]) -> None:
         """Note an even all-to-all, a send or a receive. Each receive follows its batch's sends."""
         boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
         name = dist.ProcessGroup.unbox(boxed).group_name
-        axis, group = self._groups[name]
+        group = self._groups[name][1]
         if operator is _in_place.send:
             self._occupy(name, args[0][0].nbytes, "shift")
         elif operator is _in_place.recv_:
-            self._expect(args[0][0], self._link_is_free[axis])
+            self._expect(args[0][0], self._link_is_free[group.ranks])
         else:
             sent = args[1].nbytes * (group.size - 1) // group.size
             self._expect(args[0], self._occupy(name, sent, "all_to_all"))
@@ -141,9 +149,10 @@ class Meter(TorchDispatchMode):
         """Queue bytes on a group's link, and return when they will have arrived."""
         axis, group = self._groups[name]
         self.sent[axis] += self._repeats * sent
-        start = max(self._clock, self._link_is_free[axis])
-        self._link_is_free[axis] = start + self._cluster.send_seconds(sent, group.ranks, pattern)
-        return self._link_is_free[axis]
+        start = max(self._clock, self._link_is_free[group.ranks])
+        end = start + self._cluster.send_seconds(sent, group.ranks, pattern)
+        self._link_is_free[group.ranks] = end
+        return end
 
     def _expect(self, received: Tensor, arrival: float, sent: Tensor | None = None) -> None:
         self._transfers[received.untyped_storage()._cdata] = _Transfer(arrival, sent)

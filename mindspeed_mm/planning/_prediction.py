@@ -7,13 +7,14 @@ without FSDP.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ._trace import Parameters, Trace, trace
 from ._workload import Workload
 from .cluster import Cluster
-from .layout import Layout, count_communicators, ranks_along
+from .layout import Layout, count_communicators, ranks_along, tied_ranks
 
 _FLOAT32 = 4
 _STATE_BYTES = 4 * _FLOAT32  # a weight, its gradient and AdamW's two moments
@@ -32,6 +33,7 @@ class Prediction:
         communicator_bytes: the collective library's buffers, which torch does not report.
         fits: whether the three leave a tenth of the device's memory free.
         sent_bytes: in a step, by group; "weights" is FSDP and the reduction of gradients.
+            "ep" is the tokens' way to their experts and back, if the load is even.
     """
 
     layout: Layout
@@ -55,14 +57,14 @@ class Prediction:
 
 def predict(workload: Workload, cluster: Cluster, layout: Layout, *, rank: int = 0) -> Prediction:
     """Predict a step in one layout. Rank 0 has the largest share of any uneven sharding."""
-    if (needed := layout.tp * layout.cp * layout.dp) != cluster.devices:
+    if (needed := layout.ranks) != cluster.devices:
         raise ValueError(
             f"tp={layout.tp} x cp={layout.cp} x dp={layout.dp} is {needed}, but the cluster has "
             f"{cluster.devices} devices. Change one of the four."
         )
     if not 0 <= rank < needed:
         raise ValueError(f"rank={rank} must be from 0 to {needed - 1}.")
-    traced = trace(workload, cluster, layout, rank % (layout.tp * layout.cp))
+    traced = trace(workload, cluster, layout, rank % tied_ranks(layout))
     return step_of(traced, workload, cluster, layout)
 
 
@@ -71,20 +73,44 @@ class _Traffic(NamedTuple):
     waiting: float
 
 
+class _Held(NamedTuple):
+    """Parameters of a rank, and the ranks that hold the same shards of them."""
+
+    parameters: Parameters
+    ranks: range
+
+
+def stored_parameters(traced: Trace, layout: Layout) -> Parameters:
+    """Without EP, FSDP shards a stack by experts, and pads it to a multiple of its ranks."""
+    if layout.ep > 1 or not layout.fsdp or not traced.mixtures:
+        return traced.parameters
+    experts, ranks = max(mixture.experts for mixture in traced.mixtures), layout.dp * layout.cp
+    return traced.parameters + traced.experts.share(-experts % ranks, experts)
+
+
+def _held(traced: Trace, layout: Layout) -> list[_Held]:
+    dense = ranks_along(layout, "dp_cp")
+    if layout.ep == 1:  # experts are then replicated like a norm's weight
+        return [_Held(stored_parameters(traced, layout), dense)]
+    experts = _Held(traced.experts, ranks_along(layout, "expert_dp"))
+    return [_Held(traced.parameters - traced.experts, dense), experts]
+
+
 def step_of(traced: Trace, workload: Workload, cluster: Cluster, layout: Layout) -> Prediction:
     """Return the step that runs `traced` as often as the layout accumulates."""
-    busy, parameters = traced.attention_seconds + traced.other_seconds, traced.parameters
-    width = workload.dtype.itemsize
+    busy = traced.attention_seconds + traced.other_seconds
+    parameters = stored_parameters(traced, layout)
+    width, held = workload.dtype.itemsize, _held(traced, layout)
     if layout.fsdp:
-        owned = parameters.total / (layout.dp * layout.cp)
-        weights = _fully_sharded(parameters, width, busy, cluster, layout)
+        owned = sum(part.total / len(ranks) for part, ranks in held)
+        weights = _fully_sharded(held, width, busy, cluster, layout)
         # Two blocks are gathered at a time. One's gradients exist whole, and again in float32.
         gathered = parameters.outside_blocks + 2 * parameters.in_largest_block
         unit = max(parameters.outside_blocks, parameters.in_largest_block)
         copies = gathered * width + unit * (width + _FLOAT32)
     else:
         owned = parameters.total
-        weights = _replicated(parameters, cluster, layout)
+        weights = _replicated(held, cluster)
         copies = parameters.total * width if width < _FLOAT32 else 0  # autocast's
     state = round(owned * _STATE_BYTES + copies)
     buffers = count_communicators(layout) * cluster.communicator_bytes
@@ -111,26 +137,31 @@ def _round_a_ring(size: float, ranks: range, cluster: Cluster) -> _Traffic:
     return _Traffic(sent, cluster.send_seconds(sent, ranks, "ring"))
 
 
-def _replicated(parameters: Parameters, cluster: Cluster, layout: Layout) -> _Traffic:
+def _in_turn(parts: Iterable[_Traffic]) -> _Traffic:
+    return _Traffic(*map(sum, zip(*parts, strict=True)))
+
+
+def _replicated(held: list[_Held], cluster: Cluster) -> _Traffic:
     """`reduce_gradients` runs once, after the last backward pass."""
-    sharded = parameters.total - parameters.replicated
-    shards = _round_a_ring(2 * _FLOAT32 * sharded, ranks_along(layout, "dp_cp"), cluster)
-    rest = _round_a_ring(2 * _FLOAT32 * parameters.replicated, range(cluster.devices), cluster)
-    return _Traffic(shards.sent + rest.sent, shards.waiting + rest.waiting)
+    counts = [(part.total - part.replicated, ranks) for part, ranks in held]
+    counts.append((sum(part.replicated for part, _ in held), range(cluster.devices)))
+    return _in_turn(_round_a_ring(2 * _FLOAT32 * n, ranks, cluster) for n, ranks in counts)
 
 
 def _fully_sharded(
-    parameters: Parameters, width: int, busy: float, cluster: Cluster, layout: Layout
+    held: list[_Held], width: int, busy: float, cluster: Cluster, layout: Layout
 ) -> _Traffic:
     """For each micro-batch, blocks are gathered twice and the rest once, and all is reduced."""
-    ranks = ranks_along(layout, "dp_cp")
     reduced = _FLOAT32 if cluster.accelerator else 2 * _FLOAT32  # gloo all-reduces, then partitions
-    size = parameters.total * (2 * width + reduced) - parameters.outside_blocks * width
-    every = _round_a_ring(size, ranks, cluster)
+
+    def traffic(size_of: Callable[[Parameters], int]) -> _Traffic:
+        return _in_turn(_round_a_ring(size_of(part), ranks, cluster) for part, ranks in held)
+
+    every = traffic(lambda part: part.total * (2 * width + reduced) - part.outside_blocks * width)
     # Nothing hides the first gathers and the last reductions.
-    ends = (parameters.outside_blocks + parameters.in_largest_block) * (width + reduced)
-    waiting = max(every.waiting - busy, _round_a_ring(ends, ranks, cluster).waiting)
-    own_replicated = 2 * _FLOAT32 * parameters.replicated / len(ranks)
+    ends = traffic(lambda part: (part.outside_blocks + part.in_largest_block) * (width + reduced))
+    waiting = max(every.waiting - busy, ends.waiting)
+    own_replicated = 2 * _FLOAT32 * sum(part.replicated / len(ranks) for part, ranks in held)
     once = _round_a_ring(own_replicated, ranks_along(layout, "tp"), cluster)
     count = layout.accumulate
     return _Traffic(count * every.sent + once.sent, count * waiting + once.waiting)

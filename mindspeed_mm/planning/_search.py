@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ._meter import Attention
 from ._prediction import Prediction, step_of
-from ._trace import Parameters, Trace, trace
+from ._trace import Trace, trace
 from ._workload import Workload
 from .cluster import Cluster, Pattern, check_counts
 from .layout import Layout, ranks_along
@@ -57,6 +57,8 @@ def plan(
             f"{search.widest.heads} heads and a ring of {_LONGEST_RING} allow no replica that "
             "large. Choose a batch with a larger factor in common with the devices."
         )
+    degrees = _divisors(cluster.devices, search.experts)
+    shapes = [replace(shape, ep=ep) for shape in shapes for ep in degrees]
     return sorted(search.run(shapes, traces), key=_merit)
 
 
@@ -99,6 +101,9 @@ class _Search:
         self._alone = cache(lambda layout: trace(workload, cluster, layout))
         self._calls = self._alone(Layout()).attention
         self.widest = max(self._calls, key=lambda a: a.query_bytes, default=Attention(1, 1, 0, 0))
+        self._mixtures = self._alone(Layout()).mixtures
+        self.experts = max((mixture.experts for mixture in self._mixtures), default=1)
+        self._guess = cache(self._guess_anew)
         # By TP size and level: the least that a trace needed, over what the rough figure said.
         self._excess: dict[tuple[int, int], float] = {}
 
@@ -151,18 +156,39 @@ class _Search:
         self._excess[key] = min(excess, self._excess.get(key, math.inf))
 
     def _rough(self, candidate: _Candidate) -> Prediction:
+        return self._guess(candidate, self._excess.get((candidate.shape.tp, candidate.level), 1))
+
+    def _guess_anew(self, candidate: _Candidate, excess: float) -> Prediction:
         shape, level = candidate
         whole, heads = self._alone(self._layout(Layout(), level)), self.widest.heads
         busiest = math.ceil(math.ceil(heads / shape.tp) / shape.ulysses) / heads
         attention = whole.attention_seconds * busiest / shape.ring
+        experts = whole.experts.share(math.ceil(self.experts / shape.ep), self.experts)
+        if shape.ep > 1:
+            experts = replace(experts, replicated=0)
+        waiting = self._rough_waiting(shape, attention) + self._rough_dispatch(shape)
         guess = Trace(
             attention,
             whole.other_seconds / (shape.tp * shape.cp),
-            self._rough_waiting(shape, attention) * (1.5 if level else 1),
-            round(self._share_of_memory(candidate) * self._excess.get((shape.tp, level), 1)),
-            Parameters(*(count // shape.tp for count in vars(whole.parameters).values())),
+            waiting * (1.5 if level else 1),
+            round(self._share_of_memory(candidate) * excess),
+            (whole.parameters - whole.experts).share(1, shape.tp) + experts,
+            experts,
+            mixtures=whole.mixtures,
         )
         return min(self._steps(guess, candidate), key=_merit)
+
+    def _rough_dispatch(self, shape: Layout) -> float:
+        """Tokens go to their experts and back, and so do their gradients. Nothing hides that."""
+        if shape.ep == 1:
+            return 0.0
+        seconds, ranks = 0.0, ranks_along(shape, "ep")
+        for mixture, count in self._mixtures.items():
+            visits = (shape.ep - 1) * (1 - (1 - 1 / shape.ep) ** mixture.top_k)
+            sent = visits * mixture.token_bytes / (shape.tp * shape.cp)
+            one_way = self.cluster.send_seconds(sent, ranks, "all_to_all")
+            seconds += count * (4 * one_way + self.cluster.host_wait_seconds)
+        return seconds
 
     def _rough_waiting(self, shape: Layout, attention_seconds: float) -> float:
         """The least bytes that blocks send, of which overlap is taken to hide two thirds."""

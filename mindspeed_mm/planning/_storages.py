@@ -57,7 +57,8 @@ class Storages:
     def pass_on(self, block: Block, inputs: Sequence[object], outputs: Sequence[Tensor]) -> None:
         """An output is the next block's input, so it counts as saved if this one's input is."""
         for x, y in zip(inputs, outputs, strict=False):
-            assert isinstance(x, Tensor)
+            if not isinstance(x, Tensor):  # a further output, such as a router's statistics
+                continue
             self._live[y.untyped_storage()._cdata].maker = None
             self._inputs.append((block, weakref.ref(x.untyped_storage()), y.nbytes))
 

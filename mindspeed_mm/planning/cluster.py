@@ -13,6 +13,7 @@ GIB = 2**30
 _MOST_DEVICES = 2**16
 _LAUNCH_SECONDS = 5e-6
 _HOP_SECONDS = 1e-5
+_HOST_WAIT_SECONDS = 1e-4  # from the end of a device's queue until the host has filled it again
 _USABLE_MEMORY = 0.9  # the rest is for fragmentation and the runtime
 
 
@@ -61,6 +62,11 @@ class Cluster:
     @property
     def communicator_bytes(self) -> int:
         return round(self.communicator_memory * 2**20) if self.accelerator else 0
+
+    @property
+    def host_wait_seconds(self) -> float:
+        """How long a device idles when its host reads a value from it."""
+        return _HOST_WAIT_SECONDS if self.accelerator else 0.0
 
     def compute_seconds(self, flops: float, touched_bytes: float) -> float:
         """An operator takes as long as the slowest of its arithmetic, its memory and its launch."""

@@ -21,7 +21,7 @@ FRUGAL = {"tile_tokens": 9, "recompute_head_groups": True, "keep_gathered_input"
 
 def parsed(flags):
     parser = ArgumentParser()
-    add_layout_arguments(parser, tp=2, cp=2)
+    add_layout_arguments(parser, tp=2, cp=2, experts=True)
     add_training_arguments(parser, fsdp=True, recompute="full")
     return layout_of(parser.parse_args(flags))
 
@@ -38,6 +38,7 @@ def run_script(*command):
     "layout",
     [
         Layout(),
+        Layout(tp=2, dp=6, ep=4),
         Layout(tp=2, cp=3, dp=5, ring=3, fsdp=True, recompute="keep-attention"),
         Layout(tp=2, cp=6, ring=2, recompute="full", accumulate=4, **FRUGAL),
     ],
