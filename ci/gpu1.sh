@@ -8,7 +8,7 @@ source "$(dirname "$0")/steps.sh"
 "$python" -m mindspeed_mm.cli doctor --ranks 1
 
 verify one-device
-verify shared --distributed-backend gloo --tp 2 --cp 2
+verify shared --distributed-backend gloo --tp 2 --cp 2 --ep 4
 parity_tests
 step time-kernels "$python" ci/time_kernels.py --device cuda
 finish

@@ -12,8 +12,8 @@ from mindspeed_mm.inference.conversations import split_images, user_message
 from mindspeed_mm.parallel import ParallelContext
 
 from ._families import add_import_argument, import_families
-from .layout import add_device_arguments, launch_layout, positive_int
-from .loading import add_dtype_argument, build_engine, load_model
+from .layout import add_device_arguments, add_expert_argument, launch_layout, positive_int
+from .loading import add_dtype_argument, build_engine, check_experts_fit, load_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--messages", type=Path, metavar="FILE", help="the conversation so far, as a JSON list")
     add("--image", action="append", default=[], metavar="FILE", help="repeat it for several")
     add("--tp", type=positive_int, default=1, metavar="N", help="ranks that share each weight")
+    add_expert_argument(add)
     add("--draft", metavar="MODEL", help="a smaller model that drafts tokens, or 'lookup'")
     add("--draft-tokens", type=positive_int, metavar="N", help="the most tokens in one draft")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
@@ -48,6 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     # Refuse what can be refused before the weights load.
+    check_experts_fit(args, "--tp")
     if args.messages is not None:
         args.prompt, args.image = _conversation(args)
     elif args.prompt is None or not (args.prompt or args.image):

@@ -45,7 +45,19 @@ def add_device_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def add_layout_arguments(parser: ArgumentParser, *, tp: int = 1, cp: int = 1) -> None:
+def add_expert_argument(add: Callable[..., object]) -> None:
+    meaning = "ranks that share the experts; it adds none (default: 1)"
+    add("--expert-model-parallel-size", "--ep", type=positive_int, metavar="N", help=meaning)
+
+
+def expert_parallel_size(args: Namespace) -> int:
+    """Return `--ep`, which not every parser has. `args.ep` may be a flag of the user's own."""
+    return getattr(args, "expert_model_parallel_size", None) or 1
+
+
+def add_layout_arguments(
+    parser: ArgumentParser, *, tp: int = 1, cp: int = 1, experts: bool = False
+) -> None:
     """Add the flags that `launch_layout` reads.
 
     They are `--tp`, `--cp`, `--dp`, `--context-parallel-algo`, `--ulysses-degree-in-cp`, and those
@@ -55,6 +67,7 @@ def add_layout_arguments(parser: ArgumentParser, *, tp: int = 1, cp: int = 1) ->
         parser: the parser to add them to.
         tp: the default of `--tp`.
         cp: the default of `--cp`.
+        experts: whether to add `--ep` too, for a program that may run a mixture of experts.
     """
     add = parser.add_argument_group("parallel layout").add_argument
     size: dict[str, Any] = {"type": positive_int, "metavar": "N"}
@@ -62,6 +75,8 @@ def add_layout_arguments(parser: ArgumentParser, *, tp: int = 1, cp: int = 1) ->
     add("--tp", "--tensor-model-parallel-size", **size, default=tp, help=shared.format("weight"))
     add("--cp", "--context-parallel-size", **size, default=cp, help=shared.format("sequence"))
     add("--dp", **size, help="replicas (default: 1; under torchrun or srun, as many as fit)")
+    if experts:
+        add_expert_argument(add)
     add(
         "--context-parallel-algo",
         choices=ALGORITHMS,
@@ -101,6 +116,8 @@ def launch_layout(
         "context_parallel_algo": args.context_parallel_algo,
         "ulysses_degree_in_cp": args.ulysses_degree_in_cp,
     }
+    if (ep := expert_parallel_size(args)) > 1:
+        layout["expert_model_parallel_size"] = ep
     world_size = args.tp * args.cp * (args.dp or 1)
     launched = launched_world_size()
     check_device(args.device or backends.detect_device_type())

@@ -109,12 +109,15 @@ def _show(workload: Workload, cluster: Cluster, ranked: Sequence[Prediction]) ->
         f"Assumed: {cluster.tflops:g} TFLOP/s, {cluster.devices_per_node} devices a node, "
         f"{cluster.node_link:g} GB/s inside a node and {cluster.network_link:g} between nodes"
     )
-    table = Table("TP", "CP", "DP", "FSDP", "recompute", box=None, pad_edge=False)
+    with_ep = any(p.layout.ep > 1 for p in ranked)
+    table = Table(
+        "TP", "CP", "DP", *["EP"] * with_ep, "FSDP", "recompute", box=None, pad_edge=False
+    )
     for heading in ("step s", "samples/s", "waits", "GiB"):
         table.add_column(heading, justify="right")
     for p in ranked:
         table.add_row(
-            *_describe(p.layout),
+            *_describe(p.layout, with_ep),
             f"{p.step_seconds:.4g}",
             f"{p.samples_per_second:.4g}",
             f"{p.waiting_seconds / p.step_seconds:.0%}",
@@ -126,9 +129,10 @@ def _show(workload: Workload, cluster: Cluster, ranked: Sequence[Prediction]) ->
         print(f"Flags of the best: {' '.join(ranked[0].layout.flags())}")
 
 
-def _describe(layout: Layout) -> list[str]:
+def _describe(layout: Layout, with_ep: bool) -> list[str]:
     parts = {"Ulysses": layout.ulysses, "ring": layout.ring}
     cp = " x ".join(f"{size} {name}" for name, size in parts.items() if size > 1) or "1"
     extras = {"tiles": layout.tile_tokens, "heads": layout.recompute_head_groups}
     recompute = ", ".join([layout.recompute, *(name for name, on in extras.items() if on)])
-    return [str(layout.tp), cp, str(layout.dp), "yes" if layout.fsdp else "no", recompute]
+    sizes = [str(layout.tp), cp, str(layout.dp), *[str(layout.ep)] * with_ep]
+    return [*sizes, "yes" if layout.fsdp else "no", recompute]

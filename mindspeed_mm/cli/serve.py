@@ -16,7 +16,7 @@ from mindspeed_mm.serving.token import VARIABLE, find_token
 
 from ._families import add_import_argument, import_families
 from .layout import add_layout_arguments, launch_layout, positive_int
-from .loading import add_dtype_argument, build_engine, load_model
+from .loading import add_dtype_argument, build_engine, check_experts_fit, load_model
 
 _FOR_GENERATORS = ("max_seq_len", "cache_bytes", "draft", "raw")
 _EXIT_SECONDS = 5
@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     for limit in fields(Limits):
         flag, meaning = f"--{limit.name.replace('_', '-')}", limit.metadata["help"]
         add(flag, **count, default=limit.default, help=f"{meaning} (default: %(default)s)")
-    add_layout_arguments(parser)
+    add_layout_arguments(parser, experts=True)
 
 
 def run(args: Namespace) -> None:
@@ -61,6 +61,7 @@ def run(args: Namespace) -> None:
     args.limits = Limits(**{limit.name: getattr(args, limit.name) for limit in fields(Limits)})
     if args.dp not in (None, 1):
         raise ValueError(f"--dp {args.dp} is not supported. Start a server for each replica.")
+    check_experts_fit(args, "--tp x --cp")
     patience = args.max_drain_seconds + FLUSH_SECONDS + _EXIT_SECONDS
     # Sequence parallelism saves memory in training only.
     launch_layout(_serve, args, shutdown_timeout=patience, sequence_parallel=False)

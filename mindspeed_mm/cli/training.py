@@ -6,7 +6,7 @@ from typing import get_args
 from mindspeed_mm.planning import Layout
 from mindspeed_mm.planning.layout import Recompute
 
-from .layout import positive_int
+from .layout import expert_parallel_size, positive_int
 
 __all__ = ["add_training_arguments", "layout_of"]
 
@@ -59,6 +59,7 @@ def layout_of(args: Namespace) -> Layout:
         tp=args.tp,
         cp=args.cp,
         dp=args.dp or 1,
+        ep=expert_parallel_size(args),
         ring=args.cp // ulysses,
         fsdp=args.fsdp,
         recompute=args.recompute,

@@ -31,8 +31,8 @@ _IMPORTED_LATE = ["torch._dynamo", "torch.distributed.fsdp", "mindspeed_mm.check
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = (
         "Attention layers are compared with one device (parity) and with outputs recorded in "
-        "float64 (golden). Blocks and a tiny model are compared with formulas in float64. "
-        "The exit code is 1 if any case fails."
+        "float64 (golden). Blocks, a tiny model and a mixture of experts are compared with "
+        "formulas in float64. The exit code is 1 if any case fails."
     )
     add = parser.add_argument
     add(
@@ -50,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FOLDER",
         help="a folder that all hosts share, for the checkpoint case (default: a temporary one)",
     )
-    add_layout_arguments(parser)
+    add_layout_arguments(parser, experts=True)
 
 
 def run(args: Namespace) -> int:
@@ -133,8 +133,10 @@ def _plan(parallel: ParallelContext, args: Namespace) -> Results:
         raise ValueError(f"{device.type} has no float64. Leave it out of --dtype.")
     checks = [check for check in CHECKS if args.case is None or check.name in args.case]
     algorithm = args.context_parallel_algo.removesuffix("_cp_algo")
+    sizes = f"tp{parallel.tp_size}-cp{parallel.cp_size}-dp{parallel.dp_size}"
+    sizes += f"-ep{parallel.ep_size}" if parallel.ep_size > 1 else ""
     setup = {
-        "layout": f"tp{parallel.tp_size}-cp{parallel.cp_size}-dp{parallel.dp_size}-{algorithm}",
+        "layout": f"{sizes}-{algorithm}",
         "device": backends.describe_device(device),
         "backend": parallel.groups.stage.backend or "none",
         "torch": str(torch.__version__),

@@ -62,7 +62,7 @@ def messages(case):
 
 
 def test_every_case_passes_and_none_is_skipped(verify):
-    cases = verify(f"--tp 2 --cp 2 --case {MODELS}", 4, dtype="float64")
+    cases = verify(f"--tp 2 --cp 2 --ep 4 --case {MODELS}", 4, dtype="float64")
     assert statuses(cases) == dict.fromkeys(MODELS.split(), "passed")
 
 
@@ -70,10 +70,10 @@ def test_every_case_passes_and_none_is_skipped(verify):
 @pytest.mark.parametrize(
     ("flags", "ranks", "skipped"),
     [
-        ("--tp 3", 3, {"ddp", "fsdp"}),
-        ("--cp 3 --context-parallel-algo megatron_cp_algo", 3, set()),
-        ("--tp 2 --dp 2", 4, set()),
-        ("--dp 3", 3, {"overlap"}),
+        ("--tp 3 --ep 3", 3, {"ddp", "fsdp"}),
+        ("--cp 3 --context-parallel-algo megatron_cp_algo", 3, {"dispatch"}),
+        ("--tp 2 --dp 2 --ep 2", 4, set()),
+        ("--dp 3 --ep 3", 3, {"overlap"}),
     ],
 )
 def test_layouts_in_which_nothing_divides_or_replicas_differ(flags, ranks, skipped, verify):
@@ -90,13 +90,13 @@ def test_one_device_skips_with_reasons_what_needs_more(tmp_path, capsys):
     flags = f"--case {MODELS} --dtype float32 --junit-xml {tmp_path / 'a.xml'}"
     assert main(["verify", *flags.split()]) == 0
     out = capsys.readouterr().out
-    assert "7 passed, 0 failed, 5 skipped." in out
+    assert "8 passed, 0 failed, 6 skipped." in out
     assert "fsdp: no two ranks hold the same weights without --cp or --dp." in out
     (suite,) = ElementTree.parse(tmp_path / "a.xml").getroot()
     counts = [suite.get(name) for name in ("tests", "failures", "errors", "skipped")]
-    assert counts == ["12", "0", "0", "5"]
+    assert counts == ["14", "0", "0", "6"]
     skipped = [test.get("name") for test in suite.iterfind("testcase[skipped]")]
-    names = "overlap", "reduction", "ddp", "fsdp", "checkpoint"
+    names = "overlap", "reduction", "ddp", "fsdp", "dispatch", "checkpoint"
     assert skipped == [f"{name}[float32]" for name in names]
 
 
@@ -172,11 +172,13 @@ def checkpoint_read_in_part():
         ("ddp fsdp", gradients_not_reduced, "norm.weight"),
         ("reduction", scaled(ParallelContext, "clip_grad_norm_"), "the norm for clipping"),
         ("recompute head-groups", nothing_recomputed, "Backward did not run"),
+        ("experts dispatch", scaled(backends, "grouped_matmul"), "output, rank"),
+        ("experts dispatch", gradients_not_reduced, "experts.down_proj"),
         ("checkpoint", checkpoint_read_in_part, "the value of"),
     ],
 )
 def test_each_case_fails_on_a_fault_in_its_subject(names, fault, text, verify):
-    for case in verify(f"--tp 2 --cp 2 --case {names}", 4, fault).values():
+    for case in verify(f"--tp 2 --cp 2 --ep 2 --case {names}", 4, fault).values():
         assert case["status"] == "failed" and text in messages(case)
 
 
@@ -270,15 +272,25 @@ def test_the_accelerators_kernels_take_every_case(kind, verify):
         backends.forbid_fallback()
         return stand_in(kind)
 
-    cases = verify(f"--cp 2 --case {MODELS}", 2, on_stand_in, "bfloat16")
+    cases = verify(f"--cp 2 --ep 2 --case {MODELS}", 2, on_stand_in, "bfloat16")
     assert set(statuses(cases).values()) == {"passed"}
+
+
+def test_a_gpu_without_a_grouped_kernel_still_proves_the_dispatch(verify):
+    def on_stand_in():
+        backends.forbid_fallback()
+        return stand_in("cuda")
+
+    cases = verify("--ep 2 --case experts dispatch", 2, on_stand_in)
+    assert statuses(cases) == {"experts": "skipped", "dispatch": "passed"}
+    assert "no fused kernel" in messages(cases["experts"])
 
 
 @pytest.mark.slow
 def test_every_case_runs_through_and_overlaps_on_the_npu_dry_run(tmp_path):
     def on_rank():
         backends.forbid_fallback()
-        flags = f"--tp 2 --cp 4 --dtype bfloat16 --json {tmp_path / 'a.json'}"
+        flags = f"--tp 2 --cp 4 --ep 8 --dtype bfloat16 --json {tmp_path / 'a.json'}"
         with counting() as counts:
             main(["verify", *flags.split()])
         return counts.fallbacks, set(counts.kernels)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from . import training
+from . import mixture, training
 from .attention import attention
 from .attention_cases import CASES
 from .check import Check
@@ -23,6 +23,8 @@ CHECKS = (
     Check("reduction", "reduced in backward", training.reduction),
     Check("ddp", "under DDP", training.ddp),
     Check("fsdp", "under FSDP2", training.fsdp),
+    Check("experts", "grouped matmuls", mixture.experts),
+    Check("dispatch", "tokens sent to experts", mixture.dispatch),
     Check("checkpoint", "into another layout", resharding),
     Check("decoding", "a batch, paged", decoding),
 )

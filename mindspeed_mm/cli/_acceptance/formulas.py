@@ -81,6 +81,15 @@ def language_model(w: Weights, layers: int, heads: int, ids: Tensor) -> tuple[Te
     return hidden, _linear(w, "lm_head", hidden)
 
 
+def mixture(w: Weights, top_k: int, x: Tensor) -> Tensor:
+    """Every expert takes every token, and those that were not picked have the weight 0."""
+    logits = _linear(w, "router", x)
+    weights = logits.masked_fill(logits < logits.topk(top_k).values[..., -1:], -torch.inf)
+    gate, value = torch.einsum("sbd,eid->sbei", x, w["experts.gate_up_proj"]).chunk(2, -1)
+    inner = F.silu(gate) * value * weights.softmax(-1)[..., None]
+    return torch.einsum("sbei,edi->sbd", inner, w["experts.down_proj"])
+
+
 def _linear(w: Weights, name: str, x: Tensor) -> Tensor:
     return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 

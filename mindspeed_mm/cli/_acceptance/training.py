@@ -92,7 +92,7 @@ def reduction(job: Job, dtype: torch.dtype) -> Findings:
     loss, outputs = network.forward(model, parallel)
     with parallel.reducing_gradients(model):
         loss.backward()
-    return _compare_and_clip(parallel, model, outputs, network.expected(parallel))
+    return compare_and_clip(parallel, model, outputs, network.expected(parallel))
 
 
 def ddp(job: Job, dtype: torch.dtype) -> Findings:
@@ -100,7 +100,7 @@ def ddp(job: Job, dtype: torch.dtype) -> Findings:
     network = LanguageModel.fitting(parallel)
     model = network.build(parallel, dtype)
     outputs = step(parallel, network, parallel.ddp(model, find_unused_parameters=False))
-    return _compare_and_clip(parallel, model, outputs, network.expected(parallel))
+    return compare_and_clip(parallel, model, outputs, network.expected(parallel))
 
 
 def fsdp(job: Job, dtype: torch.dtype) -> Findings:
@@ -112,7 +112,7 @@ def fsdp(job: Job, dtype: torch.dtype) -> Findings:
     route = complain_unless(
         all(map(is_fully_sharded, model.parameters())), "FSDP left parameters unsharded."
     )
-    found = _compare_and_clip(parallel, model, outputs, network.expected(parallel))
+    found = compare_and_clip(parallel, model, outputs, network.expected(parallel))
     return found | {"route": route}
 
 
@@ -123,7 +123,7 @@ def _context_with_copies(job: Job) -> ParallelContext:
     return parallel
 
 
-def _compare_and_clip(
+def compare_and_clip(
     parallel: ParallelContext, model: nn.Module, outputs: Tensors, expected: Expected
 ) -> Findings:
     found = compare_step(parallel, model, outputs, expected)
