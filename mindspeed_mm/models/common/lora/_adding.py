@@ -1,4 +1,4 @@
-"""Add adapters to a model's linear layers."""
+"""Add adapters to a model's layers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mindspeed_mm.checkpoint.model_state import ModelState, plain_name
 from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, weights_of
 
-from ._layers import Choice, Layer, layers_of, unwrapped
+from ._layers import Choice, Layer, Stack, layers_of, unwrapped
 from ._targets import is_target, no_match, pattern_value, select
 from .adapters import Adapter, Options
 
@@ -33,11 +33,11 @@ def add_lora(
     alpha_pattern: Mapping[str, float] | None = None,
     modules_to_save: str | Iterable[str] = (),
 ) -> list[str]:
-    """Give linear layers an adapter whose update starts at zero.
+    """Give linear layers, experts or routers an adapter whose update starts at zero.
 
     Call it on every rank, before `ddp` or `fully_shard`. A layer's factors get the state-dict keys
     `adapter.down` and `adapter.up`. Where each part of a fused weight has its own, they are
-    `adapter.0.down` and so on.
+    `adapter.0.down` and so on. Those of experts are `adapter.gate_up_proj.down` and so on.
 
     Args:
         model: a model in any layout. It is changed in place.
@@ -46,7 +46,8 @@ def add_lora(
         targets: the ends of the layers' names. With our names, such as `"proj_qkv"` or
             `"blocks.*.attn.*"`, a fused weight gets one adapter. With the original model's names,
             such as `"q_proj"`, each part gets its own. `"all-linear"` means all of the original's
-            linear layers except `lm_head`.
+            linear layers except `lm_head`. Experts answer to `"gate_up_proj"` and `"down_proj"`.
+            As in PEFT, `"gate_proj"` with `"up_proj"` gives the former twice the rank and alpha.
         dtype: the dtype of the adapters. None means that of each layer.
         freeze: whether to stop training everything but the adapters and `modules_to_save`.
         dropout: the dropout rate on the adapters' input.
@@ -73,16 +74,28 @@ def add_lora(
             untie(model, (key for key in others if (key in keys) != (first in keys)))
     trained = {root.get_parameter(key) for key in keys}
 
-    def options(layer: Layer, part: int | None) -> Options:
-        own_rank = int(pattern_value(ranks, layer, part) or rank)
-        given = (pattern_value(alphas, layer, part), alpha, own_rank)
-        own_alpha = next(each for each in given if each is not None)
+    def options(layer: Layer, parts: list[int | None]) -> Options:
+        """An adapter for several parts adds their values up, unless a pattern names all of it."""
+
+        def total(patterns: Mapping[str, float], default: float) -> float:
+            if len(parts) > 1 and (whole := pattern_value(patterns, layer, None)) is not None:
+                return whole
+            given = (pattern_value(patterns, layer, part) for part in parts)
+            return sum(default if each is None else each for each in given)
+
+        own_rank = int(total(ranks, rank))
+        own_alpha = total(alphas, own_rank / len(parts) if alpha is None else alpha)
         return Options(own_rank, scale_of(own_alpha, own_rank, use_rslora), dropout, dtype)
 
+    def choice(layer: Layer, parts: list[int | None]) -> Choice:
+        if isinstance(layer, Stack):
+            return {None: options(layer, parts)}
+        return {part: options(layer, [part]) for part in parts}
+
     choices = {
-        layer: {part: options(layer, part) for part in parts}
+        layer: choice(layer, parts)
         for layer, parts in chosen.items()
-        if layer.linear.weight not in trained  # as in PEFT, what trains in full gets no adapter
+        if layer.weight not in trained  # as in PEFT, what trains in full gets no adapter
     }
     adapt(model, choices, trained, freeze=freeze)
     return [layer.name for layer in choices]
@@ -113,7 +126,7 @@ def is_saved_with_adapter(module: nn.Module) -> bool:
 
 
 def refuse_adapted(layers: Iterable[Layer]) -> None:
-    if taken := [each.name for each in layers if getattr(each.linear, "adapter", None) is not None]:
+    if taken := [each.name for each in layers if each.adapter is not None]:
         raise ValueError(f"{taken[0]!r} has an adapter already. Call merge_lora(model) first.")
 
 

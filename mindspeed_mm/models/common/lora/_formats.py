@@ -23,6 +23,7 @@ from ._adding import scale_of
 from .adapters import Options
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+INNER = ".base_layer"  # PEFT wraps the experts once for each stack, and the first is innermost
 PEFT_CONFIG = "adapter_config.json"
 _PEFT_STEM, _PEFT_PREFIX = "adapter_model", "base_model.model."
 _DIFFUSERS_FILE, _DIFFUSERS_METADATA = "pytorch_lora_weights.safetensors", "lora_adapter_metadata"
@@ -30,7 +31,8 @@ _DIFFUSERS_FILE, _DIFFUSERS_METADATA = "pytorch_lora_weights.safetensors", "lora
 _READ = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"}
 # The tensors tell what was adapted. The rest is for bookkeeping, or for how training began.
 _IMPLIED = {
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "target_parameters", "exclude_modules"),
+    *("layers_to_transform", "layers_pattern"),
     *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "task_type", "inference_mode"),
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config"),
@@ -66,15 +68,22 @@ class AdapterFile:
                 "Merge that adapter into its model with PEFT, and load the result."
             )
 
-    def options(self, module: str, scale: float) -> Options:
-        rank = len(self.tensors[module + DOWN])
-        stated = self.stated_options(module, rank)
+    def options(self, module: str, scale: float, target: str, experts: int = 1) -> Options:
+        """Return the options of the factors under `module`, which the settings call `target`."""
+        rank = len(self.tensors[module + DOWN]) // experts
+        stated = self.stated_options(target, rank)
         if stated.rank != rank:
             raise ValueError(
-                f"{self.origin} gives {module} the rank {stated.rank}, but its factors have the "
+                f"{self.origin} gives {target} the rank {stated.rank}, but its factors have the "
                 f"rank {rank}. Restore the settings that were saved with them."
             )
         return stated._replace(scale=stated.scale * scale)
+
+    def target(self, module: str) -> str:
+        """Return what the settings call a matrix: its parameter, if PEFT has adapted it as one."""
+        ends = self.settings.get("target_parameters") or ()
+        is_parameter = any(f".{module}.weight".endswith(f".{end}") for end in ends)
+        return f"{module}.weight" if is_parameter else module
 
     def stated_options(self, module: str, default_rank: int = 0) -> Options:
         """Return what the settings alone say of a module's adapter."""

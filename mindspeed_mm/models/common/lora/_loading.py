@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindspeed_mm.checkpoint.file_keys import file_keys, spellings
+from mindspeed_mm.checkpoint.file_keys import EACH, file_keys, literal_key, spellings
 from mindspeed_mm.checkpoint.held import Box
 from mindspeed_mm.checkpoint.messages import listed
 from mindspeed_mm.checkpoint.model_state import ModelState
@@ -21,9 +21,9 @@ from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._adding import adapt, refuse_adapted, refuse_fsdp, untie
-from ._formats import DOWN, UP, AdapterFile, read_adapter
-from ._layers import Choice, Layer, layers_of, unwrapped
-from .adapters import Options, adapters_of
+from ._formats import DOWN, INNER, UP, AdapterFile, read_adapter
+from ._layers import Choice, Layer, Stack, layers_of, unwrapped
+from ._stacks import Factors, joined, stacked
 
 
 def load_adapter(
@@ -67,7 +67,10 @@ class _Plan:
         state = ModelState(model)
         state.require_values()
         for layer in (layers := layers_of(model)):
-            self._plan_layer(layer)
+            if isinstance(layer, Stack):
+                self._plan_stack(layer)
+            else:
+                self._plan_layer(layer)
         self._weights: dict[str, list[Part]] = {}
         self._full: dict[str, Tensor] = {}  # the tensors of those parts
         self._trained: set[str] = set()
@@ -92,29 +95,71 @@ class _Plan:
         with torch.random.fork_rng(devices=[]):  # loading draws nothing
             adapt(self._model, self._new, tensors, freeze=True)
         for layer, choice in self._choices.items():
-            filled = zip(
-                adapters_of(layer.linear), choice.values(), self._factors[layer], strict=True
-            )
+            filled = zip(layer.adapters, choice.values(), self._factors[layer], strict=True)
             for adapter, options, factors in filled:
                 adapter.scale, adapter.dropout.p = options.scale, options.dropout
                 for name, x in zip(("down", "up"), factors, strict=True):
-                    adapter.held(name).fill([Box((0, 0), x)])
+                    adapter.held(name).fill([Box((0,) * x.dim(), x)])
         state.note_loaded()
         return [layer.name for layer in self._choices]
 
+    def _take(self, layer: Layer, name: str, height: int, stack: str | None = None) -> Factors:
+        """Take the pair of factors under `name`. They are those of all experts of a `stack`."""
+        if name + UP not in self._left:
+            self._missing.append(name + UP)
+        down, up = self._left.pop(name + DOWN), self._left.pop(name + UP, torch.empty(0))
+        experts = layer.shape[0] if stack else 1
+        options = self._file.options(name, self._scale, stack or self._file.target(name), experts)
+        self._shapes[name + DOWN] = down.shape, (experts * options.rank, layer.shape[-1])
+        self._shapes[name + UP] = up.shape, (height, experts * options.rank)
+        # The two libraries keep float32 factors as they are over 16-bit weights.
+        dtype = torch.promote_types(down.dtype, layer.weight.dtype)
+        return Factors(options._replace(dtype=dtype), down, up)
+
+    def _fits(self, name: str) -> bool:
+        return all(a == b for a, b in (self._shapes[name + end] for end in (DOWN, UP)))
+
+    def _plan_stack(self, stack: Stack) -> None:
+        if found := self._take_stack(stack) or self._take_single_experts(stack):
+            self._choices[stack] = {None: found.options}
+            self._factors[stack] = [(found.down, found.up)]
+
+    def _take_stack(self, stack: Stack) -> Factors | None:
+        """The keys do not tell which stack a module's only adapter is for, but the shapes do."""
+        experts, height, width = stack.shape
+        for owner, parameter in zip(stack.owners, stack.parameters, strict=True):
+            name = owner + INNER if owner + INNER + DOWN in self._left else owner
+            if name + DOWN not in self._left:
+                continue
+            down, up = self._left[name + DOWN], self._left.get(name + UP, torch.empty(0))
+            is_its_own = (*up.shape[:1], *down.shape[1:]) == (height, width)
+            if is_its_own or name != owner or stack.attribute == "down_proj":
+                flat = self._take(stack, name, height, parameter)
+                return stacked(flat, experts) if self._fits(name) else flat  # refused later
+        return None
+
+    def _take_single_experts(self, stack: Stack) -> Factors | None:
+        """Before transformers 5, each expert had linear layers with adapters of their own."""
+        names = {
+            (index, expert): name
+            for index, part in enumerate(stack.parts)
+            for expert in range(stack.shape[0])
+            for alias in part.aliases
+            if EACH in alias and (name := literal_key(alias, expert)) + DOWN in self._left
+        }
+        pieces = {
+            place: self._take(stack, name, stack.parts[place[0]].rows.size)
+            for place, name in names.items()
+        }
+        if pieces and all(map(self._fits, names.values())):
+            return joined(stack, pieces)
+        return next(iter(pieces.values()), None)  # refused later
+
     def _plan_layer(self, layer: Layer) -> None:
-        found: dict[int | None, tuple[Options, Tensor, Tensor]] = {}
+        found: dict[int | None, Factors] = {}
         for index, part in enumerate(layer.parts):
             for name in [name for name in part.aliases if name + DOWN in self._left][:1]:
-                if name + UP not in self._left:
-                    self._missing.append(name + UP)
-                down, up = self._left.pop(name + DOWN), self._left.pop(name + UP, torch.empty(0))
-                options = self._file.options(name, self._scale)
-                self._shapes[name + DOWN] = down.shape, (options.rank, layer.linear.in_features)
-                self._shapes[name + UP] = up.shape, (part.rows.size, options.rank)
-                # The two libraries keep float32 factors as they are over 16-bit weights.
-                dtype = torch.promote_types(down.dtype, layer.linear.weight.dtype)
-                found[index] = options._replace(dtype=dtype), down, up
+                found[index] = self._take(layer, name, part.rows.size)
         if not found:
             return
         options, down, _ = next(iter(found.values()))
@@ -124,7 +169,7 @@ class _Plan:
         )
         if shares_down:  # one adapter for the fused weight, as `save_adapter` has split it
             ups = [up for *_, up in found.values()]
-            found = {None: (options, down, torch.cat(ups))}
+            found = {None: Factors(options, down, torch.cat(ups))}
         self._choices[layer] = {part: options for part, (options, *_) in found.items()}
         self._factors[layer] = [(down, up) for _, down, up in found.values()]
 
@@ -173,4 +218,4 @@ def _has_adapters_for(layer: Layer, choice: Choice) -> bool:
         (layer.rows if part is None else layer.parts[part].rows, options.rank)
         for part, options in choice.items()
     ]
-    return [(each.rows, each.rank) for each in adapters_of(layer.linear)] == wanted
+    return [(each.rows, each.rank) for each in layer.adapters] == wanted

@@ -6,11 +6,12 @@ import math
 import os
 import re
 import statistics
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from mindspeed_mm.checkpoint.atomic_writes import replacing, write_durably
 from mindspeed_mm.checkpoint.file_keys import module_keys
@@ -22,10 +23,13 @@ from mindspeed_mm.parallel.context import context_of
 from mindspeed_mm.parallel.mesh.agreement import gather_results
 
 from ._adding import is_saved_with_adapter
-from ._formats import DOWN, UP, AdapterFile, files_of
-from ._layers import Layer, layers_of, unwrapped
+from ._formats import DOWN, INNER, UP, AdapterFile, files_of
+from ._layers import Layer, Stack, layers_of, unwrapped
+from ._stacks import flattened
 from .adapters import Adapter, adapters_of, full_term
 from .merging import applied_twice
+
+_SAVED_IN_FULL = (".weight", ".bias", ".experts.gate_up_proj", ".experts.down_proj")
 
 
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -43,7 +47,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     require_one_stage(parallel)
     group, library = parallel.groups.stage_host, getattr(root, "library", "transformers")
     state = ModelState(model)
-    layers = [layer for layer in layers_of(model) if adapters_of(layer.linear)]
+    layers = [layer for layer in layers_of(model) if layer.adapters]
     trained = _trained_weights(root, state)
     target = Path(folder).expanduser()
     gather_results(group, lambda: _check(state, layers, trained, library))
@@ -52,13 +56,18 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     tensors, adapters = {}, {}
     for layer in layers:
-        for adapter in adapters_of(layer.linear):
-            term = full_term(adapter)
-            for part in layer.parts:
-                if (rows := part.rows.within(adapter.rows)).size:
-                    tensors[part.name + DOWN] = term.down
-                    tensors[part.name + UP] = rows.of(term.up, 0)
-                    adapters[part.name] = adapter
+        for adapter in layer.adapters:
+            for name, (down, up) in _factors(layer, adapter).items():
+                if group.rank == 0:  # those of all experts need not fit on the device together
+                    tensors[name + DOWN], tensors[name + UP] = down.cpu(), up.cpu()
+                adapters[layer.parameters[0] if layer.parameters else name] = adapter
+    parameters = [layer.parameters[0] for layer in layers if layer.parameters]
+    if parameters and (rate := layers[0].adapters[0].dropout.p):
+        warnings.warn(
+            f"PEFT refuses dropout with an adapter on experts or a router, so the file has "
+            f"lora_dropout=0, and not {rate}. To train on with dropout, resume from a checkpoint.",
+            stacklevel=2,
+        )
     for key, names in trained.items():
         full, held = state.tensors[key].gather(), state.tensors[key]
         for name, rows in zip(names, rows_of_parts(key, held, len(names)), strict=True):
@@ -67,7 +76,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     def write() -> None:
         if group.rank > 0:
             return
-        settings = _settings(adapters, sorted(_modules_of(trained)))
+        settings = _settings(adapters, parameters, sorted(_modules_of(trained)))
         if library != "diffusers":
             settings |= _base_model(root)
         copies = {name: x.cpu().clone().contiguous() for name, x in tensors.items()}
@@ -77,6 +86,19 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 write_durably(file, [content])
 
     gather_results(group, write)
+
+
+def _factors(layer: Layer, adapter: Adapter) -> dict[str, tuple[Tensor, Tensor]]:
+    """Return an adapter's full factors, by the name of their module in the file. A collective."""
+    term = full_term(adapter)
+    if isinstance(layer, Stack):
+        is_inner = adapter is not adapters_of(layer.module)[-1]
+        return {layer.owners[0] + (INNER if is_inner else ""): flattened(term.down, term.up)}
+    return {
+        part.name: (term.down, rows.of(term.up, 0))
+        for part in layer.parts
+        if (rows := part.rows.within(adapter.rows)).size
+    }
 
 
 def _trained_weights(root: nn.Module, state: ModelState) -> dict[str, tuple[str, ...]]:
@@ -119,35 +141,40 @@ def _check(
         or key.rpartition(".")[0] in adapted
         or (
             isinstance(state.tensors[key].tensor, nn.Parameter)
-            and not all(name.endswith((".weight", ".bias")) for name in names)
+            and not all(name.endswith(_SAVED_IN_FULL) for name in names)
         )
     ]:
         raise ValueError(
             f"{listed(unfit)} train as well, and an adapter's file for {library} has no place for "
             f"them. Freeze them. {merge}"
         )
-    if len(rates := {a.dropout.p for layer in layers for a in adapters_of(layer.linear)}) > 1:
+    if len(rates := {a.dropout.p for layer in layers for a in layer.adapters}) > 1:
         raise ValueError(
             f"The adapters have the dropout rates {sorted(rates)}, and the file holds one. "
             "Set each adapter's dropout.p to the same."
         )
 
 
-def _settings(adapters: Mapping[str, Adapter], modules_to_save: list[str]) -> dict[str, Any]:
+def _settings(
+    adapters: Mapping[str, Adapter], parameters: list[str], modules_to_save: list[str]
+) -> dict[str, Any]:
     """Any scale, also that of rsLoRA, is written as the alpha that gives it."""
     ranks = {name: adapter.rank for name, adapter in adapters.items()}
     alphas = {name: _plain(each.scale * each.rank) for name, each in adapters.items()}
     rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
-    return {
+    settings = {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": next(iter(adapters.values())).dropout.p,
         "rank_pattern": {f"^{re.escape(k)}": v for k, v in ranks.items() if v != rank},
         "alpha_pattern": {f"^{re.escape(k)}": v for k, v in alphas.items() if v != alpha},
-        "target_modules": list(adapters),
+        "target_modules": [name for name in adapters if name not in parameters],
         "modules_to_save": modules_to_save or None,
     }
+    if parameters:  # only then, since older versions of PEFT do not know the key
+        settings |= {"target_parameters": parameters, "lora_dropout": 0.0}
+    return settings
 
 
 def _base_model(root: nn.Module) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The modules that add a low-rank term to a linear layer. They need no communication. Internal."""
+"""The modules that add a low-rank term to a linear map. They need no communication. Internal."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindspeed_mm import backends
 from mindspeed_mm.checkpoint.held import Held
 from mindspeed_mm.models.common.dropout import Dropout
-from mindspeed_mm.models.common.linear import ParallelLinear
 from mindspeed_mm.models.common.matmul import LowRank
 from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter
 from mindspeed_mm.parallel.parameters.shard import Shard, shards_of
@@ -21,7 +21,7 @@ from mindspeed_mm.parallel.parameters.weights import is_fully_sharded, local_pie
 from mindspeed_mm.parallel.partition import Span
 from mindspeed_mm.random.weights import init_normal_
 
-Linear = ParallelLinear | nn.Linear
+_ALIGNMENT = 8  # every fused grouped matmul takes widths that are multiples of it
 
 
 class Options(NamedTuple):
@@ -35,8 +35,10 @@ class Adapter(nn.Module):
     """Adds `scale * up @ down` to the `rows` of a weight.
 
     The factor that shares the weight's sharded dim is sharded like it. The other is replicated.
+    For a stack of experts, both factors are stacks too, and are sharded like it.
 
     Attributes:
+        attribute: the name of the weight in its module.
         strength: a further factor for one call of the model, which is never stored.
     """
 
@@ -44,27 +46,35 @@ class Adapter(nn.Module):
     stored_settings = ("scale",)  # see `ModelState`
 
     def __init__(
-        self, linear: Linear, rows: Span, options: Options, parallel: ParallelContext
+        self,
+        owner: nn.Module,
+        rows: Span,
+        options: Options,
+        parallel: ParallelContext,
+        attribute: str = "weight",
     ) -> None:
         super().__init__()
-        self.rows, self.in_features = rows, linear.in_features
+        self.rows, self.attribute = rows, attribute
+        self.in_features = full_shape(owner, attribute)[-1]
         self.scale, self.strength = options.scale, 1.0
         self.dropout = Dropout(options.dropout, whole=True, parallel=parallel)
-        weight, shard = linear.weight, shards_of(linear).get("weight")
+        weight, shard = getattr(owner, attribute), shards_of(owner).get(attribute)
         device = parallel.device if is_fully_sharded(weight) and not weight.is_meta else None
         like: dict[str, Any] = {"dtype": options.dtype, "device": device}
-        self.down = nn.Parameter(
-            local_piece(weight).new_empty(options.rank, weight.shape[1], **like)
-        )
-        height = local_height(linear, rows)
-        self.up = nn.Parameter(local_piece(weight).new_empty(height, options.rank, **like))
-        if shard is not None and shard.dim == 0:
+        *stack, _, width = weight.shape
+        piece, height = local_piece(weight), rows.size if stack else local_height(owner, rows)
+        self.down = nn.Parameter(piece.new_empty((*stack, options.rank, width), **like))
+        self.up = nn.Parameter(piece.new_empty((*stack, height, options.rank), **like))
+        if shard is not None and stack:
+            declare_shard(self, "down", shard)
+            declare_shard(self, "up", shard)
+        elif shard is not None and shard.dim == 0:
             declare_shard(self, "up", _shard_of_rows(shard, rows))
         elif shard is not None:
             declare_shard(self, "down", shard)
         self.register_state_dict_post_hook(_note_scale)
         self.register_load_state_dict_pre_hook(_restore_scale)
-        self.train(linear.training)
+        self.train(owner.training)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -73,7 +83,7 @@ class Adapter(nn.Module):
 
     @property
     def rank(self) -> int:
-        return self.down.shape[0]
+        return self.down.shape[-2]
 
     @property
     def drops(self) -> bool:
@@ -91,15 +101,35 @@ class Adapter(nn.Module):
         return LowRank(down, up, self.scale * self.strength)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self._dropped(x)
+        return self.low_rank()(x)
+
+    def _dropped(self, x: Tensor) -> Tensor:
         if self.drops:
             # A linear layer does not know which tokens it has. The ranks of a replica draw one
             # mask, so that a replicated input gives a replicated output.
             tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
             x = self.dropout(tokens, partition=Partition((len(tokens),))).view(x.shape)
-        return self.low_rank()(x)
+        return x
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, scale={self.scale}"
+
+
+class StackAdapter(Adapter):
+    """An adapter for each expert: `down` is `[E/ep, rank, in]`, and `up` is `[E/ep, out, rank]`."""
+
+    def forward(  # type: ignore[override]
+        self, rows: Tensor, counts: Tensor, host_counts: Sequence[int] | None
+    ) -> Tensor:
+        """Return the term of rows that are sorted by expert, as `GroupedExperts` takes them."""
+        rows, term = self._dropped(rows), self.low_rank()
+        # As in PEFT, wide factors multiply in the experts' dtype. CUDA fuses no other.
+        down, up = term.down.to(rows.dtype), term.up.to(rows.dtype)
+        if lacking := -self.rank % _ALIGNMENT:
+            down, up = F.pad(down, (0, 0, 0, lacking)), F.pad(up, (0, lacking))
+        narrow = backends.grouped_matmul(rows, down.mT, counts, host_counts=host_counts)
+        return backends.grouped_matmul(narrow * term.scale, up.mT, counts, host_counts=host_counts)
 
 
 def _note_scale(adapter: Adapter, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
@@ -151,9 +181,9 @@ class PartAdapters(nn.ModuleDict):
         return torch.cat(by_part, -1)
 
 
-def adapters_of(linear: nn.Module) -> list[Adapter]:
-    adapter = getattr(linear, "adapter", None)
-    members = adapter.values() if isinstance(adapter, PartAdapters) else [adapter]
+def adapters_of(owner: nn.Module) -> list[Adapter]:
+    adapter = getattr(owner, "adapter", None)
+    members = adapter.values() if isinstance(adapter, nn.ModuleDict) else [adapter]
     return [each for each in members if isinstance(each, Adapter)]
 
 
@@ -172,7 +202,11 @@ def _add_term(linear: Any, args: tuple, y: Tensor) -> Tensor:
     return y if linear.adapter is None else y + linear.adapter(*args).to(y.dtype)
 
 
-def local_height(linear: Linear, rows: Span) -> int:
+def full_shape(owner: nn.Module, attribute: str = "weight") -> torch.Size:
+    return Held(getattr(owner, attribute), shards_of(owner).get(attribute)).shape
+
+
+def local_height(linear: nn.Module, rows: Span) -> int:
     """Return how many of the full weight's `rows` this rank holds."""
     shard = shards_of(linear).get("weight")
     if shard is None or shard.dim != 0:
@@ -189,10 +223,11 @@ def _shard_of_rows(shard: Shard, rows: Span) -> Shard:
 
 
 def merged_weight(weight: Tensor, term: LowRank) -> Tensor:
-    """Return `weight + scale * up @ down` in at least float32."""
+    """Return `weight + scale * up @ down` in at least float32, for a matrix or a stack."""
+    add = torch.addmm if weight.dim() == 2 else torch.baddbmm
     wide = torch.promote_types(weight.dtype, torch.float32)
     with torch.autocast(weight.device.type, enabled=False):
-        return torch.addmm(weight.to(wide), term.up.to(wide), term.down.to(wide), alpha=term.scale)
+        return add(weight.to(wide), term.up.to(wide), term.down.to(wide), alpha=term.scale)
 
 
 def full_term(adapter: Adapter) -> LowRank:

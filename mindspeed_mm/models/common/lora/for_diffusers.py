@@ -18,7 +18,7 @@ from ._layers import Choice, Layer, layers_of
 from ._loading import load
 from .adapters import Adapter, adapters_of, detach
 
-_NOT_FOR_NEW_ADAPTERS = ("layers_to_transform", "modules_to_save")
+_NOT_FOR_NEW_ADAPTERS = ("layers_to_transform", "modules_to_save", "target_parameters")
 
 
 def add_from_config(model: nn.Module, settings: Mapping[str, Any]) -> None:
@@ -27,7 +27,7 @@ def add_from_config(model: nn.Module, settings: Mapping[str, Any]) -> None:
     lacking = [
         unsupported_option(settings),
         init not in (True, "gaussian") and f"init_lora_weights={init!r}",
-        *(name for name in _NOT_FOR_NEW_ADAPTERS if settings[name] not in (None, [])),
+        *(name for name in _NOT_FOR_NEW_ADAPTERS if settings.get(name) not in (None, [])),
     ]
     if option := next(filter(None, lacking), None):
         raise ValueError(f"The LoraConfig has {option}, which is not implemented. Leave it out.")
@@ -47,7 +47,7 @@ def add_from_config(model: nn.Module, settings: Mapping[str, Any]) -> None:
     refuse_adapted(choices)
     adapt(model, choices, set(), freeze=True)
     if init == "gaussian":
-        for adapter in (each for layer in choices for each in adapters_of(layer.linear)):
+        for adapter in (each for layer in choices for each in layer.adapters):
             init_normal_(adapter, "down", 1 / adapter.rank)
 
 

@@ -33,26 +33,29 @@ def merge_lora(model: nn.Module) -> list[str]:
         The names of the layers that had an adapter.
     """
     refuse_fsdp(model, "Save a checkpoint, and load it into a model without FSDP to merge.")
-    adapted: dict[str, Any] = {name: m for name, m in model.named_modules() if adapters_of(m)}
+    adapted: list[Any] = [layer for layer in layers_of(model) if layer.adapters]
     tied = {id(weight.parameter) for weight in weights_of(model) if len(weight.owners) > 1}
-    if shared := [name for name, linear in adapted.items() if id(linear.weight) in tied]:
+    if shared := [layer.name for layer in adapted if id(layer.weight) in tied]:
         raise ValueError(
             f"The weight of {shared[0]!r} is tied to another layer, which merging would change "
             "too. Give it a copy of its own first, or leave it out of the targets."
         )
-    computed = [n for n, m in adapted.items() if "weight" not in m._parameters | m._buffers]
+    computed = [
+        x.name for x in adapted if x.attribute not in x.module._parameters | x.module._buffers
+    ]
     if computed:
         raise ValueError(
             f"The weight of {computed[0]!r} is computed from other parameters, as by weight_norm "
             "or prune, so the merge would be lost. Remove that first."
         )
-    for linear in adapted.values():
-        linear.weight.copy_(merged_weight(linear.weight, linear.adapter.low_rank()))
-        detach(linear)
-        linear.holds_merged_adapter = True
+    for layer in adapted:
+        layer.weight.copy_(merged_weight(layer.weight, layer.adapter.low_rank()))
+    for module in {layer.module for layer in adapted}:
+        detach(module)
+        module.holds_merged_adapter = True
     for module in model.modules():
         vars(module).pop("saved_with_adapter", None)
-    return list(adapted)
+    return [layer.name for layer in adapted]
 
 
 def merges(model: nn.Module) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -61,13 +64,15 @@ def merges(model: nn.Module) -> dict[str, Callable[[Tensor], Tensor]]:
     def merge(terms: list[tuple[Span, LowRank]], weight: Tensor) -> Tensor:
         merged = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
         for rows, term in terms:
-            rows.of(merged, 0).copy_(merged_weight(rows.of(merged, 0), term))
+            rows.of(merged, -2).copy_(merged_weight(rows.of(merged, -2), term))
         return merged
 
     return {
-        f"{layer.plain}.weight": partial(merge, [(a.rows, full_term(a)) for a in adapters])
+        f"{layer.plain}.{layer.attribute}": partial(
+            merge, [(a.rows, full_term(a)) for a in adapters]
+        )
         for layer in layers_of(model)
-        if (adapters := adapters_of(layer.linear))
+        if (adapters := layer.adapters)
     }
 
 

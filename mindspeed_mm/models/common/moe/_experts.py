@@ -38,6 +38,7 @@ class GroupedExperts(ParallelLayer):
 
     Attributes:
         partition: which EP rank holds which experts.
+        adapter: what `add_lora` has added, by the names of the stacks.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class GroupedExperts(ParallelLayer):
         self.down_proj = nn.Parameter(torch.empty(held, dim, inner_dim, dtype=dtype))
         for name in ("gate_up_proj", "down_proj"):
             declare_shard(self, name, shard)
+        self.adapter: nn.ModuleDict | None = None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -101,7 +103,10 @@ class GroupedExperts(ParallelLayer):
         self, name: str, rows: Tensor, counts: Tensor, host_counts: Sequence[int] | None
     ) -> Tensor:
         matrices = local_parameter(self, name).mT
-        return backends.grouped_matmul(rows, matrices, counts, host_counts=host_counts)
+        out = backends.grouped_matmul(rows, matrices, counts, host_counts=host_counts)
+        if self.adapter is not None and name in self.adapter:
+            out = out + self.adapter[name](rows, counts, host_counts)
+        return out
 
     def extra_repr(self) -> str:
         sizes = f"{self.dim}, inner_dim={self.inner_dim}, num_experts={self.num_experts}"
