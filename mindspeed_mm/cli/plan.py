@@ -63,6 +63,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("search and output").add_argument
     add("--traces", **count, default=16, help="layouts to trace (default: %(default)s)")
+    add("--ep", "--expert-model-parallel-size", **count, help="try only this size (default: all)")
     add("--top", **count, default=10, help="layouts to show (default: %(default)s)")
     add("--json", action="store_true", help="print JSON instead of a table")
 
@@ -72,7 +73,8 @@ def run(args: Namespace) -> int:
     values = vars(args) | {"dtype": getattr(torch, args.dtype)}
     workload = Workload(**{field.name: values[field.name] for field in fields(Workload)})
     cluster = Cluster(**{field.name: values[field.name] for field in fields(Cluster)})
-    ranked = plan(workload, cluster, global_batch=args.global_batch, traces=args.traces)[: args.top]
+    ranked = plan(workload, cluster, global_batch=args.global_batch, traces=args.traces, ep=args.ep)
+    ranked = ranked[: args.top]
     if args.json:
         print(json.dumps(_report(workload, cluster, ranked), indent=2))
     else:

@@ -38,13 +38,20 @@ class _Candidate(NamedTuple):
 
 
 def plan(
-    workload: Workload, cluster: Cluster, *, global_batch: int | None = None, traces: int = 16
+    workload: Workload,
+    cluster: Cluster,
+    *,
+    global_batch: int | None = None,
+    traces: int = 16,
+    ep: int | None = None,
 ) -> list[Prediction]:
     """Rank layouts: first those that fit, by samples a second, and then the others, by memory.
 
     Args:
         global_batch: the samples of a step. If None, each replica runs one micro-batch.
         traces: how many of the most promising layouts to trace; up to twice that if none fits.
+        ep: the only expert-parallel size to try. If None, a model with experts tries all that
+            divide the devices, up to its number of experts.
     """
     check_counts(
         traces=traces, global_batch=workload.batch if global_batch is None else global_batch
@@ -57,8 +64,8 @@ def plan(
             f"{search.widest.heads} heads and a ring of {_LONGEST_RING} allow no replica that "
             "large. Choose a batch with a larger factor in common with the devices."
         )
-    degrees = _divisors(cluster.devices, search.experts)
-    shapes = [replace(shape, ep=ep) for shape in shapes for ep in degrees]
+    sizes = _divisors(cluster.devices, search.experts) if ep is None else [ep]
+    shapes = [replace(shape, ep=size) for shape in shapes for size in sizes]
     return sorted(search.run(shapes, traces), key=_merit)
 
 

@@ -7,7 +7,11 @@ import pytest
 
 from mindspeed_mm.cli import main
 from mindspeed_mm.cli.layout import add_layout_arguments, launch_layout
+from mindspeed_mm.models import from_config
+from mindspeed_mm.parallel import get_parallel_context
 from mindspeed_mm.testing import run_ranks
+from tests.inference.helpers import byte_tokenizer
+from tests.planning.workloads import DECODER, EXPERTS
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,23 @@ def test_a_dense_model_is_refused_before_its_weights_are_read(command, tmp_path,
 
     run_ranks(on_rank, world_size=2)
     assert "LlamaForCausalLM has no experts to shard" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_generate_gives_one_devices_answer_with_sharded_experts(tmp_path, capsys):
+    tokenizer = byte_tokenizer()
+    sizes = {"model_type": "qwen3_moe", "vocab_size": len(tokenizer), "initializer_range": 0.3}
+    from_config(DECODER | EXPERTS | sizes).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    def answer(*flags):
+        assert main(["generate", str(tmp_path), "hi", "--raw", "--max-new-tokens=8", *flags]) == 0
+        return get_parallel_context().ep_size
+
+    assert run_ranks(answer, world_size=1) == [1]
+    expected = capsys.readouterr().out
+    assert run_ranks(answer, "--tp=2", "--ep=2", world_size=2) == [2, 2]
+    assert capsys.readouterr().out == expected != ""
 
 
 def test_a_script_without_experts_keeps_the_name_for_itself():

@@ -144,16 +144,18 @@ def test_ep_needs_experts_and_ranks():
         Layout(tp=2, dp=3, ep=4)
     dense = Workload(DECODER | {"model_type": "llama"}, tokens=8)
     with pytest.raises(ValueError, match="LlamaForCausalLM has no experts"):
-        predicted(dense, Layout(dp=2, ep=2))
+        plan(dense, Cluster(devices=2, memory=1), ep=2)
 
 
 @pytest.mark.slow
 def test_the_command_shards_the_experts_of_a_large_model(tmp_path, capsys):
     (config := tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
-    flags = "--tokens 4096 --devices 16 --memory 80 --global-batch 16 --traces 4"
+    flags = "--tokens 4096 --devices 16 --memory 80 --global-batch 16 --traces 2"
     assert main(["plan", str(config), *flags.split()]) == 0
     out = capsys.readouterr().out
     assert " EP " in out and " --ep " in out
+    assert main(["plan", str(config), *flags.split(), "--ep", "2", "--json"]) == 0
+    assert {p["layout"]["ep"] for p in json.loads(capsys.readouterr().out)["predictions"]} == {2}
 
 
 @pytest.mark.slow

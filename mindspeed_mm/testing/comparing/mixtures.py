@@ -1,8 +1,10 @@
-"""Keep rounding from changing which experts a token picks. Internal.
+"""Keep rounding from changing which experts a token picks.
 
 Two runs of a correct mixture can decide a near tie differently, and that token's result is then
 another altogether. So a router that gives a token the reference's scores, but for rounding, chooses
 from the reference's. The choice is still its own code, and the weights are still its own scores.
+
+Internal.
 """
 
 from collections import defaultdict

@@ -91,8 +91,11 @@ class Case(ModuleCall):
             Location.of_member("buffer", name): x.detach().to("cpu", copy=True)
             for name, x in module.named_buffers()
         }
+        noting: AbstractContextManager[Scores] = (
+            noting_scores(module) if tracer else nullcontext({})
+        )
         with nullcontext() if tracer is None else tracer.watching(module):
-            with mode(), nullcontext({}) if tracer is None else noting_scores(module) as scores:
+            with mode(), noting as scores:
                 forward = self.forward(parallel, module)
             generator = torch.get_rng_state()
             upstream = {
