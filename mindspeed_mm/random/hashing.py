@@ -107,6 +107,8 @@ def _words(counter: Tensor) -> tuple[Tensor, Tensor]:
 
 def high_half(x: Tensor) -> Tensor:
     """Return `x >> 32` of a contiguous int64 tensor, as a view in int32."""
+    if not x.numel():  # its strides may be 0, which no view as another dtype takes
+        return x.int()
     return x.view(-1, 1).view(torch.int32).select(1, 1).view(x.shape)
 
 
