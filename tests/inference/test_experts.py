@@ -61,9 +61,9 @@ def test_experts_that_span_replicas_are_refused_on_every_rank(model):
 
 def _serve(parallel, model, processor):
     with local_server(InferenceEngine(model, processor), chat=True) as server:
-        if parallel.tp_rank == 0:
-            pieces = events(server, QUESTION | {"image_input": as_text(noise(0))})
-            return "".join(piece["text_output"] for piece in pieces)
+        request = QUESTION | {"image_input": as_text(noise(0))}
+        pieces = events(server, request) if parallel.tp_rank == 0 else []
+    return "".join(piece["text_output"] for piece in pieces)
 
 
 @pytest.mark.slow
