@@ -273,17 +273,19 @@ def test_the_accelerators_kernels_take_every_case(kind, verify):
         return stand_in(kind)
 
     cases = verify(f"--cp 2 --ep 2 --case {MODELS}", 2, on_stand_in, "bfloat16")
-    assert set(statuses(cases).values()) == {"passed"}
+    lacking = {"experts": "skipped"} if kind == "cuda" else {}  # that stand-in is an A100
+    assert statuses(cases) == dict.fromkeys(MODELS.split(), "passed") | lacking
 
 
-def test_a_gpu_without_a_grouped_kernel_still_proves_the_dispatch(verify):
+@pytest.mark.parametrize(("dtype", "status"), [("bfloat16", "passed"), ("float32", "skipped")])
+def test_a_gpu_proves_the_dispatch_even_without_a_grouped_kernel(dtype, status, verify):
     def on_stand_in():
         backends.forbid_fallback()
-        return stand_in("cuda")
+        return stand_in("cuda", capability=(9, 0))
 
-    cases = verify("--ep 2 --case experts dispatch", 2, on_stand_in)
-    assert statuses(cases) == {"experts": "skipped", "dispatch": "passed"}
-    assert "no fused kernel" in messages(cases["experts"])
+    cases = verify("--ep 2 --case experts dispatch", 2, on_stand_in, dtype)
+    assert statuses(cases) == {"experts": status, "dispatch": "passed"}
+    assert ("no fused kernel" in messages(cases["experts"])) == (status == "skipped")
 
 
 @pytest.mark.slow
