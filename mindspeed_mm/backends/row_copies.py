@@ -1,7 +1,9 @@
-"""Copy tokens into the order of their experts, and sum the copies again. Internal.
+"""Copy tokens into the order of their experts, and sum the copies again.
 
 Both directions only read by index, also in backward. Adding by index would take atomic operations
 on a GPU, which round differently from run to run. Nothing here waits for the device.
+
+Internal.
 """
 
 from __future__ import annotations

@@ -1,8 +1,10 @@
-"""The way of a token through its experts. Internal.
+"""The way of a token through its experts.
 
 A token goes to each rank at most once, however many of its experts live there. That rank copies it
 for each of them, and sums their results before it sends them back. No token is dropped. Every rank
 builds the same autograd nodes, even if it has no tokens or no experts.
+
+Internal.
 """
 
 from __future__ import annotations
