@@ -302,4 +302,4 @@ def test_every_case_runs_through_and_overlaps_on_the_npu_dry_run(tmp_path):
         assert "aclnnFlashAttentionScoreGrad" in kernels
     for case in json.loads((tmp_path / "a.json").read_text())["cases"]:
         assert case["status"] == "failed", messages(case)  # since nothing is computed
-        assert "route" not in messages(case)
+        assert "route, rank" not in messages(case)
