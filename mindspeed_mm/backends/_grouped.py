@@ -118,10 +118,10 @@ def _sizes_on_host(
         sizes = _read(counts)
     elif not needed:
         return None
+    elif compiling and experts > 1:  # `rows` may depend on earlier counts, so it is not compared
+        return tuple(counts.tolist())
     elif experts <= 1 or rows == 0:
         sizes = (rows,) * experts
-    elif compiling:
-        return tuple(counts.tolist())
     elif has_values(counts):
         sizes = _read(counts)
     else:  # a plan has only shapes, and any split costs the same

@@ -1,4 +1,4 @@
-"""Copy tokens into the order of their experts, and sum the copies again.
+"""The copies of tokens in the order of their experts, with the sum that undoes them.
 
 Both directions only read by index, also in backward. Adding by index would take atomic operations
 on a GPU, which round differently from run to run. Nothing here waits for the device.
@@ -100,7 +100,7 @@ class _SpreadOrCollect(torch.autograd.Function):
 def _move(x: Tensor, spreads: bool, sources: Tensor, by_source: Tensor, starts: Tensor) -> Tensor:
     if spreads:
         return x.index_select(0, sources)
-    if len(x) == 0:
+    if len(sources) == 0:
         return x.new_zeros(len(starts), x.shape[1])
     # It reads and sums in one pass. Given a tensor that needs a gradient, it prepares one too.
     return F.embedding_bag(by_source, x.detach().contiguous(), starts, mode="sum")

@@ -58,6 +58,10 @@ not_compiled = torch._disable_dynamo
 is_autocast_enabled = torch._C.is_autocast_enabled
 get_autocast_dtype = torch._C.get_autocast_dtype
 
+# A view that autograd takes for a tensor of its own, as it does a matmul's result. Its base must
+# not be used again. FSDP warns of a module that returns an ordinary view.
+unsafe_view = torch.ops.aten._unsafe_view
+
 # Contexts without the caller's transforms, modes or overrides. torch has no public ones.
 without_functorch = torch._C._DisableFuncTorch
 without_dispatch_modes = torch._C._DisableTorchDispatch

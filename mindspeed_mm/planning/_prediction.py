@@ -80,18 +80,10 @@ class _Held(NamedTuple):
     ranks: range
 
 
-def stored_parameters(traced: Trace, layout: Layout) -> Parameters:
-    """Without EP, FSDP shards a stack by experts, and pads it to a multiple of its ranks."""
-    if layout.ep > 1 or not layout.fsdp or not traced.mixtures:
-        return traced.parameters
-    experts, ranks = max(mixture.experts for mixture in traced.mixtures), layout.dp * layout.cp
-    return traced.parameters + traced.experts.share(-experts % ranks, experts)
-
-
 def _held(traced: Trace, layout: Layout) -> list[_Held]:
     dense = ranks_along(layout, "dp_cp")
     if layout.ep == 1:  # experts are then replicated like a norm's weight
-        return [_Held(stored_parameters(traced, layout), dense)]
+        return [_Held(traced.parameters, dense)]
     experts = _Held(traced.experts, ranks_along(layout, "expert_dp"))
     return [_Held(traced.parameters - traced.experts, dense), experts]
 
@@ -99,7 +91,7 @@ def _held(traced: Trace, layout: Layout) -> list[_Held]:
 def step_of(traced: Trace, workload: Workload, cluster: Cluster, layout: Layout) -> Prediction:
     """Return the step that runs `traced` as often as the layout accumulates."""
     busy = traced.attention_seconds + traced.other_seconds
-    parameters = stored_parameters(traced, layout)
+    parameters = traced.parameters
     width, held = workload.dtype.itemsize, _held(traced, layout)
     if layout.fsdp:
         owned = sum(part.total / len(ranks) for part, ranks in held)

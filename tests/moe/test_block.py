@@ -99,6 +99,16 @@ def test_the_fused_operators_give_the_formula(device, variant):
         assert (ours - true).norm() < 0.03 * true.norm()
 
 
+@pytest.mark.filterwarnings("error")
+def test_fsdp_pads_no_stack_of_fewer_experts_than_it_has_ranks():
+    def program(parallel):
+        layer = parallel.fully_shard(built(num_experts=1, top_k=1))
+        layer(batch(0)[0]).add_(1).sum().backward()
+        return [tuple(weight.grad.to_local().shape) for weight in layer.experts.parameters()]
+
+    assert run_ranks(program, dp=2, **SETTINGS) == [[(1, INNER, DIM), (1, DIM // 2, INNER)]] * 2
+
+
 def test_autocast_sends_and_returns_narrow_tokens():
     def program(parallel):
         layer, x = MixtureOfExperts(512, 4, 2, 2, shared_inner_dim=3), torch.randn(8, 1, 512)
@@ -117,7 +127,7 @@ def test_autocast_sends_and_returns_narrow_tokens():
 def test_it_compiles(ep):
     def program(parallel):
         layer = built(shared_inner_dim=3)
-        compiled = torch.compile(layer, backend="aot_eager")
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=ep == 1)
         for step in range(2):
             x, _, upstream = (parallel.split_sequence(each, 0) for each in batch(0, step))
             results = []

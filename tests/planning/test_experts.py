@@ -12,7 +12,6 @@ from mindspeed_mm.models import from_config
 from mindspeed_mm.parallel.exchanges.traffic import metering
 from mindspeed_mm.parallel.parameters.pieces import local_piece
 from mindspeed_mm.planning import Cluster, Layout, Workload, plan, predict
-from mindspeed_mm.planning._prediction import stored_parameters
 from mindspeed_mm.planning._trace import trace
 from mindspeed_mm.planning.layout import count_communicators
 from mindspeed_mm.testing import run_ranks
@@ -88,7 +87,7 @@ def test_bytes_and_parameters_are_those_of_a_real_run(layout, top_k, tolerance):
     assert [step.state_bytes for step in steps] == [16 * count for count in held]
 
     layout = replace(layout, fsdp=True)
-    counts = stored_parameters(trace(workload, cluster, layout), layout)
+    counts = trace(workload, cluster, layout).parameters
     copies = counts.outside_blocks + 2 * counts.in_largest_block
     copies += 2 * max(counts.outside_blocks, counts.in_largest_block)
     state = predict(workload, cluster, layout).state_bytes

@@ -31,8 +31,8 @@ class WrongScores(Router):
 
 
 class WrongChoice(Router):
-    def _choose(self, scores):
-        return super()._choose(-scores if on_last_rank(self) else scores)
+    def choose(self, scores):
+        return super().choose(-scores if on_last_rank(self) else scores)
 
 
 class WrongSum(MixtureOfExperts):

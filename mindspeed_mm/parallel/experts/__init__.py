@@ -1,1 +1,1 @@
-"""Send tokens to the ranks that hold their experts, and bring the results back. Internal."""
+"""The dispatch of tokens to the ranks that hold their experts. Internal."""

@@ -22,6 +22,7 @@ from mindspeed_mm.parallel.parameters.fsdp_parity import (
     leave_out_of_order,
     prefetch_with,
 )
+from mindspeed_mm.parallel.parameters.shard import shards_of
 from mindspeed_mm.parallel.parameters.state_dicts import guard_state_dict, note_loaded
 from mindspeed_mm.parallel.parameters.weights import Weight, weights_of
 
@@ -53,9 +54,10 @@ def fully_shard(
                 note_loaded(owner, name, weight.parameter)
     options = options | {"ignored_params": ignored}
     experts, units = _expert_units(model, weights), _units(model, blocks, weights)
+    if stacks := _stacks_of_experts(weights, groups):
+        options = {"shard_placement_fn": partial(_even_dim, stacks)} | options
     if experts:
-        placed = {"shard_placement_fn": partial(_even_dim, groups.expert_dp.size)} | options
-        _wrap(experts, groups.expert_dp, "expert_dp", groups, device, placed)
+        _wrap(experts, groups.expert_dp, "expert_dp", groups, device, options)
     taken = {module for unit in experts for module in unit.modules()}
     dense = [unit for unit in [*units, model] if unit not in taken]
     _wrap(dense, group, "dp_cp", groups, device, options)
@@ -89,10 +91,21 @@ def _expert_units(model: nn.Module, weights: list[Weight]) -> list[nn.Module]:
     return [module for module in model.modules() if module in owners - inner]
 
 
-def _even_dim(ranks: int, parameter: nn.Parameter) -> Any:
+def _stacks_of_experts(weights: list[Weight], groups: Groups) -> dict[nn.Parameter, int]:
+    """Return each with the number of ranks that FSDP shards it over. Without EP they count too."""
+    return {
+        weight.parameter: weight.data_parallel_group(groups).size
+        for weight in weights
+        for owner, name in weight.owners
+        if name in shards_of(owner) and shards_of(owner)[name].of_experts
+    }
+
+
+def _even_dim(stacks: dict[nn.Parameter, int], parameter: nn.Parameter) -> Any:
     """A rank may hold fewer experts than FSDP has ranks, and FSDP would pad them to that many."""
     from torch.distributed.tensor import Shard
 
+    ranks = stacks.get(parameter, 1)
     return Shard(next((dim for dim, n in enumerate(parameter.shape) if n % ranks == 0), 0))
 
 

@@ -44,7 +44,7 @@ def break_ties_like(reference: Scores, model: nn.Module) -> None:
     """From now on, let the model's routers decide near ties as those of the reference did."""
     for name, router in _routers(model):
         if name in reference and len(known := torch.cat(reference[name])):
-            router._choose = partial(_choose, router._choose, router, known)  # type: ignore[method-assign]
+            router.choose = partial(_choose, router.choose, router, known)  # type: ignore[method-assign]
 
 
 def _routers(model: nn.Module) -> list[tuple[str, Router]]:

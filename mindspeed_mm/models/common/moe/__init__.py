@@ -1,4 +1,4 @@
-"""Mixtures of experts, which drop no token and give one device's numbers in every layout.
+"""Mixtures of experts, which drop no token.
 
 In shapes, `E` is the number of experts and `k` the number that each token picks. `E/ep` is one
 expert-parallel (EP) rank's share of the experts, which may be uneven or empty.

@@ -1,4 +1,4 @@
-"""The two ways to spread the tokens evenly over the experts: a loss, and a bias."""
+"""What spreads the tokens evenly over the experts: either a loss or a bias."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The block that joins a router, its experts and a shared expert."""
+"""The block that joins a router with its experts."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_mm import backends
+from mindspeed_mm.backends.torch_internals import unsafe_view
 from mindspeed_mm.models.common.block_checks import Tokens, block_checks, partitions_of
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.parallel import ParallelContext, Partition
@@ -134,7 +135,7 @@ class MixtureOfExperts(ParallelLayer):
             self.parallel.groups.ep,
             meanwhile=partial(self._shared, x, partition),
         )
-        out = share.gather(mixed, 0).view(x.shape)
+        out = unsafe_view(share.gather(mixed, 0), x.shape)
         if shared is not None:
             out = out + shared
         return (out, statistics_of(self.router, routing, padding)) if return_statistics else out

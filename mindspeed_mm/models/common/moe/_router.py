@@ -135,7 +135,7 @@ class Router(ParallelLayer):
         if self.adapter is not None:
             logits = logits + self.adapter(tokens)
         scores = logits.softmax(-1) if self.score_function == "softmax" else logits.sigmoid()
-        choices = self._choose(scores.detach())
+        choices = self.choose(scores.detach())
         weights = scores.gather(1, choices)
         if self.normalize:
             weights = normalized(weights)
@@ -152,7 +152,8 @@ class Router(ParallelLayer):
         with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
             return F.linear(tokens.to(dtype), self.weight.to(dtype))
 
-    def _choose(self, scores: Tensor) -> Tensor:
+    def choose(self, scores: Tensor) -> Tensor:
+        """Map scores, `[n, E]`, to `k` different experts for each token. You may override it."""
         if self.balancing_bias is not None:
             scores = scores + self.balancing_bias
         if self.top_groups < self.num_groups:
