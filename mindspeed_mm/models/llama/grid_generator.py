@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +28,7 @@ _IMAGE, _VIDEO = 1, 2  # as in the processor's mm_token_type_ids
 _NAMES = {_IMAGE: "image", _VIDEO: "video"}
 
 Media = tuple[Tensor | None, Tensor | None]  # pixel values and their grid_thw
-# From the videos' grids to the `cell_offsets` of each run of video tokens in the prompts.
-VideoOffsets = Callable[[list[Grid]], Iterable[Tensor]]
+Seconds = Tensor | Sequence[float] | None  # second_per_grid_ts
 
 
 class GridGenerator(TextGenerator):
@@ -63,10 +62,18 @@ class GridGenerator(TextGenerator):
         """
         inputs = {"pixel_values": pixel_values, "image_grid_thw": image_grid_thw}
         compare_inputs(self, inputs, only_when_due=True)
-        _, (features, *deep) = self._encode({_IMAGE: (pixel_values, image_grid_thw)})
-        if not deep:
-            return features
-        return torch.stack([features, *(self._gathered(x, len(features)) for x in deep)], 1)
+        return self._features({_IMAGE: (pixel_values, image_grid_thw)})
+
+    def encode_videos(
+        self,
+        pixel_values_videos: Tensor,
+        video_grid_thw: Tensor,
+        second_per_grid_ts: Seconds = None,
+    ) -> Tensor:
+        """Do `encode_images` for videos. Their features do not depend on `second_per_grid_ts`."""
+        inputs = {"pixel_values_videos": pixel_values_videos, "video_grid_thw": video_grid_thw}
+        compare_inputs(self, inputs, only_when_due=True)
+        return self._features({_VIDEO: (pixel_values_videos, video_grid_thw)})
 
     def prompt_positions(
         self,
@@ -74,13 +81,28 @@ class GridGenerator(TextGenerator):
         pixel_values: Tensor | None = None,
         image_grid_thw: Tensor | None = None,
         mm_token_type_ids: Tensor | None = None,
+        *,
+        pixel_values_videos: Tensor | None = None,
+        video_grid_thw: Tensor | None = None,
+        second_per_grid_ts: Seconds = None,
     ) -> Tensor:
         """Return the positions of one prompt, [3, t]. Generation goes on from the largest plus 1.
 
-        It takes the same keywords as `encode_images`.
+        It takes the keywords of `encode_images` and of `encode_videos`.
         """
         kinds = self._token_kinds(input_ids.reshape(1, -1), None)
-        return self._positions(kinds, None, image_grid_thw, None, lambda _: ())[1:, 0]
+        grids = image_grid_thw, video_grid_thw
+        return self._positions(kinds, None, *grids, second_per_grid_ts)[1:, 0]
+
+    def _video_offsets(self, videos: list[Grid], seconds: Seconds) -> list[Tensor]:
+        """Return the `cell_offsets` of each run of video tokens that these videos make."""
+        raise NotImplementedError
+
+    def _features(self, media: Mapping[int, Media]) -> Tensor:
+        _, (features, *deep) = self._encode(media)
+        if not deep:
+            return features
+        return torch.stack([features, *(self._gathered(x, len(features)) for x in deep)], 1)
 
     def _predict_with_media(
         self,
@@ -88,7 +110,7 @@ class GridGenerator(TextGenerator):
         images: Media,
         videos: Media,
         mm_token_type_ids: Tensor | None,
-        video_offsets: VideoOffsets,
+        seconds: Seconds,
         wanted: tuple[int | Tensor, float | Tensor | None, bool],
         output_router_logits: bool | None = None,
     ) -> Prediction:
@@ -115,7 +137,7 @@ class GridGenerator(TextGenerator):
                     raise ValueError(f"{what}_grid_thw needs its pixel values, or inputs_embeds.")
             if position_ids is None:
                 grids = images[1], videos[1]
-                position_ids = self._positions(kinds, attention_mask, *grids, video_offsets)
+                position_ids = self._positions(kinds, attention_mask, *grids, seconds)
             if encoded:
                 # Lazily, so that a rank holds one layer's replicated features at a time.
                 full = (self._gathered(x, sum(counts.values())) for x in encoded)
@@ -187,7 +209,7 @@ class GridGenerator(TextGenerator):
         attention_mask: Tensor | None,
         image_grid_thw: Tensor | None,
         video_grid_thw: Tensor | None,
-        video_offsets: VideoOffsets,
+        seconds: Seconds,
     ) -> Tensor:
         """Return [4, b, s], the text's positions first. The others skip padding, which gets 0."""
         if attention_mask is not None and attention_mask.dim() != 2:
@@ -197,7 +219,7 @@ class GridGenerator(TextGenerator):
         videos = read_grids(video_grid_thw, merge, "video_grid_thw")
         offsets = {
             _IMAGE: (cell_offsets(grid, merge) for grid in images),
-            _VIDEO: iter(video_offsets(videos)),
+            _VIDEO: iter(self._video_offsets(videos, seconds)),
         }
         real = torch.ones_like(kinds) if attention_mask is None else attention_mask
         positions = torch.zeros(4, *kinds.shape, dtype=torch.long, device="cpu")

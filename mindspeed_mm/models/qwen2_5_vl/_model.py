@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import ClassVar
 
 import torch
@@ -13,7 +12,7 @@ from mindspeed_mm.models.common.patch_grids import Grid, cell_offsets
 from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.models.llama import LlamaDecoder
 from mindspeed_mm.models.llama.generator import Prediction
-from mindspeed_mm.models.llama.grid_generator import GridGenerator
+from mindspeed_mm.models.llama.grid_generator import GridGenerator, Seconds
 from mindspeed_mm.parallel import ParallelContext
 
 from ._config import Qwen2_5_VLConfig
@@ -82,16 +81,14 @@ class Qwen2_5_VLForConditionalGeneration(GridGenerator):
             (pixel_values, image_grid_thw),
             (pixel_values_videos, video_grid_thw),
             mm_token_type_ids,
-            partial(self._video_offsets, second_per_grid_ts),
+            second_per_grid_ts,
             (logits_to_keep, num_items_in_batch, return_log_probs),
         )
 
-    def _video_offsets(
-        self, second_per_grid_ts: Tensor | Sequence[float] | None, videos: list[Grid]
-    ) -> list[Tensor]:
+    def _video_offsets(self, videos: list[Grid], seconds: Seconds) -> list[Tensor]:
         """A video is one run of tokens, whose time advances with its seconds."""
         config = self.config.vision_config
-        seconds = [1] * len(videos) if second_per_grid_ts is None else second_per_grid_ts
+        seconds = [1] * len(videos) if seconds is None else seconds
         steps = config.tokens_per_second * torch.as_tensor(seconds, device="cpu")
         if steps.shape != (len(videos),):
             raise ValueError(

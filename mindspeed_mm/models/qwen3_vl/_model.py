@@ -10,7 +10,7 @@ from mindspeed_mm.models.common.patch_grids import Grid, cell_offsets
 from mindspeed_mm.models.entry import entry_point
 from mindspeed_mm.models.llama import LlamaDecoder
 from mindspeed_mm.models.llama.generator import Prediction
-from mindspeed_mm.models.llama.grid_generator import GridGenerator
+from mindspeed_mm.models.llama.grid_generator import GridGenerator, Seconds
 from mindspeed_mm.parallel import ParallelContext
 
 from ._config import Qwen3VLConfig, Qwen3VLMoeConfig
@@ -75,12 +75,12 @@ class Qwen3VLForConditionalGeneration(GridGenerator):
             (pixel_values, image_grid_thw),
             (pixel_values_videos, video_grid_thw),
             mm_token_type_ids,
-            self._video_offsets,
+            None,
             (logits_to_keep, num_items_in_batch, return_log_probs),
             output_router_logits,
         )
 
-    def _video_offsets(self, videos: list[Grid]) -> list[Tensor]:
+    def _video_offsets(self, videos: list[Grid], seconds: Seconds) -> list[Tensor]:
         """Each frame is placed like an image, since the text before it tells its time."""
         merge, offsets = self.config.vision_config.spatial_merge_size, []
         for frames, rows, columns in videos:
