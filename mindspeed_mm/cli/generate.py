@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_mm.checkpoint.json_files import read_json
-from mindspeed_mm.inference import Completion, InferenceConfig, InferenceEngine, read_image
-from mindspeed_mm.inference.conversations import split_images, user_message
+from mindspeed_mm.inference import Completion, InferenceConfig, InferenceEngine, Video, read_image
+from mindspeed_mm.inference.conversations import split_media, user_message
+from mindspeed_mm.inference.videos import read_video
 from mindspeed_mm.parallel import ParallelContext
 
 from ._families import add_import_argument, import_families
@@ -23,6 +24,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("prompt", help="the user's message; optional with --messages").required = False
     add("--messages", type=Path, metavar="FILE", help="the conversation so far, as a JSON list")
     add("--image", action="append", default=[], metavar="FILE", help="repeat it for several")
+    add("--video", action="append", default=[], metavar="FILE", help="repeat it for several")
+    add(
+        "--video-fps",
+        type=float,
+        default=Video.fps,
+        metavar="R",
+        help="frames a second; default: 2",
+    )
     add("--tp", type=positive_int, default=1, metavar="N", help="ranks that share each weight")
     add_expert_argument(add)
     add("--draft", metavar="MODEL", help="a smaller model that drafts tokens, or 'lookup'")
@@ -50,23 +59,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     # Refuse what can be refused before the weights load.
     check_experts_fit(args, "--tp")
+    args.video = [Video(path, args.video_fps) for path in args.video]
     if args.messages is not None:
-        args.prompt, args.image = _conversation(args)
-    elif args.prompt is None or not (args.prompt or args.image):
+        args.prompt, args.image, args.video = _conversation(args)
+    elif args.prompt is None or not (args.prompt or args.image or args.video):
         raise ValueError("The prompt is empty. Give it at least one character, or --messages.")
     args.image = [read_image(path, index) for index, path in enumerate(args.image)]
+    args.video = [read_video(video, index) for index, video in enumerate(args.video)]
     launch_layout(_generate, args, preload=["transformers"], sequence_parallel=False)
 
 
-def _conversation(args: Namespace) -> tuple[list[dict[str, Any]], list[Any]]:
-    """Return the file's messages, with the prompt as the last, and all their images."""
+def _conversation(args: Namespace) -> tuple[list[dict[str, Any]], list[Any], list[Any]]:
+    """Return the file's messages, with the prompt as the last, and all their images and videos."""
     if args.raw:
         raise ValueError("--messages needs the chat template. Leave out --raw.")
     try:
         messages = read_json(args.messages)
         if args.prompt is not None and isinstance(messages, list):
-            messages.append(user_message(args.prompt, len(args.image)))
-        return split_images(messages, args.image, folder=args.messages.parent)
+            messages.append(user_message(args.prompt, len(args.image), len(args.video)))
+        return split_media(messages, args.image, args.video, folder=args.messages.parent)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{args.messages} is not a usable JSON conversation. {error}") from None
 
@@ -76,12 +87,11 @@ def _generate(parallel: ParallelContext, args: Namespace) -> None:
     model = load_model(args.model, args.dtype, parallel)
     # Packing the weights takes about as long as it saves on 300 tokens.
     config = InferenceConfig(max_batch_size=1, pack_weights=args.max_new_tokens > 512)
-    engine, has_template = build_engine(model, args.model, config, args.draft, bool(args.image))
+    media = {"images": args.image, "videos": args.video}
+    engine, has_template = build_engine(model, args.model, config, args.draft, any(media.values()))
     chat = has_template and not args.raw
     settings = _settings(args)
-    engine.submit(
-        engine.prepare(args.prompt, images=args.image, generation_config=settings, chat=chat)
-    )
+    engine.submit(engine.prepare(args.prompt, **media, generation_config=settings, chat=chat))
     _stream(engine, show=parallel.tp_rank == 0)
 
 

@@ -5,6 +5,7 @@ from ._engine import InferenceEngine
 from ._requests import PreparedRequest, RefusedRequests
 from ._results import Completion, Update
 from .images import read_image
+from .videos import Video
 
 __all__ = [
     "Completion",
@@ -13,5 +14,6 @@ __all__ = [
     "PreparedRequest",
     "RefusedRequests",
     "Update",
+    "Video",
     "read_image",
 ]

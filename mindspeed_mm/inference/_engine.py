@@ -13,6 +13,7 @@ from ._batch import Batcher
 from ._checks import listed
 from ._config import InferenceConfig
 from ._generation import Generation
+from ._image_inputs import takes_videos
 from ._models import as_generator
 from ._prompts import PromptReader
 from ._requests import PreparedRequest, RefusedRequests, RequestId
@@ -38,7 +39,7 @@ class InferenceEngine:
     Args:
         model: one of our language models, whose weights the engine shares, or a transformers model,
             which it copies into the current context.
-        tokenizer: the model's tokenizer or, for images, its processor.
+        tokenizer: the model's tokenizer or, for images and videos, its processor.
         inference_config: the limits. None means the defaults.
         verbose: whether the first rank prints the limits, and a line for each finished request.
         draft: a smaller model with the same tokenizer, or "prompt_lookup". Requests then speculate
@@ -84,6 +85,7 @@ class InferenceEngine:
             vocab_size=self.model.decoder.config.vocab_size,
             image_token_id=getattr(self.model, "image_token_id", None),
             video_token_id=getattr(self.model, "video_token_id", None),
+            takes_videos=takes_videos(self.model),
             defaults=defaults,
         )
         self.tokenizer = self._reader.tokenizer
@@ -101,6 +103,7 @@ class InferenceEngine:
         *,
         request_ids: Sequence[RequestId] | RequestId | None = None,
         images: Any = None,
+        videos: Any = None,
         generation_config: Any = None,
         chat: bool = False,
     ) -> list[RequestId]:
@@ -113,6 +116,7 @@ class InferenceEngine:
             request_ids: another name for `requests_id`.
             images: for each prompt an image, a list of images or None. In a conversation, they fill
                 the image parts that hold none.
+            videos: for each prompt a video, a list of videos or None, as for `prepare`.
             generation_config: the settings for all prompts, or a list with those of each, as for
                 `prepare`. Without it, the requests take those passed to `generate` or `complete`.
             chat: whether each text is a user's message for the model's chat template.
@@ -126,12 +130,17 @@ class InferenceEngine:
         if requests_id is not None and request_ids is not None:
             raise ValueError("requests_id and request_ids are one argument. Give one of them.")
         ids = requests_id if request_ids is None else request_ids
-        rows = _by_prompt(ids, prompts, prompts_token_ids, images, generation_config)
+        rows = _by_prompt(ids, prompts, prompts_token_ids, images, videos, generation_config)
         accepted, reasons = [], {}
-        for index, (request_id, text, token_ids, pictures, config) in enumerate(rows):
+        for index, (request_id, text, token_ids, pictures, clips, config) in enumerate(rows):
             try:
                 request = self.prepare(
-                    text, token_ids=token_ids, images=pictures, generation_config=config, chat=chat
+                    text,
+                    token_ids=token_ids,
+                    images=pictures,
+                    videos=clips,
+                    generation_config=config,
+                    chat=chat,
                 )
                 accepted.append(self.submit(request, request_id))
                 self._live[accepted[-1]].has_own_settings = config is not None
@@ -149,6 +158,7 @@ class InferenceEngine:
         *,
         token_ids: Any = None,
         images: Any = (),
+        videos: Any = (),
         generation_config: Any = None,
         chat: bool = False,
     ) -> PreparedRequest:
@@ -158,6 +168,8 @@ class InferenceEngine:
             text: a text, or a list of messages.
             token_ids: the prompt's token ids, instead of `text`.
             images: PIL images, uint8 arrays, the bytes of image files, or paths.
+            videos: each is a `Video`, or a source for one: the path or the bytes of a video file, a
+                list of frames, or a uint8 array of [frames, height, width, 3].
             generation_config: a `transformers.GenerationConfig`, or a dict of its fields. Other
                 fields come from the model's own. A request that samples and has no `seed` draws one
                 from torch's default generator.
@@ -167,9 +179,9 @@ class InferenceEngine:
             The request, for `submit`.
 
         Raises:
-            ValueError: if the prompt, an image or a setting is refused.
+            ValueError: if the prompt, an image, a video or a setting is refused.
         """
-        ids, pictures = self._reader.read(text, token_ids, images, chat)
+        ids, pictures = self._reader.read(text, token_ids, images, videos, chat)
         return PreparedRequest(ids, self._reader.settings(generation_config, len(ids)), pictures)
 
     def submit(self, request: PreparedRequest, request_id: RequestId | None = None) -> RequestId:
@@ -300,16 +312,18 @@ class InferenceEngine:
             print(line, file=sys.stderr)
 
 
-def _by_prompt(ids: Any, texts: Any, token_ids: Any, images: Any, config: Any) -> list[Any]:
+def _by_prompt(
+    ids: Any, texts: Any, token_ids: Any, images: Any, videos: Any, config: Any
+) -> list[Any]:
     """Return `add_request`'s arguments as one tuple per prompt."""
     if (texts is None) == (token_ids is None):
         raise ValueError("Give either prompts or prompts_token_ids, by name.")
     if texts is None:
         token_ids = listed("prompts_token_ids", token_ids)
     if isinstance(texts, str) or is_conversation(texts):
-        texts, images = [texts], [images]
+        texts, images, videos = [texts], [images], [videos]
     elif token_ids and isinstance(token_ids[0], Integral):
-        token_ids, images = [token_ids], [images]
+        token_ids, images, videos = [token_ids], [images], [videos]
     texts = None if texts is None else listed("prompts", texts)
     count = len(token_ids if texts is None else texts)
     if count == 0:
@@ -319,6 +333,7 @@ def _by_prompt(ids: Any, texts: Any, token_ids: Any, images: Any, config: Any) -
         "prompts": texts,
         "prompts_token_ids": token_ids,
         "images": images if isinstance(images, list | tuple | None) else [images],
+        "videos": videos if isinstance(videos, list | tuple | None) else [videos],
         "generation_config": config if isinstance(config, list | tuple) else [config] * count,
     }
     lists = {k: [None] * count if v is None else listed(k, v) for k, v in columns.items()}

@@ -16,10 +16,12 @@ from . import _checks
 from ._config import Limits
 from ._requests import Images
 from ._settings import Settings, given_fields, read_settings, unknown_names
-from .conversations import Conversation, as_plain_text, split_images, user_message, with_images
+from .conversations import Conversation, as_plain_text, split_media, user_message, with_media
 from .images import read_image
+from .videos import Clip, as_videos, read_video
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_NOT_FOR_THE_MODEL = (*_TEXT_INPUTS, "video_metadata")
 
 
 class PromptReader:
@@ -34,12 +36,13 @@ class PromptReader:
         image_token_id: int | None,
         defaults: Mapping[str, Any],
         video_token_id: int | None = None,
+        takes_videos: bool = False,
     ) -> None:
         # Calling a tokenizer resets its padding and truncation, so the caller's is left alone.
         self._processor = copy.deepcopy(processor)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._limits, self._vocab_size, self._image_token_id = limits, vocab_size, image_token_id
-        self._video_token_id = video_token_id
+        self._video_token_id, self._takes_videos = video_token_id, takes_videos
         eos = defaults.get("eos_token_id", [])
         ends = {self.tokenizer.eos_token_id, *([eos] if isinstance(eos, int) else eos)}
         ends = {token for token in ends if token is not None and token < vocab_size}
@@ -75,43 +78,47 @@ class PromptReader:
         return settings
 
     def read(
-        self, text: str | Conversation | None, token_ids: Any, images: Any, chat: bool
+        self, text: str | Conversation | None, token_ids: Any, images: Any, videos: Any, chat: bool
     ) -> tuple[tuple[int, ...], Images | None]:
         if (text is None) == (token_ids is None):
             raise ValueError("A prompt is either a text or token ids. Give one of the two.")
         if not isinstance(images, list | tuple):
             images = [] if images is None else [images]
+        videos = as_videos(videos)
         inputs: dict[str, Any] = {}
         if isinstance(text, list | tuple):
-            messages, images = split_images(text, images, folder=Path())
-            token_ids, inputs = self._encode_chat(messages, images)
+            messages, images, videos = split_media(text, images, videos, folder=Path())
+            token_ids, inputs = self._encode_chat(messages, images, videos)
         elif isinstance(text, str):
-            self._check_text(text, len(images))
+            self._check_text(text, len(images) + len(videos))
             if chat:
-                token_ids, inputs = self._encode_chat([user_message(text, len(images))], images)
+                message = user_message(text, len(images), len(videos))
+                token_ids, inputs = self._encode_chat([message], images, videos)
             else:
-                token_ids, inputs = self._encode(text, images)
+                token_ids, inputs = self._encode(text, images, videos)
         elif text is not None:
             raise ValueError(
                 f"The prompt must be a string or a list of messages, not a {type(text).__name__}."
             )
-        elif images or chat:
-            raise ValueError("Images and the chat template need the prompt as text, not as ids.")
+        elif images or videos or chat:
+            raise ValueError(
+                "Images, videos and the chat template need the prompt as text, not as ids."
+            )
         ids = _checks.listed("The prompt", token_ids)
-        self._check_length(len(ids), bool(images))
+        self._check_length(len(ids), bool(images), bool(videos))
         checked = _checks.token_ids("The prompt", ids, self._vocab_size)
-        if self._video_token_id in checked:
-            raise ValueError(
-                f"The prompt has the video token {self._video_token_id}, but generation takes no "
-                "videos. Pass the frames as images, or leave the token out."
-            )
-        token_indices = tuple(i for i, token in enumerate(checked) if token == self._image_token_id)
-        if bool(token_indices) != bool(images):
-            raise ValueError(
-                f"The prompt has {len(token_indices)} image tokens and {len(images)} images. "
-                "Pass the images that it refers to, with the model's own processor."
-            )
-        return checked, Images(inputs, token_indices, _digest_of(inputs)) if images else None
+        kinds = ("image", self._image_token_id, images), ("video", self._video_token_id, videos)
+        for kind, token, given in kinds:
+            if (token in checked) != bool(given):
+                raise ValueError(
+                    f"The prompt has {checked.count(token)} {kind} tokens and {len(given)} "
+                    f"{kind}s. Pass the {kind}s that it refers to, with the model's own processor."
+                )
+        if not (images or videos):
+            return checked, None
+        placeholders = self._image_token_id, self._video_token_id
+        token_indices = tuple(i for i, token in enumerate(checked) if token in placeholders)
+        return checked, Images(inputs, token_indices, _digest_of(inputs))
 
     def _check_text(self, text: str, images: int) -> None:
         if not text and not images:
@@ -132,33 +139,40 @@ class PromptReader:
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def _check_length(self, length: int, has_images: bool) -> None:
+    def _check_length(self, length: int, has_images: bool, has_videos: bool) -> None:
         if length == 0:
             raise ValueError("The prompt is empty. Give it at least one token.")
         if length >= self._limits.max_input_len:
+            included = " and ".join(["images"] * has_images + ["videos"] * has_videos)
             raise ValueError(
                 f"The prompt is too long: it has {length} tokens"
-                f"{', images included' if has_images else ''}, and must have fewer than "
-                f"max_input_len={self._limits.max_input_len}. Shorten it, or raise that limit."
+                f"{f', {included} included' if included else ''}, and must have fewer than "
+                f"max_input_len={self._limits.max_input_len}. Shorten it, "
+                f"{'give fewer or smaller frames, ' * has_videos}or raise that limit."
             )
 
-    def _encode(self, text: str, images: Sequence[Any]) -> tuple[list[int], dict[str, Any]]:
+    def _encode(
+        self, text: str, images: Sequence[Any], videos: Sequence[Any]
+    ) -> tuple[list[int], dict[str, Any]]:
         # A prompt that its caller has templated has the special tokens already.
         bos = getattr(self.tokenizer, "bos_token", None)
-        options = {"add_special_tokens": not (bos and text.lstrip().startswith(bos))}
-        if not images:
+        options: dict[str, Any] = {
+            "add_special_tokens": not (bos and text.lstrip().startswith(bos))
+        }
+        if not (images or videos):
             return self.tokenizer(text, **options, verbose=False).input_ids, {}
-        self._require_vision()
-        pictures = self._pictures(text, images)
-        return _split(
-            self._processor(text=[text], images=[pictures], **options, return_tensors="pt")
-        )
+        self._require_vision(images, videos)
+        pictures, clips = self._read_media(text, images, videos)
+        if pictures:
+            options["images"] = [pictures]
+        if clips:
+            options |= {"videos": [[clip.frames for clip in clips]], **_video_options(clips)}
+        return _split(self._processor(text=[text], **options, return_tensors="pt"))
 
     def _encode_chat(
-        self, messages: list[dict[str, Any]], images: Sequence[Any]
+        self, messages: list[dict[str, Any]], images: Sequence[Any], videos: Sequence[Any]
     ) -> tuple[list[int], dict[str, Any]]:
-        if images:
-            self._require_vision()
+        self._require_vision(images, videos)
         if not getattr(self._processor, "chat_template", None):
             raise ValueError("This model has no chat template. Pass the prompt as plain text.")
         if len(messages) >= self._limits.max_input_len:  # the template would take long
@@ -169,14 +183,16 @@ class PromptReader:
         has_parts = self._processor is not self.tokenizer
         shown = messages if has_parts else as_plain_text(messages)
         text = self._apply_template(shown, tokenize=False)
-        self._check_text(text, len(images))
+        self._check_text(text, len(images) + len(videos))
         if not has_parts:
             options = {"return_dict": True, "tokenizer_kwargs": {"verbose": False}}
             return self._apply_template(shown, tokenize=True, **options)["input_ids"], {}
-        filled = with_images(messages, self._pictures(text, images) if images else [])
-        return _split(
-            self._apply_template(filled, tokenize=True, return_dict=True, return_tensors="pt")
-        )
+        pictures, clips = self._read_media(text, images, videos)
+        filled = with_media(messages, pictures, [clip.frames for clip in clips])
+        options = {"return_dict": True, "return_tensors": "pt"}
+        if clips:
+            options["processor_kwargs"] = _video_options(clips)
+        return _split(self._apply_template(filled, tokenize=True, **options))
 
     def _apply_template(self, messages: list[dict[str, Any]], **options: Any) -> Any:
         # As in transformers' pipelines, an answer that the caller has begun is continued.
@@ -190,26 +206,50 @@ class PromptReader:
                 f"The model's chat template or processor refuses the conversation: {error}"
             ) from error
 
-    def _require_vision(self) -> None:
-        if self._image_token_id is None:
+    def _require_vision(self, images: Sequence[Any], videos: Sequence[Any]) -> None:
+        if images and self._image_token_id is None:
             raise ValueError("The request has an image, but this model reads text only.")
-        if self._processor is self.tokenizer:
-            raise ValueError("Images need the model's processor. Pass it in the tokenizer's place.")
-
-    def _pictures(self, text: str, images: Sequence[Any]) -> list[Any]:
-        placeholder = self.tokenizer.convert_ids_to_tokens(self._image_token_id)
-        if text.count(placeholder) != len(images):
+        if videos and not self._takes_videos:
             raise ValueError(
-                f"The request has {len(images)} images, but its prompt has {placeholder} "
-                f"{text.count(placeholder)} times. Write it once per image, or leave it out and "
-                "use the chat template."
+                "The request has a video, but this model generates from no videos. Leave it out"
+                f"{'' if self._image_token_id is None else ', or pass its frames as images'}."
             )
-        return [read_image(image, index) for index, image in enumerate(images)]
+        if images and self._processor is self.tokenizer:
+            raise ValueError("Images need the model's processor. Pass it in the tokenizer's place.")
+        if videos and getattr(self._processor, "video_processor", None) is None:
+            raise ValueError(
+                f"Videos need the model's processor with its video part, but the engine has a "
+                f"{type(self._processor).__name__} without one. Install torchvision, and pass the "
+                "model's AutoProcessor in the tokenizer's place."
+            )
+
+    def _read_media(
+        self, text: str, images: Sequence[Any], videos: Sequence[Any]
+    ) -> tuple[list[Any], list[Clip]]:
+        kinds = ("image", self._image_token_id, images), ("video", self._video_token_id, videos)
+        for kind, token, given in kinds:
+            if not given:
+                continue
+            placeholder = self.tokenizer.convert_ids_to_tokens(token)
+            if text.count(placeholder) != len(given):
+                raise ValueError(
+                    f"The request has {len(given)} {kind}s, but its prompt has {placeholder} "
+                    f"{text.count(placeholder)} times. Write it once per {kind}, or leave it out "
+                    "and use the chat template."
+                )
+        pictures = [read_image(image, index) for index, image in enumerate(images)]
+        return pictures, [read_video(video, index) for index, video in enumerate(videos)]
+
+
+def _video_options(clips: Sequence[Clip]) -> dict[str, Any]:
+    """Return the processor's keywords for frames that are sampled already."""
+    options = {"do_sample_frames": False, "input_data_format": "channels_last"}
+    return {"videos_kwargs": options | {"video_metadata": [clip.metadata() for clip in clips]}}
 
 
 def _split(encoded: Mapping[str, Any]) -> tuple[list[int], dict[str, Any]]:
-    """Return a processor's ids for one prompt, and what it made of the images."""
-    inputs = {name: value for name, value in encoded.items() if name not in _TEXT_INPUTS}
+    """Return a processor's ids for one prompt, and what it made of the images and videos."""
+    inputs = {name: value for name, value in encoded.items() if name not in _NOT_FOR_THE_MODEL}
     return encoded["input_ids"][0].tolist(), inputs
 
 

@@ -13,10 +13,10 @@ RequestId = int | str
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """The images of one prompt, as its processor made them."""
+    """The images and videos of one prompt, as its processor made them."""
 
     inputs: dict[str, Any]
-    token_indices: tuple[int, ...]  # the indices of the prompt's image tokens
+    token_indices: tuple[int, ...]  # the indices of the prompt's image and video tokens
     digest: bytes
 
 
@@ -27,7 +27,7 @@ class PreparedRequest:
     Make one with `InferenceEngine.prepare`, not with this constructor.
 
     Attributes:
-        token_ids: the tokens of the prompt, including the placeholders of its images.
+        token_ids: the tokens of the prompt, including the placeholders of its images and videos.
     """
 
     token_ids: tuple[int, ...]
@@ -36,7 +36,7 @@ class PreparedRequest:
 
     @property
     def image_bytes(self) -> int:
-        """The memory that its processed images take, in bytes."""
+        """The memory that its processed images and videos take, in bytes."""
         return sum(x.nbytes for x in self._images.inputs.values()) if self._images else 0
 
 

@@ -31,7 +31,7 @@ class SequenceState:
         while len(keys) <= index:
             start = len(keys) * block_size
             content = array("q", self.tokens[start : start + block_size]).tobytes()
-            # All images have the same placeholder ids. Later blocks inherit the digest.
+            # All images or videos have the same placeholder ids. Later blocks inherit the digest.
             if self.images and start <= self.images.token_indices[0] < start + block_size:
                 content += self.images.digest + b"%d" % self.images.token_indices[0]
             keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())

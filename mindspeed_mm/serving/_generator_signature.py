@@ -38,6 +38,7 @@ def generator_signature(
     for name, datatype in LIST_INPUTS.items():
         inputs[name] = TensorSpec(datatype, [range(_MOST_WORDS + 1)], optional=True)
     inputs["messages"] = prompt
+    inputs["video_input"] = TensorSpec("BYTES", [range(limits.max_videos + 1)], optional=True)
     outputs = {
         "text_output": TensorSpec("BYTES", []),
         "finish_reason": TensorSpec("BYTES", []),

@@ -17,6 +17,7 @@ from ._requests import InferRequest, Input, limit_entries
 from ._tensors import Arrays
 
 _MAX_TOKENS = 20  # KServe's default
+_FILES = {"image_input": "an image file", "video_input": "a video file"}
 _REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length"}
 # What `details` is made from, by the input that asks for it.
 _SOURCES = {
@@ -45,8 +46,8 @@ class GenerateCall:
         if name == "messages" and not isinstance(value, str):
             value = json.dumps(value)
         values = value if isinstance(value, list) else [value]
-        if name == "image_input":
-            values = [_image_bytes(text) for text in limit_entries("images", values)]
+        if name in _FILES:
+            values = [_file_bytes(name, text) for text in limit_entries("files", values)]
         spec = self._signature.inputs.get(name)
         return Input(name, spec.datatype if spec else "", [1, len(values)], values)
 
@@ -98,11 +99,11 @@ def _read_fields(body: Body) -> tuple[str, dict[str, Any]]:
     return request_id, given
 
 
-def _image_bytes(text: Any) -> bytes:
+def _file_bytes(name: str, text: Any) -> bytes:
     try:
         return from_base64(text)
     except ValueError:
         raise RequestError(
-            "image_input must be the bytes of an image file in base64. The server opens no path "
+            f"{name} must be the bytes of {_FILES[name]} in base64. The server opens no path "
             "and fetches no URL."
         ) from None

@@ -71,11 +71,3 @@ def test_a_server_with_sharded_experts_answers_as_transformers_does():
     model, processor = vision.qwen3(**EXPERTS)
     answer, _ = run_ranks(_serve, model, processor, tp=2, ep=2)
     assert answer == offline_answer(model, processor, noise(0))
-
-
-def test_videos_are_refused():
-    engine = InferenceEngine(*vision.qwen3(**EXPERTS))
-    message = {"role": "user", "content": [{"type": "video", "video": [noise(0)]}]}
-    for prompt in ([message], "what is <|video_pad|>"):
-        with pytest.raises(ValueError, match="generation takes no videos"):
-            engine.prepare(prompt)

@@ -3,12 +3,13 @@
 import copy
 
 import torch
+from einops import rearrange
 from transformers import (
+    BatchFeature,
     Idefics3Config,
     Idefics3ForConditionalGeneration,
     Idefics3ImageProcessorPil,
     Idefics3Processor,
-    ProcessorMixin,
     Qwen2_5_VLConfig,
     Qwen2_5_VLForConditionalGeneration,
     Qwen2_5_VLProcessor,
@@ -17,6 +18,8 @@ from transformers import (
     Qwen3VLMoeForConditionalGeneration,
     Qwen3VLProcessor,
 )
+from transformers.video_processing_utils import VideoProcessorMixin
+from transformers.video_utils import make_batched_metadata, make_batched_videos
 
 from tests.inference.helpers import EOS, byte_tokenizer, reference_on
 
@@ -33,7 +36,8 @@ _TEXT = {
 _QWEN_TOKENS = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
 _CHAT = (
     "{% for message in messages %}{% for part in message.content %}"
-    "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}:"
+    "{% if part.type == 'image' %}IMAGE{% elif part.type == 'video' %}VIDEO"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}:"
     "{% endfor %}"
 )
 
@@ -55,31 +59,49 @@ def smolvlm():
     return _randomised(Idefics3ForConditionalGeneration(config)), processor
 
 
-class _ProcessorWithoutVideo(Qwen2_5_VLProcessor):
-    """Qwen's video processor needs torchvision."""
+class _Frames(VideoProcessorMixin):
+    """Stands in for Qwen's video processors, which need torchvision. It does not resize."""
 
-    def __init__(self, image_processor, tokenizer, chat_template):
-        self.image_token, self.image_token_id = "<|image_pad|>", 2
-        ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+    merge_size = temporal_patch_size = 2
+
+    def preprocess(self, videos, video_metadata=None, do_sample_frames=True, **_):
+        assert not do_sample_frames
+        videos = make_batched_videos(videos)
+        patches, grids = [], []
+        for video in map(torch.tensor, videos):
+            video = torch.cat([video, video[-1:]]) if len(video) % 2 else video
+            cells = "(t f) (h i p) (w j q) c -> (t h w i j) (c f p q)"
+            patches.append(rearrange(video / 127.5 - 1, cells, f=2, i=2, j=2, p=2, q=2))
+            grids.append([size // 2 for size in video.shape[:3]])
+        made = {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
+        return BatchFeature(
+            made | {"video_metadata": make_batched_metadata(videos, video_metadata)}
+        )
 
 
-class _Qwen3ProcessorWithoutVideo(Qwen3VLProcessor):
-    def __init__(self, image_processor, tokenizer, chat_template):
-        self.image_token, self.video_token, *ends = _QWEN_TOKENS
-        self.vision_start_token, self.vision_end_token = ends
-        self.image_token_id = 2
-        ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+class _AnyParts:
+    def check_argument_for_proper_class(self, argument_name, argument):
+        """The base class of video processors needs torchvision too."""
+
+
+class _QwenProcessor(_AnyParts, Qwen2_5_VLProcessor):
+    pass
+
+
+class _Qwen3Processor(_AnyParts, Qwen3VLProcessor):
+    pass
 
 
 def _qwen_processor(kind):
     tokenizer = copy.deepcopy(byte_tokenizer(*_QWEN_TOKENS))
     images = Qwen2VLImageProcessorPil(patch_size=2, min_pixels=64, max_pixels=256)
     chat = _CHAT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
-    return kind(images, tokenizer, chat)
+    chat = chat.replace("VIDEO", "<|vision_start|><|video_pad|><|vision_end|>")
+    return kind(images, tokenizer, _Frames(), chat)
 
 
 def qwen():
-    processor = _qwen_processor(_ProcessorWithoutVideo)
+    processor = _qwen_processor(_QwenProcessor)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     config = Qwen2_5_VLConfig(
@@ -95,7 +117,7 @@ def qwen():
 
 
 def qwen3(**experts):
-    processor = _qwen_processor(_Qwen3ProcessorWithoutVideo)
+    processor = _qwen_processor(_Qwen3Processor)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
     text = {"vocab_size": len(processor.tokenizer), "head_dim": 12, "rope_parameters": rope}
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_mm.inference.conversations import Conversation, split_images
+from mindspeed_mm.inference.conversations import Conversation, split_media
+from mindspeed_mm.inference.videos import is_encoded
 
 from ._types import Request, values_of
 
@@ -60,12 +61,12 @@ class Row:
             raise ValueError(f"{name} has {len(values)} values per prompt. Make it [batch, 1].")
         return values[0] if values else None
 
-    def prompt(self) -> tuple[str | Conversation, list[Any]]:
-        """Return the text or the conversation, and its images."""
+    def prompt(self) -> tuple[str | Conversation, list[Any], list[Any]]:
+        """Return the text or the conversation, its images and its videos."""
         value = self.scalar("text_input")
         if isinstance(value, list):
-            return split_images(value, self._images(), folder=None)
-        return _string("text_input", value), self._images()
+            return split_media(value, self._images(), self._videos(), folder=None)
+        return _string("text_input", value), self._images(), self._videos()
 
     def words(self, name: str) -> list[str]:
         """Return the words of a field. Empty ones are padding."""
@@ -85,6 +86,14 @@ class Row:
         if any(isinstance(image, str) for image in images):
             raise ValueError("image_input holds text. Pass the bytes of the file, not its name.")
         return [image for image in images if not (isinstance(image, bytes) and not image)]
+
+    def _videos(self) -> list[Any]:
+        videos = [x for x in self.values("video_input") if not (isinstance(x, bytes) and not x)]
+        if not all(map(is_encoded, videos)):
+            raise ValueError(
+                "video_input must hold the bytes of video files, [batch, videos], not their names."
+            )
+        return videos
 
     def generation_config(self, tokenizer: Any) -> dict[str, Any]:
         for name, off in _UNSUPPORTED.items():

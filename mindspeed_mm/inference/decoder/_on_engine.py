@@ -73,10 +73,10 @@ class EngineDecoder(Decoder):
                 for flag in ("return_log_probs", "exclude_input_in_output"):
                     row.scalar(flag)
                 config = row.generation_config(self.engine.tokenizer)
-                text, images = row.prompt()
+                text, images, videos = row.prompt()
                 prepared.append(
                     self.engine.prepare(
-                        text, images=images, generation_config=config, chat=self.chat
+                        text, images=images, videos=videos, generation_config=config, chat=self.chat
                     )
                 )
             except ValueError as error:

@@ -68,6 +68,8 @@ class Request:
         use_draft_logits: whether a `DraftRequest` carries logits. `EngineDecoder` ignores it.
         exclude_input_in_output: whether the text leaves out the prompt.
         skip_special_tokens: whether the text leaves out special tokens, which is the default.
+        video_input: the bytes of video files, `[batch, videos]`. An entry may also be a `Video` of
+            such bytes, or of those of its frames. It never holds paths.
     """
 
     text_input: Array = field(default_factory=_empty)
@@ -101,6 +103,7 @@ class Request:
     use_draft_logits: Array | None = None
     exclude_input_in_output: Array | None = None
     skip_special_tokens: Array | None = None
+    video_input: Array | None = None
 
     def validate(self) -> None:
         """Raise `RequestValidationError` unless the request is complete and consistent."""
