@@ -25,7 +25,7 @@ from mindspeed_mm.parallel import ParallelContext
 Step = Callable[[], object]
 
 
-def add_race_arguments(parser: ArgumentParser) -> None:
+def add_race_arguments(parser: ArgumentParser, experts: bool = False) -> None:
     add = parser.add_argument
     add("--rounds", type=positive_int, default=9)
     add(
@@ -36,7 +36,7 @@ def add_race_arguments(parser: ArgumentParser) -> None:
     )
     add("--output", type=Path, metavar="STEM", help="write STEM.json and STEM.png")
     add("--trace", type=Path, metavar="FILE", help="write rank 0's profiler trace of our step")
-    add_layout_arguments(parser)
+    add_layout_arguments(parser, experts=experts)
 
 
 def start(

@@ -103,11 +103,11 @@ def main() -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive_int, default=default)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
-    _race.add_race_arguments(parser)
+    _race.add_race_arguments(parser, experts=True)
     args = parser.parse_args()
     with one_line_errors("experts.py"):
-        alone = args.tp * args.cp * args.dp == 1 and args.link is None
-        if not (alone or (args.ep > 1 and args.link == "unlimited")):
+        alone = args.tp * args.cp * (args.dp or 1) == 1 and args.link is None
+        if not (alone or (args.expert_model_parallel_size > 1 and args.link == "unlimited")):
             raise ValueError("Run on one device, or give --ep of 2 or more and --link unlimited.")
         _race.start(race, args)
 

@@ -27,6 +27,7 @@ class ModelState:
         settings: the names of those `tensors` that stand for a number, such as an adapter's scale.
             A module lists them in `stored_settings`. They are no part of its state dict, a file
             may lack them, and they are never cast.
+        wide: those `tensors` that no file may narrow. A module lists them in `wide_buffers`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -52,6 +53,12 @@ class ModelState:
             for prefix, module in model.named_modules()
             for name in getattr(type(module), "stored_settings", ())
         }
+        wide = {
+            id(getattr(module, name))
+            for module in model.modules()
+            for name in getattr(type(module), "wide_buffers", ())
+        }
+        self.wide = {held for held in self.tensors.values() if id(held.tensor) in wide}
         for key, place in self.settings.items():
             number = torch.tensor(getattr(*place), dtype=torch.float64, device="cpu")
             self.tensors[key] = Held(number)

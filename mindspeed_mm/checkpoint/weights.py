@@ -195,7 +195,9 @@ def load_weights(
     settings = {state.tensors[name] for name in state.settings}
     for held, parts in plan.items():
         if assign and held not in settings:
-            _renew(held.tensor, spec_in(tensors, parts[0].stored.key).dtype, context.device)
+            dtype = spec_in(tensors, parts[0].stored.key).dtype
+            dtype = torch.promote_types(dtype, torch.float32) if held in state.wide else dtype
+            _renew(held.tensor, dtype, context.device)
         held.fill([part.box_in(tensors) for part in _needed_here(held, parts)])
     if assign:
         state.note_loaded()

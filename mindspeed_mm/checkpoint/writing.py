@@ -78,7 +78,8 @@ def write_weights(
         state.require_values()
         for held, names in state.aliases().items():
             parts.extend(next(filter(None, (parts_of(n, held, rename) for n in names)), []))
-        specs.update(_lay_out(parts, dtype, {state.tensors[name] for name in state.settings}))
+        uncast = state.wide | {state.tensors[name] for name in state.settings}
+        specs.update(_lay_out(parts, dtype, uncast))
         files.update(choose_files(specs))
 
     gather_results(group, plan)

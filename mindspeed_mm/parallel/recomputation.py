@@ -76,7 +76,19 @@ def recompute(
         return function(*args, **kwargs)
     if torch.compiler.is_compiling():
         return checkpoint(function, *args, use_reentrant=False, **kwargs)
+    args = tuple(map(_with_usual_strides, args))
     return checkpoint(_Repeatable(function, keep_attention), *args, use_reentrant=False, **kwargs)
+
+
+def _with_usual_strides(x: Any) -> Any:
+    """FSDP views a block's inputs in the first pass only, which resets the stride of a dim of 1.
+
+    A matmul by a frozen weight looks at that stride, and would save other tensors the second time.
+    """
+    is_affected = (
+        type(x) is Tensor and x.requires_grad and 1 in x.shape and x.layout == torch.strided
+    )
+    return x.view_as(x) if is_affected else x
 
 
 class _Repeatable:

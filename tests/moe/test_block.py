@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -109,6 +111,46 @@ def test_fsdp_pads_no_stack_of_fewer_experts_than_it_has_ranks():
     assert run_ranks(program, dp=2, **SETTINGS) == [[(1, INNER, DIM), (1, DIM // 2, INNER)]] * 2
 
 
+class Skippable(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.norm, self.mixture = nn.LayerNorm(DIM), built(**options)
+
+    def forward(self, x, skip=False):
+        return self.norm(x) if skip else self.mixture(self.norm(x))
+
+
+def sharded_block(parallel, options, **mixture):
+    net = nn.Sequential(Skippable(**mixture))
+    return net, parallel.fully_shard(net, [net[0]], **options)[0]
+
+
+def test_fsdp_does_not_keep_the_experts_that_a_block_has_skipped():
+    def program(parallel):
+        (net, block), x = sharded_block(parallel, {}), batch(0)[0].float()
+        net(x).sum().backward()
+        with torch.no_grad():
+            before = net(x)
+            block(x, skip=True)
+            block.mixture.experts.down_proj.mul_(2)
+            assert_close(net(x), 2 * before)
+
+    run_ranks(program, dp=4, ep=2, init_method_std=0.5)
+
+
+@pytest.mark.parametrize("ep", [pytest.param(1, marks=pytest.mark.slow), 4])
+def test_the_options_of_fsdp_hold_on_a_rank_without_experts(ep):
+    def program(parallel):
+        policy = MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
+        options = {"mp_policy": policy, "reshard_after_forward": 2}
+        net, _ = sharded_block(parallel, options, num_experts=3, top_k=2)
+        out = net(batch(parallel.dp_rank)[0].bfloat16())
+        out.float().square().sum().backward()
+        assert out.dtype == torch.bfloat16 and 0 < parallel.clip_grad_norm_(net, 1) < torch.inf
+
+    run_ranks(program, dp=4, ep=ep, init_method_std=0.5, timeout=60)
+
+
 def test_autocast_sends_and_returns_narrow_tokens():
     def program(parallel):
         layer, x = MixtureOfExperts(512, 4, 2, 2, shared_inner_dim=3), torch.randn(8, 1, 512)
@@ -147,7 +189,9 @@ def test_mistakes_raise_on_every_rank():
         with pytest.raises(ValueError, match=r"padding is \[4, 2\] in torch.bool, but"):
             layer(x, padding=padding[: 5 - parallel.cp_rank])
         with pytest.raises(ValueError, match="grad mode differs between ranks"):
-            torch.set_grad_enabled(parallel.ep_rank == 0)(layer)(x.requires_grad_())
+            torch.set_grad_enabled(parallel.ep_rank == 0)(layer)(x)
+        with pytest.raises(ValueError, match=r"number of the mixture differs.*\[1, 2\]"):
+            [layer, built()][parallel.ep_rank](x)
         with pytest.raises(ValueError, match=r"expert-parallel ranks.*Use parallel.ddp"):
             DistributedDataParallel(layer)
         optimizer = torch.optim.Adam(layer.parameters())

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from transformers import DeepseekV3Config, Qwen2MoeConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.qwen2_moe import modeling_qwen2_moe as qwen
 
+from mindspeed_mm.checkpoint import export
+from mindspeed_mm.checkpoint.weights import load_weights
 from mindspeed_mm.models.common.moe import (
     MixtureOfExperts,
     Router,
@@ -130,3 +133,14 @@ def test_the_bias_and_the_logits_stay_in_float32():
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(router(x).scores, (x.double() @ router.weight.double().T).softmax(1).float())
     assert_close(router.bfloat16().balancing_bias, torch.full((4,), 1.001), rtol=0, atol=0)
+
+
+def test_no_file_narrows_the_bias(tmp_path):
+    router, file = Router(DIM, 4, 2, balancing_bias=True), tmp_path / "router.safetensors"
+    router.balancing_bias.fill_(1.001)
+    export(file, router, dtype=torch.bfloat16)
+    stored = load_file(file)
+    assert stored["weight"].dtype == torch.bfloat16
+    assert_close(stored["balancing_bias"], router.balancing_bias, rtol=0, atol=0)
+    load_weights(router, {key: x.bfloat16() for key, x in stored.items()}, assign=True)
+    assert (router.weight.dtype, router.balancing_bias.dtype) == (torch.bfloat16, torch.float32)

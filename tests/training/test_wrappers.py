@@ -6,7 +6,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from mindspeed_mm.models import from_config
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.common.lora import add_lora
-from mindspeed_mm.parallel import ParallelContext, Schedule, initialize_model_parallel
+from mindspeed_mm.parallel import ParallelContext, Schedule, initialize_model_parallel, recompute
 from mindspeed_mm.random import set_random_seed
 from mindspeed_mm.testing import run_ranks
 from tests.training.helpers import Model, alone, assert_same, build, loss_of, whole, wrap
@@ -232,3 +232,15 @@ def test_a_meta_build_under_fsdp_with_adapters_and_a_parent_that_redraws_its_chi
             assert_same(model, seeded(make), tolerance=0)
 
     run_ranks(check, dp=2)
+
+
+def test_fsdp_recomputes_a_frozen_block_on_one_transposed_sample():
+    def program(parallel):
+        block = nn.Linear(4, 3, bias=False).requires_grad_(False)
+        net = parallel.fully_shard(nn.Sequential(block), [block])
+        net.forward = lambda x: recompute(block, x)
+        x = torch.randn(1, 7, 4, requires_grad=True)
+        net(x.transpose(0, 1)).sum().backward()
+        torch.testing.assert_close(x.grad, block.weight.full_tensor().sum(0).expand_as(x))
+
+    run_ranks(program, dp=2)

@@ -19,6 +19,7 @@ class History:
     draws: int = 0
     seeds: int = 0  # one checksum of all
     splits: int = 0
+    mixtures: int = 0  # how many were built
     has_warned: bool = False
     split_input: Checksum | None = None  # of the last `split_sequence` that has read its input
     silent_draws: SpotCheck = field(default_factory=SpotCheck)

@@ -16,7 +16,13 @@ from mindspeed_mm.parallel.mesh.agreement import require_same
 from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.partition import Partition
 
-_SAME_CALL = "The ranks that share the experts must call them together, and in the same way."
+from .placement import Placement
+
+_HEADER = 3  # numbers that describe the call, before the counts
+_SAME_CALL = (
+    "The ranks that share experts must build the same mixtures in the same order, and call them "
+    "together and in the same way."
+)
 
 
 class Gradient(IntEnum):
@@ -52,25 +58,26 @@ class Counts(NamedTuple):
 
 
 def exchange_counts(
-    tokens: Tensor, by_rank: Tensor, by_expert: Tensor, k: int, experts: Partition, group: Group
+    tokens: Tensor, by_rank: Tensor, by_expert: Tensor, k: int, placement: Placement
 ) -> Counts:
     """Tell all ranks how many of these tokens visit each rank, and how many pick each expert."""
-    header = constant(_integers, by_rank, Gradient.of(tokens), tokens.itemsize * tokens.shape[1])
-    own = torch.cat([header, by_rank, by_expert])
+    experts, group, mixture = placement
+    form = constant(_integers, by_rank, Gradient.of(tokens), tokens.itemsize * tokens.shape[1])
+    own = torch.cat([form.new_full((1,), mixture), form, by_rank, by_expert])
     table = transport.all_gather(own, group)().view(group.size, -1)
-    mine = experts.span(group.rank).shifted(len(header) + group.size)
+    mine = experts.span(group.rank).shifted(_HEADER + group.size)
     on_device = mine.of(table, 1).sum(0)
     if not has_values(table):
         return _expected(tokens, k, experts, group, on_device)
     host = table.cpu()
-    gradients, widths = host[:, : len(header)].T.tolist()
-    needs_gradient = Gradient.NEEDED in gradients
+    headers = host[:, :_HEADER].tolist()
+    needs_gradient = any(gradient == Gradient.NEEDED for _, gradient, _ in headers)
     facts = [
-        {"size of a token in bytes": width, "grad mode": needs_gradient and bool(gradient)}
-        for gradient, width in zip(gradients, widths, strict=True)
+        {"number of the mixture": number, "grad mode": bool(gradient), "size of a token": size}
+        for number, gradient, size in headers
     ]
     require_same(group, facts, _SAME_CALL)
-    visits = host[:, len(header) :][:, : group.size]
+    visits = host[:, _HEADER:][:, : group.size]
     sent, received = (tuple(x[group.rank].tolist()) for x in (visits, visits.T))
     rows = mine.of(host, 1).sum(0).tolist()
     return Counts(Partition(sent), Partition(received), rows, on_device, needs_gradient)

@@ -19,10 +19,10 @@ from mindspeed_mm.backends.row_copies import RowCopies, count_keys
 from mindspeed_mm.backends.torch_internals import not_compiled
 from mindspeed_mm.backends.tracing import constant
 from mindspeed_mm.parallel.exchanges.exchange import Exchange, Pieces
-from mindspeed_mm.parallel.mesh.group import Group
 from mindspeed_mm.parallel.partition import Partition
 
 from ._counts import exchange_counts
+from .placement import Placement
 
 
 class Experts(Protocol):
@@ -38,22 +38,20 @@ def mix(
     choices: Tensor,
     weights: Tensor,
     experts: Experts,
-    partition: Partition,
-    group: Group,
+    placement: Placement,
     meanwhile: Callable[[], Tensor | None],
 ) -> tuple[Tensor, Tensor | None]:
     """Return the weighted sum of each token's experts, and the result of `meanwhile`.
 
     Args:
-        tokens: `[n, d]`, which no other rank of `group` passes too.
+        tokens: `[n, d]`, which no other rank of the EP group passes too.
         choices: `[n, k]`, the experts of each token. They all differ.
         weights: `[n, k]`, in float32 or wider.
-        partition: which rank of `group` holds which experts.
         meanwhile: work to do while the tokens are in flight.
     """
-    if group.size > 1:
-        return _mix_over_ranks(tokens, choices, weights, experts, partition, group, meanwhile)
-    copies, counts = RowCopies.for_all(choices), count_keys(choices, partition.total)
+    if placement.group.size > 1:
+        return _mix_over_ranks(tokens, choices, weights, experts, placement, meanwhile)
+    copies, counts = RowCopies.for_all(choices), count_keys(choices, placement.experts.total)
     results = experts(copies.spread(tokens), counts, copies.pick(weights), host_counts=None)
     return copies.collect(results), meanwhile()
 
@@ -64,14 +62,14 @@ def _mix_over_ranks(
     choices: Tensor,
     weights: Tensor,
     experts: Experts,
-    partition: Partition,
-    group: Group,
+    placement: Placement,
     meanwhile: Callable[[], Tensor | None],
 ) -> tuple[Tensor, Tensor | None]:
+    partition, group, _ = placement
     ranks, k = _ranks_to_visit(choices, partition), choices.shape[1]
     by_rank, by_expert = count_keys(ranks, group.size), count_keys(choices, partition.total)
     routes = torch.cat([weights, choices.to(weights.dtype)], 1)  # one message for both
-    counts = exchange_counts(tokens, by_rank, by_expert, k, partition, group)
+    counts = exchange_counts(tokens, by_rank, by_expert, k, placement)
     if counts.needs_gradient:  # backward sends if a replica's image tower trains, and so must all
         tokens, routes = _needing_gradient(tokens), _needing_gradient(routes)
     visits = RowCopies.for_keys_below(ranks, group.size, counts.sent.total)

@@ -54,13 +54,16 @@ def fully_shard(
                 note_loaded(owner, name, weight.parameter)
     options = options | {"ignored_params": ignored}
     experts, units = _expert_units(model, weights), _units(model, blocks, weights)
-    if stacks := _stacks_of_experts(weights, groups):
-        options = {"shard_placement_fn": partial(_even_dim, stacks)} | options
+    stacks = _stacks_of_experts(weights, groups)
+    placed = {"shard_placement_fn": partial(_even_dim, stacks)} if stacks else {}
+    # A number of ranks to reshard to counts those of DP x CP, and torch needs dim 0 for it.
+    partly = type(options.get("reshard_after_forward")) is int
     if experts:
-        _wrap(experts, groups.expert_dp, "expert_dp", groups, device, options)
+        for_experts = placed | options | ({"reshard_after_forward": True} if partly else {})
+        _wrap(experts, groups.expert_dp, "expert_dp", groups, device, for_experts)
     taken = {module for unit in experts for module in unit.modules()}
     dense = [unit for unit in [*units, model] if unit not in taken]
-    _wrap(dense, group, "dp_cp", groups, device, options)
+    _wrap(dense, group, "dp_cp", groups, device, options if partly else placed | options)
     _prefetch_experts([unit for unit in units if unit not in taken], experts)
 
 

@@ -127,6 +127,13 @@ def gather(group: ParamGroup) -> None:
     group.wait_for_unshard()
 
 
+def drop_prefetched(group: ParamGroup) -> None:
+    """Finish an all-gather that nothing has waited for, and free its result."""
+    if group._all_gather_result is not None:
+        group.wait_for_unshard()
+        free_copies(group)
+
+
 def prefetch_in_backward(group: ParamGroup) -> None:
     """Start the group's all-gather. The public way would replace FSDP's own prefetching."""
     group._prefetch_unshard(group, "backward")

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from mindspeed_mm.backends.torch_internals import in_backward, not_compiled
+
 from . import fsdp_internals as fsdp
 from ._fsdp_copies import GatheredCopies
 from .fsdp_internals import ParamGroup, Step
@@ -44,7 +46,15 @@ def prefetch_with(block: Any, experts: Any) -> None:
             fsdp.prefetch_in_backward(group)
         prefetch_next_block()
 
+    @not_compiled
+    def drop_if_unused(*_: Any) -> None:
+        """A block may skip its experts. The next pass would get the weights of this one."""
+        if not in_backward():
+            for group in fsdp.groups_of(experts):
+                fsdp.drop_prefetched(group)
+
     block.set_modules_to_forward_prefetch([experts])
+    block.register_forward_hook(drop_if_unused, always_call=True)
     for group in fsdp.groups_of(block):
         fsdp.intercept(group, Step.PREFETCH_IN_BACKWARD, prefetch_experts_first)
 

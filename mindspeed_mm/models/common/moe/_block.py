@@ -16,6 +16,7 @@ from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.experts.dispatch import mix
+from mindspeed_mm.parallel.experts.placement import Placement
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 
@@ -77,6 +78,11 @@ class MixtureOfExperts(ParallelLayer):
         self.experts = GroupedExperts(
             dim, inner_dim, num_experts, activation_fn=activation_fn, parallel=self.parallel
         )
+        history = self.parallel.history
+        history.mixtures += 1
+        self._placement = Placement(
+            self.experts.partition, self.parallel.groups.ep, history.mixtures
+        )
         self.shared_expert: FeedForward | None = None
         if shared_inner_dim is not None:
             require_counts(shared_inner_dim=shared_inner_dim)
@@ -131,8 +137,7 @@ class MixtureOfExperts(ParallelLayer):
             routing.choices,
             routing.weights,
             self.experts,
-            self.experts.partition,
-            self.parallel.groups.ep,
+            self._placement,
             meanwhile=partial(self._shared, x, partition),
         )
         out = unsafe_view(share.gather(mixed, 0), x.shape)

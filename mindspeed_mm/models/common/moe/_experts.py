@@ -103,6 +103,8 @@ class GroupedExperts(ParallelLayer):
         self, name: str, rows: Tensor, counts: Tensor, host_counts: Sequence[int] | None
     ) -> Tensor:
         matrices = local_parameter(self, name).mT
+        if len(matrices) == 0:  # FSDP neither casts nor moves an empty parameter
+            matrices = matrices.to(rows)
         out = backends.grouped_matmul(rows, matrices, counts, host_counts=host_counts)
         if self.adapter is not None and name in self.adapter:
             out = out + self.adapter[name](rows, counts, host_counts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +63,7 @@ class Router(ParallelLayer):
     """
 
     balancing_bias: Tensor | None
+    wide_buffers: ClassVar = ("balancing_bias",)  # internal, for checkpoints
 
     def __init__(
         self,
