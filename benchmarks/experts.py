@@ -3,8 +3,8 @@
     python benchmarks/experts.py
     python benchmarks/experts.py --cp 4 --ep 4 --link unlimited
 
-On one device it runs beside Qwen3-MoE's block of transformers, in each of that block's settings.
-The target is to be no slower than the fastest. With --link, the bytes on the link are compared with
+On one device it runs beside Qwen3-MoE's block of transformers, in the fastest of its settings.
+The target is to be no slower than that one. With --link, the bytes on the link are compared with
 one copy of a token for each other rank that it visits, each way. The target is at most 1.1 times.
 """
 
@@ -93,7 +93,11 @@ def race(parallel: ParallelContext, args: Namespace) -> None:
         error = (other() - expected).float().norm() / expected.float().norm()
         if error > 8 * torch.finfo(dtype).eps:
             raise RuntimeError(f"The gradient differs by {error:.1e} from that of {name}.")
-    times = _race.take_turns(parallel, steps | {"ours": step}, args.rounds)
+    # The final is between two, since the slower settings take minutes and disturb who runs next.
+    heat = {name: _race.seconds(parallel, other) for name, other in steps.items()}
+    print(", ".join(f"{name}: {1000 * seconds:.0f} ms" for name, seconds in heat.items()))
+    fastest = min(heat, key=heat.__getitem__)
+    times = _race.take_turns(parallel, {fastest: steps[fastest], "ours": step}, args.rounds)
     _race.report(parallel, args, title, times, {})
 
 

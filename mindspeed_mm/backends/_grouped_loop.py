@@ -1,7 +1,6 @@
 """Grouped matmuls as one ordinary matmul for each group."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,32 +16,36 @@ class Loop(GroupedKernel):
         if not (x.numel() and weight.numel()):
             return x.new_zeros(len(x), weight.shape[2])
         out = x.new_empty(len(x), weight.shape[2])
-        for index, start, stop in _ranges(groups):
-            if stop > start:
-                torch.mm(x[start:stop], weight[index], out=out[start:stop])
+        sizes = _sizes(groups)
+        for size, rows, matrix, result in zip(
+            sizes, x.split(sizes), weight.unbind(), out.split(sizes), strict=True
+        ):
+            if size:
+                torch.mm(rows, matrix, out=result)
         return out
 
     def contract(self, left: Tensor, right: Tensor, groups: Groups) -> Tensor:
-        ranges = list(_ranges(groups))
-        shape = len(ranges), left.shape[1], right.shape[1]
+        sizes = _sizes(groups)
+        shape = len(sizes), left.shape[1], right.shape[1]
         if not (left.numel() and right.numel()):
             return left.new_zeros(shape)
         out = left.new_empty(shape)
-        for index, start, stop in ranges:
-            if stop > start:
-                torch.mm(left[start:stop].T, right[start:stop], out=out[index])
+        for size, columns, rows, result in zip(
+            sizes, left.T.split(sizes, 1), right.split(sizes), out.unbind(), strict=True
+        ):
+            if size:
+                torch.mm(columns, rows, out=result)
             else:
-                out[index].zero_()
+                result.zero_()
         return out
 
 
 LOOP = Loop()
 
 
-def _ranges(groups: Groups) -> Iterator[tuple[int, int, int]]:
+def _sizes(groups: Groups) -> list[int]:
     assert groups.on_host is not None
-    for index, stop in enumerate(accumulate(groups.on_host)):
-        yield index, stop - groups.on_host[index], stop
+    return list(groups.on_host)
 
 
 def plain_loop(x: Tensor, weight: Tensor, counts: Sequence[int]) -> Tensor:

@@ -30,7 +30,13 @@ def step(parallel, num_experts, **options):
     padding = torch.empty(TOKENS, 1, dtype=torch.bool, device=parallel.device)
     partition = parallel.partition(TOKENS * parallel.tp_size * parallel.cp_size)
     picks = [TOKENS * TOP_K // num_experts] * num_experts
-    message = [parallel.history.mixtures, Gradient.NEEDED, 2 * DIM, *[VISITS] * parallel.ep_size, *picks]
+    message = [
+        parallel.history.mixtures,
+        Gradient.NEEDED,
+        2 * DIM,
+        *[VISITS] * parallel.ep_size,
+        *picks,
+    ]
     for _ in range(2):  # the first pass makes constants
         layer.zero_grad()
         with supplying(torch.tensor(message, dtype=torch.int32)), counting() as counts:
