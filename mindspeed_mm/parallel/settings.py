@@ -64,9 +64,7 @@ class Settings:
 
     def check(self, world_size: int) -> None:
         sizes = {name: size for name, size in vars(self).items() if name.endswith("parallel_size")}
-        for name, size in sizes.items():
-            if type(size) is not int or size < 1:
-                raise ValueError(f"{name}={size!r} must be a whole number of 1 or more.")
+        check_counts(**sizes)
         del sizes["expert_model_parallel_size"]  # it adds no ranks
         if world_size % self.ranks_per_replica:
             product = " x ".join(f"{name}={size}" for name, size in sizes.items())
@@ -116,6 +114,12 @@ class Settings:
         if self.context_parallel_algo == "hybrid_cp_algo":
             return self.ulysses_degree_in_cp or 1
         return self.context_parallel_size if self.context_parallel_algo == "ulysses_cp_algo" else 1
+
+
+def check_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise ValueError(f"{name}={count!r} must be a whole number of 1 or more.")
 
 
 def as_timeout(timeout: float | timedelta) -> timedelta:

@@ -12,11 +12,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from mindspeed_mm.parallel.settings import check_counts
+
 from ._meter import Attention
 from ._prediction import Prediction, step_of
 from ._trace import Trace, trace
 from ._workload import Workload
-from .cluster import Cluster, Pattern, check_counts
+from .cluster import Cluster, Pattern
 from .layout import Layout, ranks_along
 
 # Each needs less memory than the one before, and more time.

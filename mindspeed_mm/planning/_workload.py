@@ -17,9 +17,9 @@ from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.registry import architectures, spec_of
 from mindspeed_mm.models.resolving import resolve_config
 from mindspeed_mm.parallel import ParallelContext
+from mindspeed_mm.parallel.settings import check_counts
 
 from ._depth import shallow
-from .cluster import check_counts
 
 _LARGEST_SIZE = 2**28
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from mindspeed_mm.parallel.settings import check_counts
+
 Pattern = Literal["all_to_all", "shift", "ring"]
 
 GIB = 2**30
@@ -88,9 +90,3 @@ class Cluster:
         inside = 1 - far if pattern == "all_to_all" else float(near > 1)
         wire = sent_bytes * max(inside / self.node_link, far / self.network_link) / 1e9
         return wire + _HOP_SECONDS * (1 if pattern == "shift" else math.log2(len(ranks)))
-
-
-def check_counts(**counts: object) -> None:
-    for name, count in counts.items():
-        if type(count) is not int or count < 1:
-            raise ValueError(f"{name}={count!r} must be a whole number of 1 or more.")

@@ -9,8 +9,7 @@ from typing import Any, Literal, get_args
 from mindspeed_mm.models import PretrainedModel
 from mindspeed_mm.models.common.tiles import check_tile_tokens
 from mindspeed_mm.parallel import Schedule
-
-from .cluster import check_counts
+from mindspeed_mm.parallel.settings import check_counts
 
 Recompute = Literal["none", "keep-attention", "full"]
 

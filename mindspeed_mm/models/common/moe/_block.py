@@ -19,10 +19,11 @@ from mindspeed_mm.parallel.experts.dispatch import mix
 from mindspeed_mm.parallel.experts.placement import Placement
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
+from mindspeed_mm.parallel.settings import check_counts
 
 from ._balancing import statistics_of
 from ._experts import GroupedExperts
-from ._router import Router, require_counts
+from ._router import Router
 
 
 class MixtureOfExperts(ParallelLayer):
@@ -85,7 +86,7 @@ class MixtureOfExperts(ParallelLayer):
         )
         self.shared_expert: FeedForward | None = None
         if shared_inner_dim is not None:
-            require_counts(shared_inner_dim=shared_inner_dim)
+            check_counts(shared_inner_dim=shared_inner_dim)
             self.shared_expert = FeedForward(
                 dim,
                 activation_fn=activation_fn,

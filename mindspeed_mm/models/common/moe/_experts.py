@@ -15,9 +15,8 @@ from mindspeed_mm.parallel import ParallelContext, Partition, local_parameter
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.parameters.shard import Shard
 from mindspeed_mm.parallel.parameters.sharding import declare_shard
+from mindspeed_mm.parallel.settings import check_counts
 from mindspeed_mm.random.weights import init_normal_
-
-from ._router import require_counts
 
 
 class GroupedExperts(ParallelLayer):
@@ -51,7 +50,7 @@ class GroupedExperts(ParallelLayer):
         parallel: ParallelContext | None = None,
     ) -> None:
         super().__init__(parallel)
-        require_counts(dim=dim, inner_dim=inner_dim, num_experts=num_experts)
+        check_counts(dim=dim, inner_dim=inner_dim, num_experts=num_experts)
         if activation_fn not in GATES:
             raise ValueError(
                 f"Experts are gated, so activation_fn={activation_fn!r} must be one of {[*GATES]}."

@@ -11,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindspeed_mm.backends.kernel import at_least_float32
 from mindspeed_mm.backends.row_copies import count_keys
 from mindspeed_mm.backends.torch_internals import in_backward, not_compiled
 from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.layer import ParallelLayer
+from mindspeed_mm.parallel.settings import check_counts
 from mindspeed_mm.random.weights import init_normal_
 
 _SCORE_FUNCTIONS = ("softmax", "sigmoid")
@@ -89,14 +91,14 @@ class Router(ParallelLayer):
         self._check_settings()
         dtype = self.parallel.params_dtype
         self.weight = nn.Parameter(torch.empty(num_experts, dim, dtype=dtype))
-        bias = torch.empty(num_experts, dtype=_wide(dtype)) if balancing_bias else None
+        bias = torch.empty(num_experts, dtype=at_least_float32(dtype)) if balancing_bias else None
         self.register_buffer("balancing_bias", bias)
         self.adapter: nn.Module | None = None  # adds to the logits; see `lora`
         self._load: Tensor | None = None  # this rank's picks since the bias last moved
         self.reset_parameters()
 
     def _check_settings(self) -> None:
-        require_counts(
+        check_counts(
             dim=self.dim,
             num_experts=self.num_experts,
             top_k=self.top_k,
@@ -132,7 +134,7 @@ class Router(ParallelLayer):
             padding: `[n]`, True for those that do not count towards the balancing bias.
         """
         logits = self._logits(tokens)
-        logits = logits.to(_wide(logits.dtype))
+        logits = logits.to(at_least_float32(logits.dtype))
         if self.adapter is not None:
             logits = logits + self.adapter(tokens)
         scores = logits.softmax(-1) if self.score_function == "softmax" else logits.sigmoid()
@@ -149,7 +151,7 @@ class Router(ParallelLayer):
     def _logits(self, tokens: Tensor) -> Tensor:
         if not self.float32_logits:
             return F.linear(tokens, self.weight)
-        dtype, kind = _wide(self.weight.dtype), tokens.device.type
+        dtype, kind = at_least_float32(self.weight.dtype), tokens.device.type
         with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
             return F.linear(tokens.to(dtype), self.weight.to(dtype))
 
@@ -176,7 +178,11 @@ class Router(ParallelLayer):
         before = self.balancing_bias
         super()._apply(fn, *args, **kwargs)
         after = self.balancing_bias
-        if before is not None and after is not None and after.dtype != _wide(after.dtype):
+        if (
+            before is not None
+            and after is not None
+            and after.dtype != at_least_float32(after.dtype)
+        ):
             self.balancing_bias = before.to(after.device, torch.float32)
         return self
 
@@ -193,13 +199,3 @@ def count_picks(choices: Tensor, padding: Tensor | None, num_experts: int) -> Te
     if padding is not None:
         choices = choices.masked_fill(padding[:, None], num_experts)
     return count_keys(choices, num_experts)
-
-
-def require_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if type(count) is not int or count < 1:
-            raise ValueError(f"{name}={count!r} must be a whole number of 1 or more.")
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
