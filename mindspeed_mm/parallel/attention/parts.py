@@ -83,15 +83,30 @@ class Input:
     tokens: Sequence[Tensor]
 
 
+class Gate(NamedTuple):
+    """The last `width` features of each query head, which act on the head's result.
+
+    They stay on their rank while the other features are attended.
+
+    Attributes:
+        apply: maps the result, [s/cp, b, h/tp, e], and those features to the gated result.
+    """
+
+    width: int
+    apply: Callable[[Tensor, Tensor], Tensor]
+
+
 class Core:
     """From queries, keys and values to attention's result. This one sends nothing by the route.
 
     Attributes:
         groups: the slices of this rank's heads that are attended one after another.
         recomputes: whether backward computes each group again.
+        gate: what the route splits off the queries before they come to `exchanges` and `attend`.
     """
 
     recomputes = False
+    gate: Gate | None = None
 
     def __init__(self, heads: Heads, function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
         self.groups: Sequence[Heads] = (heads,)

@@ -22,11 +22,12 @@ from ._inputs import Rotary, check_layout, swapped
 from ._masks import Scores, build_mask, from_own_rows
 from ._output import project_out
 from ._overrides import Overridable, stage_method
-from ._parts import build_core, in_head_groups, run_route
+from ._parts import build_core, in_head_groups, run_route, with_gate
 from ._projections import InputProjections
 from ._qk_norm import build_qk_norm
 from .argument_types import AttnType, CumulativeLengths, KeyValueCache, Rope, as_attention_type
 from .call import attention_checks, check_kernel_options
+from .options import check_rotary_dim
 
 
 class ParallelAttention(Overridable):
@@ -34,12 +35,13 @@ class ParallelAttention(Overridable):
 
     The heads are sharded over the TP ranks, and the sequence over the CP ranks. Any length and any
     head count will do, even if a rank is left without tokens or heads. The steps are: input
-    projections, QK norm, RoPE, attention, `proj_out`, dropout.
+    projections, QK norm, RoPE, attention, gate, `proj_out`, dropout.
 
     The state dict has these keys, shown with their full shapes. `kv` is `num_key_value_heads`. Each
     projection also has a `bias` if its flag is set.
 
-    - `proj_q.weight`: `[h e, query_dim]`, with its rows sharded by head.
+    - `proj_q.weight`: `[h e, query_dim]`, with its rows sharded by head. With `output_gate` it is
+      `[h 2 e, query_dim]`, and each head has the rows of its query, then those of its gate.
     - `proj_k.weight`, `proj_v.weight`: `[kv e, key_dim]`. A rank holds the heads that its queries
       read.
     - `proj_qkv.weight` or `proj_kv.weight` replaces those that it fuses. It stacks all query rows,
@@ -47,6 +49,7 @@ class ParallelAttention(Overridable):
     - `proj_out.weight`: `[query_dim, h e]`, with its columns sharded. Its bias is replicated.
     - `q_norm.weight`, `k_norm.weight`: `[e]`, replicated. A layer norm also has a `bias`. With
       `qk_norm_across_heads` they are `[h e]` and `[kv e]`, sharded by head.
+    - `sinks`: `[h]`, sharded by head, with `learned_sinks`. They start at 0.
 
     Args:
         query_dim: the width of the input and of the output.
@@ -78,6 +81,12 @@ class ParallelAttention(Overridable):
         attention_dropout: the dropout rate on the probabilities. Its mask depends on the layout.
         qk_norm_across_heads: whether one RMS norm spans all heads, as in Wan.
         softmax_scale: the factor on the scores. None means `1 / sqrt(e)`.
+        output_gate: whether each head's result is multiplied by the sigmoid of a gate, as in
+            Qwen3.5. The gate is projected from the input together with the queries.
+        learned_sinks: whether each head has a learned score that takes part in the softmax but has
+            no value, as in gpt-oss. It is not scaled.
+        rotary_dim: how many of a head's first features the `rope` rotates. Build the rope for that
+            width. None means all.
         parallel: the parallel context to bind. None takes the current one.
         sequence_parallel: whether the tokens are sharded over the TP ranks as well as the CP ranks.
             Without it, read `s/(cp tp)` as `s/cp`. None takes the context's setting.
@@ -112,6 +121,9 @@ class ParallelAttention(Overridable):
         attention_dropout: float | None = None,
         qk_norm_across_heads: bool = False,
         softmax_scale: float | None = None,
+        output_gate: bool = False,
+        learned_sinks: bool = False,
+        rotary_dim: int | None = None,
         parallel: ParallelContext | None = None,
         sequence_parallel: bool | None = None,
     ) -> None:
@@ -128,13 +140,16 @@ class ParallelAttention(Overridable):
         by_rank = self._distribute_heads(num_attention_heads, num_key_value_heads)
         q = [heads.query.scaled(self.head_dim) for heads in by_rank]
         kv = [heads.key_value.scaled(self.head_dim) for heads in by_rank]
+        check_rotary_dim(rotary_dim, self.head_dim, rope)
+        self.output_gate, self.rotary_dim = output_gate, rotary_dim
+        q_rows = [span.scaled(2) for span in q] if output_gate else q
         # Models pass both flags to all their layers, and each applies to one kind of attention.
         self.is_qkv_concat = is_qkv_concat and self.attention_type is AttnType.self_attn
         self.is_kv_concat = is_kv_concat and self.attention_type is AttnType.cross_attn
         if self.is_qkv_concat:
-            self.proj_qkv = self._projection(query_dim, proj_q_bias, q, kv, kv)
+            self.proj_qkv = self._projection(query_dim, proj_q_bias, q_rows, kv, kv)
         else:
-            self.proj_q = self._projection(query_dim, proj_q_bias, q)
+            self.proj_q = self._projection(query_dim, proj_q_bias, q_rows)
         if self.is_kv_concat:
             self.proj_kv = self._projection(self.key_dim, proj_k_bias, kv, kv)
         elif not self.is_qkv_concat:
@@ -251,6 +266,7 @@ class ParallelAttention(Overridable):
 
         Returns:
             The queries, keys and values of this rank's CP chunk, each `[s/cp, b, heads/tp, e]`.
+            With `output_gate`, each query is followed by its gate, and so is `2 e` wide.
         """
         inputs = (query, key, input_layout, rotary_pos_emb, partition, key_partition)
         call = check_call(self, *inputs, method="function_before_core_attention")
@@ -271,7 +287,8 @@ class ParallelAttention(Overridable):
             key_value_states: `[t/cp, b, key_dim]`. None means `hidden_states`.
 
         Returns:
-            The queries, keys and values, each `[tokens, b, heads/tp e]`.
+            The queries, keys and values, each `[tokens, b, heads/tp e]`. With `output_gate`, the
+            queries are as `proj_q` gives them.
         """
         source = hidden_states if key_value_states is None else key_value_states
         if self.is_qkv_concat:
@@ -302,7 +319,8 @@ class ParallelAttention(Overridable):
         All ranks of the replica must call it. `mask` and `cu_seqlens` are as in `forward`.
 
         Args:
-            query: `[s/cp, b, h/tp, e]`, from the first stage.
+            query: `[s/cp, b, h/tp, e]`, from the first stage. If it comes with its gate, the result
+                is gated. `forward` gives an override the queries alone, and gates afterwards.
             key: `[t/cp, b, kv/tp, e]`.
             value: `[t/cp, b, kv/tp, e]`.
             partition: that of the layer's input, or of its CP chunks.
@@ -311,11 +329,12 @@ class ParallelAttention(Overridable):
         Returns:
             `[s/cp, b, h/tp e]`.
         """
-
-        inputs = (query, key, value, mask, cu_seqlens, partition, key_partition)
+        has_gate = self.output_gate and query.shape[-1] == 2 * self.head_dim
+        ungated = query[..., : self.head_dim] if has_gate else query
+        inputs = (ungated, key, value, mask, cu_seqlens, partition, key_partition)
         queries, keys = check_core_call(self, *inputs)
         core = self._softmax_core(query, queries, keys, mask, cu_seqlens)
-        return route.attend(core, query, key, value)
+        return route.attend(with_gate(self, core) if has_gate else core, query, key, value)
 
     @stage_method
     def function_after_core_attention(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_mm.parallel.attention import route
 from mindspeed_mm.parallel.attention.core import KernelOptions, SoftmaxCore
-from mindspeed_mm.parallel.attention.parts import Core, Input
+from mindspeed_mm.parallel.attention.parts import Core, Gate, Input
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
 from ._inputs import Call
@@ -23,8 +23,18 @@ from .argument_types import CumulativeLengths, SideBranch
 
 def run_route(layer: Any, call: Call, core: Core) -> Tensor:
     output = build_output(layer, call)
-    (out,) = route.run([build_input(layer, call)], core, [output])
+    (out,) = route.run([build_input(layer, call)], with_gate(layer, core), [output])
     return output.finish(out)
+
+
+def with_gate(layer: Any, core: Core) -> Core:
+    if layer.output_gate:
+        core.gate = Gate(layer.head_dim, _times_sigmoid)
+    return core
+
+
+def _times_sigmoid(out: Tensor, gate: Tensor) -> Tensor:
+    return out * gate.sigmoid()
 
 
 def build_input(layer: Any, call: Call, side: SideBranch | None = None) -> Input:

@@ -19,6 +19,7 @@ from mindspeed_mm.models.common.matmul import Matmul
 from mindspeed_mm.models.common.normalize import LayerNorm, RMSNorm
 from mindspeed_mm.parallel.attention.heads import Heads
 from mindspeed_mm.parallel.attention.parts import KEY, QUERY, SIDE, VALUE, Input, Matmuls
+from mindspeed_mm.parallel.exchanges.steps import concatenated
 from mindspeed_mm.parallel.parameters.sharding import FixedUses
 
 from ._inputs import Call, rotary_pair, swapped
@@ -83,17 +84,31 @@ class InputProjections:
             assert self._side is not None
             return swapped(self._side.activation(swapped(x, self._layout)), self._layout)
         count = heads.query.size if role == QUERY else heads.key_value.size
-        y = x.flatten(2).unflatten(2, (count, layer.head_dim))
+        y = x.flatten(2).unflatten(2, (count, self._width(role)))
         if role == VALUE:
             return y
+        y, *gate = y.split(layer.head_dim, 3) if y.shape[3] > layer.head_dim else (y,)
         if self._norms:
             norm = self._norms[role]
             overlaps = meanwhile is not None and type(norm) is RMSNormAcrossHeads
             y = norm(y, meanwhile=meanwhile) if overlaps else norm(y)
         if self._tables[role] is not None:
             note_read(self._tables[role])  # a user's own rope does not
-            y = layer.rope.apply_rotary_pos_emb(y, self._tables[role])
-        return y.to(x.dtype)  # norms and tables may be wider under autocast
+        # Norms and tables may be wider under autocast.
+        features = [part.to(x.dtype) for part in self._rotated(y, self._tables[role])]
+        return concatenated([*features, *gate], 3)
+
+    def _width(self, role: int) -> int:
+        """Return how many features the projection gives each head."""
+        return self._layer.head_dim * (2 if role == QUERY and self._layer.output_gate else 1)
+
+    def _rotated(self, y: Tensor, table: Tensor | None) -> list[Tensor]:
+        """Return the rotated features of each head, and then the others if there are any."""
+        if table is None:
+            return [y]
+        width, rope = self._layer.rotary_dim or y.shape[3], self._layer.rope
+        y, *others = y.split([width, rest], 3) if (rest := y.shape[3] - width) else (y,)
+        return [rope.apply_rotary_pos_emb(y, table), *others]
 
     def _project_side(self, gathered: Sequence[Tensor]) -> list[Tensor]:
         if self._side is None:
@@ -107,6 +122,7 @@ class InputProjections:
         return (
             layer.is_qkv_concat
             and not (layer.use_qk_norm or self._overridden or torch.is_grad_enabled())
+            and not (layer.output_gate or layer.rotary_dim)
             and isinstance(self._rotary, Tensor)
             and getattr(layer.rope, "same_for_all_heads", False)
         )
@@ -146,7 +162,7 @@ class InputProjections:
             for linear in self._linears()
             for matmul in linear._matmul().split_outputs([s.size for s in linear.shard.local_spans])
         )
-        queries = [heads.query.size * self._layer.head_dim for heads in groups]
+        queries = [heads.query.size * self._width(QUERY) for heads in groups]
         keys = [heads.key_value.size * self._layer.head_dim for heads in groups]
         if self._prepares_groups():
             by_role = [q.split_outputs(queries), k.split_outputs(keys)]

@@ -7,10 +7,12 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 
 CumulativeLengths = Sequence[int] | Tensor
+Mask = Tensor | BlockMask
 
 
 class AttnType(Enum):

@@ -11,6 +11,18 @@ def layout_name(sequence_dim: int) -> str:
     return "bsh" if sequence_dim else "sbh"
 
 
+def check_rotary_dim(rotary_dim: int | None, head_dim: int, rope: Any) -> None:
+    if rotary_dim is None:
+        return
+    if not 0 < rotary_dim <= head_dim:
+        raise ValueError(f"rotary_dim={rotary_dim} must be from 1 to the head size, {head_dim}.")
+    if getattr(rope, "head_dim", rotary_dim) != rotary_dim:
+        raise ValueError(
+            f"rotary_dim={rotary_dim}, but the rope rotates {rope.head_dim} features. Build it as "
+            f"RotaryEmbedding({rotary_dim})."
+        )
+
+
 def projection_options(bias: bool, qk_norm: str | None, norm_eps: float) -> dict[str, Any]:
     """Return the keywords for one `bias` on all four projections, and a QK norm or None."""
     biases = {f"proj_{name}_bias": bias for name in ("q", "k", "v", "out")}

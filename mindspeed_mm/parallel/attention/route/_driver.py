@@ -17,7 +17,7 @@ from mindspeed_mm.parallel.attention.parts import (
 )
 from mindspeed_mm.parallel.exchanges.steps import concatenated
 
-from ._core import attend_groups, send
+from ._core import attend_at_once, attend_groups, send
 from ._inputs import Projected, gathers, project_stream
 from ._output import attend_by_step, hides_the_scatter, project_out
 from ._recomputed import already_projected, attend_one_by_one, defer
@@ -27,7 +27,7 @@ def run(inputs: Sequence[Input], core: Core, outputs: Sequence[Output]) -> list[
     """Attend over the streams' tokens, laid end to end on each rank, and project each out."""
     if len(inputs) == 1 and _sends_nothing(inputs[0].part, core):
         # A decoding step would spend as long on the bookkeeping below as on its operators.
-        out = core.attend(core.groups[0], *inputs[0].part.project(*inputs[0].tokens))
+        out = attend_at_once(core, *inputs[0].part.project(*inputs[0].tokens))
         return [outputs[0].project(out.flatten(2))]
     if core.recomputes:
         groups, sides = zip(*[defer(each, core.groups) for each in inputs], strict=True)

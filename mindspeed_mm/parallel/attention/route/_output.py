@@ -13,6 +13,7 @@ from mindspeed_mm.parallel.attention.parts import ROLES, Core, Input, Output
 from mindspeed_mm.parallel.exchanges.steps import concatenated
 from mindspeed_mm.parallel.exchanges.transport import Pending
 
+from ._core import gated, split_gate
 from ._inputs import Projected
 
 
@@ -92,6 +93,8 @@ def attend_by_step(core: Core, stream: Projected, output: Output) -> Tensor:
     queries = steps.split(q)
 
     def term(step: int) -> Tensor:
-        return matmuls[0](core.attend_rows(steps.rows[step], queries[step], k, v).flatten(2))
+        query, *gate = split_gate(core, queries[step])
+        out = core.attend_rows(steps.rows[step], query, k, v)
+        return matmuls[0](gated(core, out, *gate).flatten(2))
 
     return output.complete(steps.reduce_scatter(term))

@@ -16,7 +16,7 @@ from mindspeed_mm.parallel.exchanges.transport import Pending
 from mindspeed_mm.parallel.mesh.agreement import true_on_all
 from mindspeed_mm.parallel.recomputation import recompute
 
-from ._core import send_back, send_group
+from ._core import attend_group, send_back, send_group
 from ._inputs import Projected, full_chunks, gathers_again, project_stream, start_gathering
 
 
@@ -72,22 +72,22 @@ def defer(source: Input, groups: Sequence[Heads]) -> tuple[list[_Deferred], Tens
 def attend_one_by_one(core: Core, streams: Sequence[Sequence[_Deferred]]) -> list[Pending]:
     """Let one group's queries, keys and values exist at a time, in forward and in backward."""
 
-    def attend_group(
+    def project_and_attend(
         heads: Heads, calls: Sequence[tuple[Callable, int]], *inputs: Tensor
-    ) -> Tensor:
+    ) -> list[Tensor]:
         projected, first = [], 0
         for project, count in calls:
             projected.append(project(*inputs[first : first + count]))
             first += count
         arriving = send_group(core, heads, lambda role: [qkv[role] for qkv in projected])
         projected.clear()
-        return core.attend(heads, *arriving())
+        return attend_group(core, heads, arriving)
 
     results = []
     for heads, *deferred in zip(core.groups, *streams, strict=True):
         # Only tensors among its arguments are saved in a way that an outer checkpoint can drop.
         calls = [(each.project, len(each.inputs)) for each in deferred]
         inputs = [x for each in deferred for x in each.inputs]
-        out = recompute(attend_group, heads, calls, *inputs, keep_attention=False)
-        results.append(send_back(core, heads, out))
+        attended = recompute(project_and_attend, heads, calls, *inputs, keep_attention=False)
+        results.append(send_back(core, heads, *attended))
     return results
