@@ -20,17 +20,15 @@ from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.backends.derivatives import may_fuse
 from mindspeed_mm.backends.mask import Box, crop, has_band
 from mindspeed_mm.backends.reads import note_read
-from mindspeed_mm.parallel import schedule
 from mindspeed_mm.parallel.context import ParallelContext
 from mindspeed_mm.parallel.exchanges.collectives import all_gather
-from mindspeed_mm.parallel.exchanges.exchange import Exchange, Pieces
 from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Partition, Span
 from mindspeed_mm.parallel.recomputation import Kept, kept_results
 
 from ._ring import Ring, ring_attention
 from .heads import Heads
-from .parts import Core
+from .ulysses import UlyssesCore
 
 QKV = tuple[Tensor, Tensor, Tensor]
 
@@ -44,7 +42,7 @@ class KernelOptions:
     layout: str = "sbh"
 
 
-class SoftmaxCore(Core):
+class SoftmaxCore(UlyssesCore):
     """One call of fused attention, as this rank sees it. Tensors are [s, b, h, e].
 
     Args:
@@ -63,60 +61,24 @@ class SoftmaxCore(Core):
         mask: AttentionMask,
         options: KernelOptions,
     ) -> None:
-        heads = heads.static()
-        self.parallel, self.heads, self.mask, self.options = parallel, heads, mask, options
-        self.queries, self.keys = queries, keys
         self.keys_are_replicated = len(keys) == 1
-        self.ulysses = ALONE if self.keys_are_replicated else parallel.groups.ulysses
-        self.groups, self.recomputes = (heads,), schedule.recomputes_head_groups(parallel)
+        ulysses = ALONE if self.keys_are_replicated else parallel.groups.ulysses
+        super().__init__(parallel, heads, queries, keys, ulysses)
+        self.mask, self.options = mask, options
         self._kept_results = kept_results()
 
     def in_groups(self, like: Tensor, per_token: int, key_value_heads: int) -> SoftmaxCore:
-        """Divide the heads into as many groups as the schedule wants, and return this core.
-
-        Args:
-            per_token: the elements of one position's queries.
-            key_value_heads: of the TP rank with the most. All TP ranks make equally many groups,
-                since each group may gather the input.
-        """
-        size = self.ulysses.size
-        elements = self.queries.total // len(self.queries) * per_token
-        overlap = size > 1 and schedule.overlaps(self.parallel, like, elements)
-        most = schedule.most_head_groups(self.parallel, like, overlap)
-        count = min(most, -(-key_value_heads // size))
+        """Do `divide_heads`, and return this core."""
         # Each kernel call with dropout draws a seed, and all ranks must draw equally often.
-        if count > 1 and not self.options.dropout:
-            self.groups = self.heads.grouped(count, size)
+        if not self.options.dropout:
+            self.divide_heads(like, per_token, key_value_heads)
         return self
-
-    def exchanges(self, heads: Heads) -> tuple[Exchange, Exchange] | None:
-        """Trade this rank's chunk of all `heads` for longer chunks of some of them.
-
-        Each rank gets the key/value heads that its query heads read.
-        """
-        group, size = self.ulysses, self.ulysses.size
-        if size == 1:
-            return None
-        shares, section = heads.distributed(size), self.parallel.groups.ring.rank
-        query_heads = Pieces.tiles(2, Partition(tuple(share.query.size for share in shares)))
-        spans = tuple(share.key_value.within(heads.key_value) for share in shares)
-        key_heads = Pieces(2, heads.key_value.size, spans)
-        if sum(span.size for span in spans) == key_heads.length:  # no KV head goes to two ranks
-            key_heads = Pieces.tiles(2, Partition(tuple(span.size for span in spans)))
-        queries, keys = (
-            Pieces.tiles(0, partition.section(section, size))
-            for partition in (self.queries, self.keys)
-        )
-        return (
-            Exchange("ulysses", group, query_heads, queries),
-            Exchange("ulysses", group, key_heads, keys),
-        )
 
     def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         note_read(self.mask.tensor)
         if self.keys_are_replicated:
             return self._attend_locally(heads, self._chunk, q, k, v)
-        share = heads.distributed(self.ulysses.size)[self.ulysses.rank]
+        share = self.share_of(heads)
         if self.parallel.groups.ring.size == 1:
             return self._attend_locally(share, Span(0, self.queries.total), q, k, v)
         return self._attend_round_the_ring(share, q, k, v)
