@@ -16,6 +16,7 @@ _BUILT_IN = (
     "hunyuan_video",
     "llama",
     "qwen2_5_vl",
+    "qwen3_5",
     "qwen3_vl",
     "qwen_image",
     "siglip",

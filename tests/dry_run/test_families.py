@@ -65,6 +65,10 @@ BATCHES = {
     "Qwen2_5_VLForConditionalGeneration": lambda: grid(1176),
     "Qwen3VLForConditionalGeneration": lambda: grid(1536),
     "Qwen3VLMoeForConditionalGeneration": lambda: grid(1536),
+    "Qwen3_5ForCausalLM": packed_text,
+    "Qwen3_5MoeForCausalLM": lambda: text() | {"output_router_logits": True},
+    "Qwen3_5ForConditionalGeneration": lambda: grid(1536),
+    "Qwen3_5MoeForConditionalGeneration": lambda: grid(1536),
     "Idefics3ForConditionalGeneration": tiles,
     "SmolVLMForConditionalGeneration": tiles,
     "FluxTransformer2DModel": lambda: {

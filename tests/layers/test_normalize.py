@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from mindspeed_mm.models.common.normalize import FP32LayerNorm, LlamaRMSNorm, normalize
+from tests.stand_ins import stand_in
 
 
 def test_normalize_builds_what_it_is_asked_for():
@@ -24,6 +26,21 @@ def test_statistics_are_taken_in_at_least_float32(dtype):
     centred = (exact - exact.mean(-1, keepdim=True)) / (exact.var(-1, False, True) + 1e-6).sqrt()
     assert_close(LlamaRMSNorm(64).to(dtype)(x), rms.to(dtype))
     assert_close(FP32LayerNorm(64).to(dtype)(x), centred.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_zero_centred_norm_is_that_of_transformers(dtype):
+    ours, theirs = normalize(64, norm_type="zero_centered_rmsnorm"), Qwen3_5RMSNorm(64)
+    assert_close(ours.state_dict(), theirs.state_dict())
+    theirs.weight = ours.weight = nn.Parameter(0.01 * torch.randn(64, dtype=dtype))
+    x = torch.randn(5, 64, dtype=dtype)
+    with stand_in("npu") as calls:
+        fused = ours(x)
+    assert [call.op for call in calls] == ["npu_rms_norm"]
+    for actual in (ours(x), fused):
+        assert_close(actual, theirs(x))
+        # Rounding the factor to 16 bits would change a large part of the results.
+        assert dtype == torch.float32 or (actual != theirs(x)).float().mean() < 0.02
 
 
 @pytest.mark.parametrize("norm_type", ["layernorm", "rmsnorm"])

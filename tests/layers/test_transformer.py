@@ -21,6 +21,11 @@ HYBRID = {
     "schedule": Schedule(overlap=True),
 }
 DECODER = {"norm_type": "rmsnorm", "activation_fn": "swiglu", "causal": True, "qk_norm": True}
+RECURRENT = {
+    "causal": True,
+    "attention_bias": False,
+    "delta_net": {"num_key_heads": 3, "key_head_dim": 5, "value_head_dim": 4},
+}
 
 
 def test_the_encoder_layer_is_that_of_torch():
@@ -64,6 +69,38 @@ def test_packed_documents_are_computed_as_if_each_were_alone(causal, layout):
         assert_matches_one_device(build, {"x": x, "cu_seqlens": borders}, {"x": 0}, **EXACT)
 
     run_ranks(check, **layout)
+
+
+def test_attention_gets_its_gate_its_sinks_and_its_rotary_width():
+    options = {"output_gate": True, "learned_sinks": True, "rotary_dim": 2}
+    attention = TransformerLayer(12, 3, 7, rope=RotaryEmbedding(2), **options).attn
+    assert attention.proj_q.weight.shape == (24, 12)
+    assert any("sinks" in key for key in attention.state_dict()) and attention.rotary_dim == 2
+
+
+def test_a_delta_net_takes_the_place_of_attention_with_its_dropout():
+    layer = TransformerLayer(12, 6, 7, dropout=0.5, sequence_dim=1, **RECURRENT).double().eval()
+    for parameter in layer.mlp.parameters():
+        nn.init.zeros_(parameter)
+    x = torch.randn(2, 5, 12).double()
+    update = layer.attn(layer.norm1(x).transpose(0, 1)).transpose(0, 1)
+    assert_close(layer(x), x + update)
+    dropped = layer.train()(x) - x
+    assert 0 < (dropped == 0).sum() < x.numel()
+    assert_close(dropped, 2 * update * (dropped != 0))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"causal": False}, "Pass causal=True"),
+        ({"attention_bias": True}, "no use for attention_bias=True"),
+        ({"qk_norm": True, "sliding_window": 3}, "no use for qk_norm=True, sliding_window=3"),
+    ],
+)
+def test_a_delta_net_refuses_the_options_of_attention(options, message):
+    with pytest.raises(ValueError, match=message):
+        TransformerLayer(12, 6, 7, **RECURRENT | options)
 
 
 @pytest.mark.device

@@ -96,7 +96,7 @@ class Oracle:
         self.model.zero_grad()
         _objective(outputs, upstream).backward()
         expected = {k: x.detach() for k, x in outputs.items()}
-        gradients = _input_gradients(leaves) | self._gradients_by_our_keys(ours)
+        gradients = _input_gradients(leaves) | self.gradients_by_our_keys(ours)
         wanted = expected, gradients, self.tolerance
         run_in(layout, _compare, self.folder, inputs, keep, upstream, *wanted)
 
@@ -110,7 +110,7 @@ class Oracle:
         with self.precision():
             losses = self._losses(batches)
         losses.mean().backward()
-        gradients, stepped = self._gradients_by_our_keys(self.load()), copy.deepcopy(self.model)
+        gradients, stepped = self.gradients_by_our_keys(self.load()), copy.deepcopy(self.model)
         for twin, parameter in zip(stepped.parameters(), self.model.parameters(), strict=True):
             twin.grad = _gradient(parameter).clone()
         norm = nn.utils.clip_grad_norm_(stepped.parameters(), MAX_NORM)
@@ -171,7 +171,7 @@ class Oracle:
         for actual in run_ranks(_sharded_step, self.folder, batches, dp=len(batches), **layout):
             torch.testing.assert_close({key: actual[key] for key in expected}, expected)
 
-    def _gradients_by_our_keys(self, ours):
+    def gradients_by_our_keys(self, ours):
         theirs = self.model.state_dict(keep_vars=True)
         names = {key: file_keys(ours, key, theirs) for key, _ in ours.named_parameters()}
         return {

@@ -46,7 +46,7 @@ def test_values_and_gradients_are_those_of_transformers(llama, layout, tile_toke
         parallel.reduce_gradients(model)
         return actual.detach(), full_gradients(model)
 
-    gradients = llama._gradients_by_our_keys(llama.load())
+    gradients = llama.gradients_by_our_keys(llama.load())
     for actual in run_in(layout, on_rank, llama.folder):
         assert_close(actual, (expected, gradients), rtol=1e-4, atol=1e-4)
 

@@ -40,6 +40,7 @@ def test_every_architecture_is_traced_with_all_its_parameters(architecture):
         ("Qwen2ForCausalLM", Layout(cp=2, ring=2, recompute="full")),
         ("Qwen2_5_VLForConditionalGeneration", Layout(tp=2)),
         pytest.param("Qwen3VLForConditionalGeneration", Layout(cp=2), marks=pytest.mark.slow),
+        pytest.param("Qwen3_5ForConditionalGeneration", Layout(cp=2), marks=pytest.mark.slow),
     ],
 )
 def test_one_block_of_a_kind_stands_for_all(architecture, layout, monkeypatch):

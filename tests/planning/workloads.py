@@ -57,6 +57,21 @@ EXPERTS = {
     "num_hidden_layers": 4,
 }
 QWEN3_VL_MOE = QWEN3_VL | {"text_config": QWEN3_VL["text_config"] | EXPERTS}
+HYBRID = DECODER | {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+HYBRID_MOE = HYBRID | EXPERTS | {"mlp_only_layers": [], "shared_expert_intermediate_size": 40}
+QWEN3_5 = QWEN3_VL | {
+    "vision_config": QWEN3_VL["vision_config"] | {"depth": 2, "deepstack_visual_indexes": []},
+    "text_config": HYBRID,
+}
+QWEN3_5_MOE = QWEN3_5 | {"text_config": HYBRID_MOE}
 
 CASES = {
     "LlamaForCausalLM": (DECODER, {"tokens": 301}),
@@ -71,6 +86,10 @@ CASES = {
     "Qwen2_5_VLForConditionalGeneration": (QWEN_VL, {"tokens": 301, "video": (2, 112, 224)}),
     "Qwen3VLForConditionalGeneration": (QWEN3_VL, {"tokens": 301, "video": (4, 128, 224)}),
     "Qwen3VLMoeForConditionalGeneration": (QWEN3_VL_MOE, {"tokens": 301, "video": (4, 128, 224)}),
+    "Qwen3_5ForCausalLM": (HYBRID, {"tokens": 301}),
+    "Qwen3_5MoeForCausalLM": (HYBRID_MOE, {"tokens": 301}),
+    "Qwen3_5ForConditionalGeneration": (QWEN3_5, {"tokens": 301, "video": (4, 128, 224)}),
+    "Qwen3_5MoeForConditionalGeneration": (QWEN3_5_MOE, {"tokens": 301, "image": (128, 224)}),
     "Idefics3ForConditionalGeneration": (SMOLVLM, {"tokens": 301, "image": (256, 500)}),
     "SmolVLMForConditionalGeneration": (SMOLVLM, {"tokens": 301}),
     "FluxTransformer2DModel": (FLUX, {"image": (256, 320), "prompt_tokens": 21}),

@@ -29,6 +29,7 @@ def labelled(inputs):
 
 TILE = prompts(image_tokens=1) | {"pixel_values": normal(1, 1, 3, 64, 64)}
 GRID = {"pixel_values": normal(24, 1176), "image_grid_thw": torch.tensor([[1, 4, 6]])}
+QWEN3_IMAGE = prompts(image_tokens=6) | GRID | {"pixel_values": normal(24, 1536)}
 INPUTS = {
     "LlamaForCausalLM": prompts(),
     "Qwen2ForCausalLM": labelled(prompts()),
@@ -40,12 +41,12 @@ INPUTS = {
     "SiglipTextModel": prompts(),
     "SiglipVisionModel": PICTURES,
     "Qwen2_5_VLForConditionalGeneration": prompts(image_tokens=6) | GRID,
-    "Qwen3VLForConditionalGeneration": (
-        prompts(image_tokens=6) | GRID | {"pixel_values": normal(24, 1536)}
-    ),
-    "Qwen3VLMoeForConditionalGeneration": (
-        prompts(image_tokens=6) | GRID | {"pixel_values": normal(24, 1536)}
-    ),
+    "Qwen3VLForConditionalGeneration": QWEN3_IMAGE,
+    "Qwen3VLMoeForConditionalGeneration": QWEN3_IMAGE,
+    "Qwen3_5ForCausalLM": prompts(),
+    "Qwen3_5MoeForCausalLM": labelled(prompts()) | {"output_router_logits": True},
+    "Qwen3_5ForConditionalGeneration": labelled(QWEN3_IMAGE),
+    "Qwen3_5MoeForConditionalGeneration": QWEN3_IMAGE,
     "Idefics3ForConditionalGeneration": TILE,
     "SmolVLMForConditionalGeneration": labelled(TILE),
     "FluxTransformer2DModel": {

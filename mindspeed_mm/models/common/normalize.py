@@ -53,6 +53,8 @@ class RMSNorm(_Norm):
         dim: the size of the last dim.
         eps: added to the mean square.
         elementwise_affine: whether the norm has a weight.
+        zero_centered: whether the factor is `1 + weight`, as in Gemma and Qwen3.5. The weight then
+            starts at 0, and is applied before the result is cast back.
         parallel: the parallel context to bind. None takes the current one.
         sequence_parallel: accepted for ported code. It changes no result.
     """
@@ -63,16 +65,29 @@ class RMSNorm(_Norm):
         eps: float = 1e-6,
         *,
         elementwise_affine: bool = True,
+        zero_centered: bool = False,
         parallel: ParallelContext | None = None,
         sequence_parallel: bool | None = None,
     ) -> None:
         super().__init__(parallel, sequence_parallel)
+        self.zero_centered = zero_centered
         self._create(dim, eps, weight=elementwise_affine, bias=False)
+
+    def reset_parameters(self) -> None:
+        """Set the weight so that the factor is 1."""
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 0 if self.zero_centered else 1)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", zero_centered=True" if self.zero_centered else "")
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise `[..., dim]`. Any dim but the last may be sharded, and nothing is sent."""
         _check_width(x, self.dim)
-        return backends.rms_norm(x, self.weight, self.eps)
+        if self.weight is None or not self.zero_centered:
+            return backends.rms_norm(x, self.weight, self.eps)
+        wide = at_least_float32(x)  # in 16 bits, adding 1 would round a small weight away
+        return backends.rms_norm(wide, 1 + self.weight.to(wide.dtype), self.eps).to(x.dtype)
 
 
 class LlamaRMSNorm(RMSNorm):
@@ -166,7 +181,7 @@ def normalize(
         num_groups: the number of groups of a group norm. The other norms ignore it.
         eps: added to the variance.
         affine: whether the norm has a `weight`, and a `bias` unless it is an RMS norm.
-        norm_type: "groupnorm", "aelayernorm", "layernorm" or "rmsnorm".
+        norm_type: "groupnorm", "aelayernorm", "layernorm", "rmsnorm" or "zero_centered_rmsnorm".
         gather: must be False. MindSpeed-MM's norms for a sharded VAE are not offered.
         parallel: the parallel context to bind. None takes the current one.
         sequence_parallel: accepted for ported code. It changes no result.
@@ -183,14 +198,16 @@ def normalize(
         return LayerNorm(in_channels, eps, affine, dtype=dtype)
     if norm_type == "aelayernorm":
         return ChannelLayerNorm(LayerNorm(in_channels, eps, affine, dtype=dtype))
-    if norm_type == "rmsnorm":
+    if norm_type in ("rmsnorm", "zero_centered_rmsnorm"):
         return RMSNorm(
             in_channels,
             eps,
             elementwise_affine=affine,
+            zero_centered=norm_type != "rmsnorm",
             parallel=parallel,
             sequence_parallel=sequence_parallel,
         )
     raise ValueError(
-        f"norm_type={norm_type!r} must be 'groupnorm', 'aelayernorm', 'layernorm' or 'rmsnorm'."
+        f"norm_type={norm_type!r} must be 'groupnorm', 'aelayernorm', 'layernorm', 'rmsnorm' or "
+        "'zero_centered_rmsnorm'."
     )

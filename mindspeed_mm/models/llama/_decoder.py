@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindspeed_mm.models import Blocks
 from mindspeed_mm.models.common.attention.argument_types import CumulativeLengths, KeyValueCache
-from mindspeed_mm.models.common.normalize import RMSNorm
+from mindspeed_mm.models.common.normalize import normalize
 from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.models.common.vocabulary import VocabParallelEmbedding, VocabParallelHead
 from mindspeed_mm.parallel import ParallelContext, Partition
@@ -23,7 +23,7 @@ class LlamaDecoder(ParallelLayer):
     """The embedding, layers and last norm of Llama and its kin. Tokens are on dim 0.
 
     Args:
-        config: a `LlamaConfig`, `Qwen2Config`, `Qwen3Config` or `Qwen3MoeConfig`.
+        config: a `LlamaConfig`, or the text config of one of Qwen's models.
         parallel: the context to bind; the current one if None.
     """
 
@@ -49,26 +49,35 @@ class LlamaDecoder(ParallelLayer):
         self.embed_tokens = VocabParallelEmbedding(
             config.vocab_size, config.hidden_size, config.pad_token_id, **self.layer_options
         )
-        dense: dict[str, Any] = {"inner_dim": config.intermediate_size}
-        self.layers = Blocks(
-            TransformerLayer(
-                config.hidden_size,
-                config.num_attention_heads,
-                norm_type="rmsnorm",
-                norm_eps=config.rms_norm_eps,
-                activation_fn=GATED[config.hidden_act],
-                head_dim=self.rope.head_dim,
-                num_key_value_heads=config.num_key_value_heads,
-                fused_qkv=True,
-                causal=True,
-                rope=self.rope,
-                attention_dropout=config.attention_dropout,
-                **(dense | config.layer_options(index)),
-                **self.layer_options,
-            )
-            for index in range(config.num_hidden_layers)
+        self.layers = Blocks(self._build_layer(index) for index in range(config.num_hidden_layers))
+        self.norm = normalize(
+            config.hidden_size,
+            eps=config.rms_norm_eps,
+            norm_type=config.norm_type,
+            parallel=self.parallel,
         )
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, parallel=self.parallel)
+
+    def _build_layer(self, index: int) -> TransformerLayer:
+        config, own = self.config, self.config.layer_options(index)
+        usual: dict[str, Any] = {"inner_dim": config.intermediate_size}
+        if "delta_net" not in own:
+            usual |= {
+                "num_heads": config.num_attention_heads,
+                "num_key_value_heads": config.num_key_value_heads,
+                "head_dim": self.rope.head_dim,
+                "fused_qkv": True,
+                "rope": self.rope,
+                "attention_dropout": config.attention_dropout,
+            }
+        return TransformerLayer(
+            config.hidden_size,
+            norm_type=config.norm_type,
+            norm_eps=config.rms_norm_eps,
+            activation_fn=GATED[config.hidden_act],
+            causal=True,
+            **(usual | own),
+            **self.layer_options,
+        )
 
     def build_head(self, tied: bool) -> VocabParallelHead:
         """Return a new output layer that fits this decoder."""

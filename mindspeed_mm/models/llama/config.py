@@ -21,6 +21,14 @@ GATED = {
 }
 
 
+def check_layer_types(layer_types: Sequence[str], num_hidden_layers: int) -> None:
+    if len(layer_types) != num_hidden_layers:
+        raise ValueError(
+            f"layer_types has {len(layer_types)} entries, but "
+            f"num_hidden_layers={num_hidden_layers}. Give one per layer, or none."
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig(ModelConfig):
     """What the families share. Each says by `layer_options` how its layers differ."""
@@ -42,6 +50,7 @@ class DecoderConfig(ModelConfig):
     rope_theta: float = 10000.0  # this and the next are the older spelling of rope_parameters
     rope_scaling: dict | None = None
 
+    norm_type: ClassVar[str] = "rmsnorm"
     only: ClassVar = {
         "partial_rotary_factor": (1.0, None),
         "qk_layer_norms": (False,),
@@ -106,9 +115,13 @@ class DecoderConfig(ModelConfig):
             del scaling["partial_rotary_factor"]
         return {"theta": scaling.pop("rope_theta", self.rope_theta), "scaling": scaling}
 
+    @property
+    def rotated_width(self) -> int:
+        """How many features of a head the rope rotates."""
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
     def build_rope(self) -> RotaryEmbedding:
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        return RotaryEmbedding(head_dim, **self.rope_options())
+        return RotaryEmbedding(self.rotated_width, **self.rope_options())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,11 +161,7 @@ class Qwen2Config(DecoderConfig):
         window = self.sliding_window if self.use_sliding_window else None
         if self.layer_types is None:
             return window if index >= (self.max_window_layers or 0) else None
-        if len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(
-                f"layer_types has {len(self.layer_types)} entries, but "
-                f"num_hidden_layers={self.num_hidden_layers}. Give one per layer, or none."
-            )
+        check_layer_types(self.layer_types, self.num_hidden_layers)
         if window is None and "sliding_attention" in self.layer_types:
             raise ValueError(
                 "layer_types has sliding_attention, which needs use_sliding_window=true and a "

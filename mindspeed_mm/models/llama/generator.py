@@ -14,6 +14,7 @@ from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.models import PretrainedModel, hidden_keys
 from mindspeed_mm.models.common.attention import ParallelAttention
 from mindspeed_mm.models.common.attention.argument_types import KeyValueCache
+from mindspeed_mm.models.common.delta_net import GatedDeltaNet
 from mindspeed_mm.models.common.moe import load_balancing_loss
 from mindspeed_mm.models.common.vocabulary import VocabParallelHead
 from mindspeed_mm.models.labels import IGNORED
@@ -218,7 +219,15 @@ class TextGenerator(PretrainedModel):
 
     def _causal_compatible(self, mask: Tensor | None) -> Tensor | None:
         """In transformers a 4-D mask replaces causality. Here it can only hide further keys."""
-        if mask is None or mask.dim() < 4 or not has_values(mask):
+        if mask is None or mask.dim() < 4:
+            return mask
+        if any(isinstance(each, GatedDeltaNet) for each in self.decoder.modules()):
+            raise ValueError(
+                "A 4-D attention_mask hides keys from single queries, which the recurrent state of "
+                "a delta net cannot do. Pass a 2-D mask for padding, and position_ids that restart "
+                "for packed documents."
+            )
+        if not has_values(mask):
             return mask
         visible = _visible(mask).expand(-1, -1, mask.shape[-1], -1)
         layers = (m for m in self.decoder.modules() if isinstance(m, ParallelAttention))

@@ -1,7 +1,7 @@
 """Qwen3-VL: images or videos of any size, fed to several layers of a Qwen3 decoder."""
 
-from ._config import Qwen3VLConfig, Qwen3VLMoeConfig
 from ._model import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
+from .config import Qwen3VLConfig, Qwen3VLMoeConfig
 
 __all__ = [
     "Qwen3VLConfig",

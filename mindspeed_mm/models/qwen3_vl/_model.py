@@ -13,8 +13,8 @@ from mindspeed_mm.models.llama.generator import Prediction
 from mindspeed_mm.models.llama.grid_generator import GridGenerator, Seconds
 from mindspeed_mm.parallel import ParallelContext
 
-from ._config import Qwen3VLConfig, Qwen3VLMoeConfig
 from ._tower import VisionTower
+from .config import Qwen3VLConfig, Qwen3VLMoeConfig
 
 
 class Qwen3VLForConditionalGeneration(GridGenerator):

@@ -8,8 +8,8 @@ from itertools import pairwise
 from mindspeed_mm.models import FamilySpec, ModelSpec
 from mindspeed_mm.models.llama.planning import example_grids, shallow_decoder
 
-from ._config import Qwen3VLConfig
 from ._model import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
+from .config import Qwen3VLConfig
 
 
 def _shallow(config: Qwen3VLConfig) -> tuple[Qwen3VLConfig, list[int]]:

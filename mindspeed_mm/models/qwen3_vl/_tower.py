@@ -17,8 +17,8 @@ from mindspeed_mm.models.common.transformer import TransformerLayer
 from mindspeed_mm.parallel import ParallelContext, Partition
 from mindspeed_mm.parallel.layer import ParallelLayer
 
-from ._config import VisionConfig
 from ._geometry import place_patches
+from .config import VisionConfig
 
 
 class _Merger(PatchMerger):

@@ -59,7 +59,7 @@ def build_qk_norm(
     affine: bool,
     parallel: ParallelContext,
 ) -> nn.Module:
-    kinds = ("rmsnorm",) if across_heads else ("layernorm", "rmsnorm")
+    kinds = ("rmsnorm",) if across_heads else ("layernorm", "rmsnorm", "zero_centered_rmsnorm")
     if kind is None or kind not in kinds:
         raise ValueError(
             f"use_qk_norm with qk_norm_across_heads={across_heads} needs a norm_type in "

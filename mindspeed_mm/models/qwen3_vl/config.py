@@ -1,4 +1,4 @@
-"""The configs of Qwen3-VL, dense or with experts."""
+"""The configs of Qwen3-VL, dense or with experts. Internal."""
 
 from __future__ import annotations
 
@@ -23,13 +23,15 @@ class TextConfig(DecoderConfig):
     rope_theta: float = 5e5
     attention_bias: bool = False
 
+    default_sections: ClassVar = (24, 20, 20)
+
     def layer_options(self, index: int) -> dict[str, Any]:
         return {"attention_bias": self.attention_bias, "mlp_bias": False, "qk_norm": True}
 
     def rope_options(self) -> dict[str, Any]:
         options = super().rope_options()
         scaling = options["scaling"]
-        stated = scaling.pop("mrope_section", (24, 20, 20))
+        stated = scaling.pop("mrope_section", self.default_sections)
         is_list = isinstance(stated, list | tuple) and len(stated) == 3
         if not is_list or any(type(count) is not int or count < 0 for count in stated):
             raise ValueError(
@@ -38,11 +40,11 @@ class TextConfig(DecoderConfig):
             )
         if not scaling.pop("mrope_interleaved", True):
             raise ValueError(
-                "mrope_interleaved is off, but Qwen3-VL always interleaves, in transformers too. "
-                "Remove the option."
+                "mrope_interleaved is off, but this model always interleaves, in transformers "
+                "too. Remove the option."
             )
         # As in transformers, height and width get the turns that exist, and time gets the rest.
-        pairs = (self.head_dim or self.hidden_size // self.num_attention_heads) // 2
+        pairs = self.rotated_width // 2
         height, width = (min(stated[axis], len(range(axis, pairs, 3))) for axis in (1, 2))
         sections = pairs - height - width, height, width
         return options | {"sections": sections, "alternate_sections": True}
