@@ -42,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--batch-delay", type=float, metavar="SECONDS", help="how long a request waits for others")
     add = parser.add_argument_group("generators").add_argument
     add("--max-seq-len", **count, help="tokens of prompt plus answer (default: the model's)")
-    add("--cache-bytes", **count, help="the size of each rank's KV cache")
+    add("--cache-bytes", **count, help="the size of each rank's KV cache and recurrent states")
     add("--draft", metavar="MODEL", help="a smaller model that drafts tokens, or 'lookup'")
     add("--raw", action="store_true", help="continue prompts, without the chat template")
     add = parser.add_argument_group("limits").add_argument

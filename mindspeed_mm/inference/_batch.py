@@ -12,13 +12,15 @@ from mindspeed_mm import backends
 from mindspeed_mm.models.llama import TextGenerator
 
 from ._blocks import BlockManager
-from ._config import InferenceConfig, check_experts, check_layout, limits_of
+from ._budget import CacheBudget
+from ._config import InferenceConfig, Limits, check_experts, check_layout, limits_of
 from ._drafts import DraftModel, look_up
 from ._generation import ChosenToken, Generation
 from ._penalties import TokenContext
 from ._ranks import Ranks
+from ._recurrent import bytes_per_state, recurrent_layers
 from ._results import Update
-from ._runner import ModelRunner, bytes_per_token
+from ._runner import ModelRunner, attention_layers, bytes_per_token
 from ._sampling import choose
 from ._scheduler import Chunk, Scheduler
 from ._sequence import SequenceInput, SequenceState
@@ -35,13 +37,11 @@ class Batcher:
         for each in models:
             check_experts(each)
         self._ranks = Ranks(model.parallel)
-        block_size = config.block_size or backends.preferred_block_size(model.device)
-        room = config.cache_bytes or backends.cache_budget(model.device)
-        affordable = room // max(block_size * sum(map(bytes_per_token, models)), 1)
-        length = model.decoder.config.max_position_embeddings
-        self.limits = limits_of(config, length, block_size, min(self._ranks.gather(affordable)))
+        self.is_recurrent = bool(recurrent_layers(model))
+        self.limits = self._limits(models, config)
+        shares = config.share_prefixes and not self.is_recurrent
         self.scheduler = Scheduler(
-            BlockManager(self.limits.num_blocks, block_size, config.share_prefixes),
+            BlockManager(self.limits.num_blocks, self.limits.block_size, shares),
             self.limits.max_batch_size,
             self.limits.max_batch_tokens,
         )
@@ -53,6 +53,21 @@ class Batcher:
             self._runners.append(runner)
             self._draft = DraftModel(runner, self._runner, self._ranks)
         self._generations: dict[SequenceState, Generation] = {}
+
+    def _limits(self, models: list[TextGenerator], config: InferenceConfig) -> Limits:
+        model = models[0]
+        length = model.decoder.config.max_position_embeddings
+        # Without attention the blocks hold nothing, so one is enough for a request.
+        has_pages = any(map(attention_layers, models))
+        default_size = backends.preferred_block_size(model.device) if has_pages else length
+        block_size = config.block_size or default_size
+        budget = CacheBudget(
+            total=config.cache_bytes or backends.cache_budget(model.device),
+            per_block=block_size * sum(map(bytes_per_token, models)),
+            per_state=bytes_per_state(model),
+        )
+        budgets = [CacheBudget(*numbers) for numbers in self._ranks.gather(list(budget))]
+        return limits_of(config, length, block_size, budgets)
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.sequence] = generation
@@ -69,6 +84,14 @@ class Batcher:
         """
         self.agree()
         chunks = self.scheduler.schedule()
+        try:
+            return self._run(chunks)
+        except BaseException:
+            if self.is_recurrent:  # some layers' states may have taken in the chunks already
+                self.scheduler.rewind(chunks)
+            raise
+
+    def _run(self, chunks: list[Chunk]) -> list[Update]:
         generations = [self._generations[chunk.sequence] for chunk in chunks]
         with torch.inference_mode():
             drafts = self._propose(chunks, generations)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from mindspeed_mm.models.llama import TextGenerator
 from mindspeed_mm.models.llama.experts import has_experts
 from mindspeed_mm.parallel import ParallelContext
 
+from ._budget import CacheBudget
 from ._checks import flag, integer
 
 _DTYPES = {
@@ -27,7 +29,8 @@ class InferenceConfig:
     """The limits of an engine. A limit that is None follows from the model and the cache.
 
     Args:
-        max_batch_size: how many requests run at once. The others wait.
+        max_batch_size: how many requests run at once. The others wait. A model with gated delta
+            nets keeps a recurrent state for each.
         max_input_len: a prompt of this many tokens or more is refused.
         max_output_len: a request ends after this many new tokens, whatever it asks for.
         max_seq_len: a request ends when its prompt and completion are this long together.
@@ -39,8 +42,10 @@ class InferenceConfig:
         pp_size: must be 1.
         max_batch_tokens: the most tokens in one step, without drafts. Longer prompts go in chunks.
         num_blocks: the size of the KV cache in blocks.
-        cache_bytes: the size of each rank's KV cache in bytes, instead of `num_blocks`.
-        share_prefixes: whether requests that start alike share cache blocks.
+        cache_bytes: the size of each rank's KV cache in bytes, instead of `num_blocks`. It
+            includes the recurrent states.
+        share_prefixes: whether requests that start alike share cache blocks. They never do in a
+            model with a recurrent state.
         pack_weights: whether, on an x86 CPU, float32 weights whose values fit 16 bits get a second
             copy of half the size. Decoding then reads less, and still computes in float32.
     """
@@ -126,19 +131,23 @@ def check_experts(model: TextGenerator) -> None:
 
 
 def limits_of(
-    config: InferenceConfig, model_length: int, block_size: int, affordable_blocks: int
+    config: InferenceConfig, model_length: int, block_size: int, budgets: Sequence[CacheBudget]
 ) -> Limits:
-    """Fill in a config, so that the longest request fits the cache when it runs alone."""
+    """Fill in a config, so that the longest request fits every rank's cache when it runs alone."""
     required = config.max_seq_len or _asked_length(config)
     complete = config.max_seq_len or (config.max_input_len and config.max_output_len)
     length = required if complete else max(model_length, required)
-    batch = config.max_batch_size or _MOST_SEQUENCES
-    blocks = config.num_blocks or min(affordable_blocks, batch * -(-length // block_size))
-    if blocks * block_size < max(required, 2):
+    required = max(required, 2)
+    fewest, per_request = (-(-tokens // block_size) for tokens in (required, length))
+    states = min(budget.affordable_states(fewest, per_request) for budget in budgets)
+    batch = config.max_batch_size or min(_MOST_SEQUENCES, states)
+    affordable = min(budget.affordable_blocks(batch) for budget in budgets)
+    blocks = config.num_blocks or min(affordable, batch * per_request)
+    if blocks < fewest:
+        per_state = 0 if config.num_blocks else max(budget.per_state for budget in budgets)
         raise ValueError(
             f"The cache holds {blocks} blocks of {block_size} tokens, but one request may need "
-            f"{max(required, 2)} tokens. Raise num_blocks or cache_bytes, or lower max_seq_len, "
-            "max_input_len and max_output_len."
+            f"{required} tokens. {_remedy(batch, per_state)}"
         )
     length = min(length, blocks * block_size)
     return Limits(
@@ -149,4 +158,14 @@ def limits_of(
         max_batch_tokens=config.max_batch_tokens,
         block_size=block_size,
         num_blocks=blocks,
+    )
+
+
+def _remedy(batch: int, bytes_per_state: int) -> str:
+    lengths = "max_seq_len, max_input_len and max_output_len"
+    if not bytes_per_state:
+        return f"Raise num_blocks or cache_bytes, or lower {lengths}."
+    return (
+        f"The recurrent states take {batch * bytes_per_state} bytes of its memory first, for "
+        f"max_batch_size={batch}. Raise cache_bytes, or lower max_batch_size, {lengths}."
     )

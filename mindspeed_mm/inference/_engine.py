@@ -16,6 +16,7 @@ from ._generation import Generation
 from ._image_inputs import takes_videos
 from ._models import as_generator
 from ._prompts import PromptReader
+from ._recurrent import require_no_state
 from ._requests import PreparedRequest, RefusedRequests, RequestId
 from ._results import Completion, Update
 from ._settings import given_fields
@@ -44,6 +45,7 @@ class InferenceEngine:
         verbose: whether the first rank prints the limits, and a line for each finished request.
         draft: a smaller model with the same tokenizer, or "prompt_lookup". Requests then speculate
             unless they set `num_draft_tokens=0`. That changes their speed, but not their tokens.
+            It is refused if either model has a recurrent state, as Qwen3.5 does.
 
     Attributes:
         limits: the config's sizes, with the defaults filled in.
@@ -74,6 +76,10 @@ class InferenceEngine:
             raise ValueError(f"draft={draft!r} must be a loaded model, or 'prompt_lookup'.")
         self.model = as_generator(model, config.dtype)
         small = None if isinstance(draft, str | None) else as_generator(draft, config.dtype)
+        if draft is not None:
+            require_no_state(self.model)
+        if small is not None:
+            require_no_state(small)
         self._batcher = Batcher(self.model, small, config)
         self.limits, self.request_handler = self._batcher.limits, self._batcher.scheduler
         defaults = given_fields(self.model.generation_config)
@@ -86,6 +92,7 @@ class InferenceEngine:
             image_token_id=getattr(self.model, "image_token_id", None),
             video_token_id=getattr(self.model, "video_token_id", None),
             takes_videos=takes_videos(self.model),
+            takes_drafts=not self._batcher.is_recurrent,
             defaults=defaults,
         )
         self.tokenizer = self._reader.tokenizer
@@ -197,6 +204,7 @@ class InferenceEngine:
                 f"The request may outgrow max_seq_len={self.limits.max_seq_len}. Prepare it with "
                 "this engine, or with one that has the same limits."
             )
+        self._reader.check_drafts(request._settings)
         if request_id is None:
             request_id = next(count for count in self._counter if count not in self._live)
         if not isinstance(request_id, Integral | str):

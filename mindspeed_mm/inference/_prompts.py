@@ -14,8 +14,9 @@ import torch
 
 from . import _checks
 from ._config import Limits
+from ._recurrent import NO_DRAFTS
 from ._requests import Images
-from ._settings import Settings, given_fields, read_settings, unknown_names
+from ._settings import DRAFT_FIELDS, Settings, given_fields, read_settings, unknown_names
 from .conversations import Conversation, as_plain_text, split_media, user_message, with_media
 from .images import read_image
 from .videos import Clip, as_videos, read_video
@@ -37,12 +38,16 @@ class PromptReader:
         defaults: Mapping[str, Any],
         video_token_id: int | None = None,
         takes_videos: bool = False,
+        takes_drafts: bool = True,
     ) -> None:
         # Calling a tokenizer resets its padding and truncation, so the caller's is left alone.
         self._processor = copy.deepcopy(processor)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._limits, self._vocab_size, self._image_token_id = limits, vocab_size, image_token_id
         self._video_token_id, self._takes_videos = video_token_id, takes_videos
+        self._takes_drafts = takes_drafts
+        if not takes_drafts:  # only a request's own wish for drafts is refused
+            defaults = {name: x for name, x in defaults.items() if name not in DRAFT_FIELDS}
         eos = defaults.get("eos_token_id", [])
         ends = {self.tokenizer.eos_token_id, *([eos] if isinstance(eos, int) else eos)}
         ends = {token for token in ends if token is not None and token < vocab_size}
@@ -75,7 +80,15 @@ class PromptReader:
                     "transformers' GenerationConfig knows that name. Leave it out.",
                     stacklevel=3,
                 )
+        self.check_drafts(settings)
         return settings
+
+    def check_drafts(self, settings: Settings) -> None:
+        if settings.num_draft_tokens and not self._takes_drafts:
+            raise ValueError(
+                f"The request asks for {settings.num_draft_tokens} draft tokens, but the model "
+                f"{NO_DRAFTS}. Leave out {', '.join(DRAFT_FIELDS[:-1])} and {DRAFT_FIELDS[-1]}."
+            )
 
     def read(
         self, text: str | Conversation | None, token_ids: Any, images: Any, videos: Any, chat: bool

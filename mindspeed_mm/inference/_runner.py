@@ -1,4 +1,4 @@
-"""Run one model on packed tokens, against its paged cache."""
+"""Run one model on packed tokens, against its caches."""
 
 from __future__ import annotations
 
@@ -12,21 +12,24 @@ from torch import Tensor, nn
 from mindspeed_mm import backends
 from mindspeed_mm.backends.transfer import to_device
 from mindspeed_mm.models.common.attention import ParallelAttention
+from mindspeed_mm.models.common.delta_net import GatedDeltaNet
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.models.llama import TextGenerator
 
 from ._config import Limits
 from ._image_inputs import ImageInputs
+from ._recurrent import LayerStates, StateCache, recurrent_layers, states_of_step
 from ._sequence import SequenceInput
 from ._weight_watch import WeightWatch
 
 
 class _StepCache(NamedTuple):
-    """What the attention layers get as their `cache` during one step."""
+    """What the layers get as their `cache` during one step."""
 
     pages: dict[ParallelAttention, backends.PagedCache]
     regrouped: set[ParallelAttention]  # whose kernel needs some KV heads repeated
     plan: backends.PagedPlan
+    states: dict[GatedDeltaNet, LayerStates]  # of the layers that have not run yet
 
     def attend(self, layer: ParallelAttention, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
         pages, window = self.pages[layer], layer.sliding_window
@@ -43,13 +46,29 @@ class _StepCache(NamedTuple):
             before=before,
         ).unsqueeze(1)
 
+    def recurrent_states(self, layer: GatedDeltaNet, /) -> LayerStates:
+        if layer not in self.states:
+            raise ValueError(
+                "The engine keeps one state for each GatedDeltaNet of the model's decoder, but "
+                "this one runs twice in a step, or is no submodule of the decoder. Give each call "
+                "a layer of its own there. The layers may share their parameters."
+            )
+        return self.states.pop(layer)
+
+    def require_states_used(self) -> None:
+        if self.states:
+            raise ValueError(
+                f"The decoder did not pass the cache to {len(self.states)} of its GatedDeltaNet "
+                "layers, which would forget all earlier tokens. Call each with cache=cache."
+            )
+
 
 def bytes_per_token(model: TextGenerator) -> int:
-    features = sum(_cached_heads(layer) * layer.head_dim for layer in _attention_layers(model))
+    features = sum(_cached_heads(layer) * layer.head_dim for layer in attention_layers(model))
     return 2 * features * model.dtype.itemsize
 
 
-def _attention_layers(model: TextGenerator) -> list[ParallelAttention]:
+def attention_layers(model: TextGenerator) -> list[ParallelAttention]:
     return [module for module in model.decoder.modules() if isinstance(module, ParallelAttention)]
 
 
@@ -59,7 +78,7 @@ def _cached_heads(layer: ParallelAttention) -> int:
 
 
 class ModelRunner:
-    """Owns a model's KV cache. With `sees_images` off, image tokens are read as any others."""
+    """Owns a model's caches. With `sees_images` off, image tokens are read as any others."""
 
     def __init__(
         self, model: TextGenerator, limits: Limits, *, pack: bool, sees_images: bool = True
@@ -74,12 +93,16 @@ class ModelRunner:
             layer: backends.PagedCache(
                 limits.num_blocks, limits.block_size, _cached_heads(layer), layer.head_dim, **where
             )
-            for layer in _attention_layers(model)
+            for layer in attention_layers(model)
         }
         self._regrouped = {
             layer
             for layer in self._pages
             if _cached_heads(layer) > layer.local_heads.key_value.size
+        }
+        self._states = {
+            layer: StateCache.of(layer, limits.max_batch_size, **where)
+            for layer in recurrent_layers(model)
         }
 
     def refresh(self) -> bool:
@@ -109,8 +132,10 @@ class ModelRunner:
         with _evaluating(self.model), self._few_rows.in_use():
             embeds = self.model.embed_tokens(ids)
             deep = {} if images is None else images.write_features(feeds, embeds)
-            cache = _StepCache(self._pages, self._regrouped, self._plan(feeds))
+            states = states_of_step(self._states, feeds, self.device)
+            cache = _StepCache(self._pages, self._regrouped, self._plan(feeds), states)
             hidden = self.model.decode(embeds, position_ids, cache, **deep)
+            cache.require_states_used()
             if rows != list(range(len(tokens))):
                 hidden = hidden.index_select(0, wanted)
             logits = self.model.logits(hidden) if rows else hidden.new_empty(0, self.vocab_size)

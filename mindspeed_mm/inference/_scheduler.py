@@ -35,6 +35,7 @@ class Scheduler:
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self.preemptions = 0
+        self._free_rows: list[int] = []  # of the recurrent states, left by earlier sequences
 
     def _has_waiting(self) -> bool:
         return bool(self.waiting)
@@ -43,8 +44,10 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.blocks.release(sequence)
+        if sequence in self.running:
+            self._stop(sequence)
+        else:
+            self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
         """Return the next step's chunks, with room for them in the cache."""
@@ -71,6 +74,11 @@ class Scheduler:
         sequence.computed = count
         self.blocks.publish(sequence)
 
+    def rewind(self, chunks: list[Chunk]) -> None:
+        """Have the sequences of a step computed again from their first tokens."""
+        for chunk in chunks:
+            chunk.sequence.computed = 0
+
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch_size:
             return False
@@ -79,13 +87,19 @@ class Scheduler:
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+        sequence.state_row = self._free_rows.pop() if self._free_rows else len(self.running)
         self.running.append(self.waiting.popleft())
         return True
 
+    def _stop(self, sequence: SequenceState) -> None:
+        self.running.remove(sequence)
+        self.blocks.release(sequence)
+        self._free_rows.append(sequence.state_row)
+
     def _make_room(self, sequence: SequenceState) -> bool:
         while not self.blocks.grow(sequence, len(sequence.tokens)):
-            newest = self.running.pop()
-            self.blocks.release(newest)
+            newest = self.running[-1]
+            self._stop(newest)
             self.waiting.appendleft(newest)
             self.preemptions += 1
             if newest is sequence:

@@ -22,6 +22,7 @@ class SequenceState:
     draft_lag: int = 0  # the last of those, which are not yet in the draft model's cache
     cached_tokens: int | None = None  # those that it found in the cache when it first ran
     blocks: list[int] = field(default_factory=list)
+    state_row: int = 0  # while it runs, its row among the model's recurrent states
     published: int = 0  # the first blocks, which were offered to other sequences
     block_keys: list[bytes] = field(default_factory=list)
 

@@ -43,6 +43,8 @@ _DEFAULTS: dict[str, Any] = {
     "num_assistant_tokens": None,
     "prompt_lookup_num_tokens": None,
 }
+# The names for the number of draft tokens. The first that is set counts.
+DRAFT_FIELDS = ("prompt_lookup_num_tokens", "num_assistant_tokens", "num_draft_tokens")
 # Features that we lack, at their defaults. All others are off at None or False.
 _OFF = {
     "num_beams": 1,
@@ -132,8 +134,7 @@ def read_settings(
     repetition_penalty = number("repetition_penalty", values["repetition_penalty"], 0)
     if repetition_penalty == 0:
         raise ValueError("repetition_penalty=0 must be above 0. Use 1 for no penalty.")
-    drafts = ("prompt_lookup_num_tokens", "num_assistant_tokens", "num_draft_tokens")
-    draft = next(name for name in drafts if values[name] is not None)
+    draft = next(name for name in DRAFT_FIELDS if values[name] is not None)
     return Settings(
         max_new_tokens=min(room, _most_new_tokens(values, prompt_length) or room),
         min_new_tokens=_fewest_new_tokens(values, prompt_length),

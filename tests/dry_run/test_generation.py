@@ -17,6 +17,15 @@ LLAMA = {
     "eos_token_id": 5,
 }
 
+QWEN3_5 = LLAMA | {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]},
+}
+
 
 class Letters:
     """A tokenizer that spares the ranks the import of transformers."""
@@ -30,14 +39,17 @@ class Letters:
         return {"a": 0}
 
 
-def count_step(configs):
-    model = from_config(LLAMA, torch.bfloat16).eval()
+def count_step(configs, family=LLAMA, arrivals=0):
+    """Count a step in which each config's request decodes, and `arrivals` others start."""
+    model = from_config(family, torch.bfloat16).eval()
     engine = InferenceEngine(model, Letters(), InferenceConfig(num_blocks=64))
     prompts = [[1, 2, 3 + i] for i in range(len(configs))]
     engine.add_request(prompts_token_ids=prompts, generation_config=configs)
     engine.advance()
+    for i in range(arrivals):
+        engine.add_request(prompts_token_ids=[7] * (70 + i))
     with counting() as counts:
-        assert len(engine.advance()) == len(configs)
+        assert len(engine.advance()) == len(configs) + arrivals
     return counts
 
 
@@ -73,3 +85,19 @@ def test_tensor_parallel_hosts_exchange_one_message_a_step():
     for counts in run_dry(lambda parallel: count_step([every_setting(1)]), tp=2):
         assert len(counts.host_messages) == 1
         assert counts.collectives.count("HcclBroadcast") == 1
+
+
+def test_recurrent_states_add_no_wait_and_no_kernel_for_a_request():
+    def program(parallel):
+        steps = [(2, 0), (40, 0), (2, 2), (40, 2)]
+        recurrent = [count_step([{}] * count, QWEN3_5, arrivals) for count, arrivals in steps]
+        return count_step([{}] * 2), recurrent
+
+    for llama, (two, many, two_mixed, many_mixed) in run_dry(program, tp=2):
+        assert len(many.kernels) == len(two.kernels)
+        assert len(many_mixed.kernels) == len(two_mixed.kernels)
+        for counts in (two, many, two_mixed, many_mixed):
+            assert len(counts.device_waits) == len(llama.device_waits)
+            assert len(counts.blocking_copies) == len(llama.blocking_copies)
+            assert len(counts.host_messages) == 1
+            assert counts.fallbacks == []

@@ -51,6 +51,8 @@ class Simulation:
         assert bool(chunks) == bool(self.live)
         assert len(self.scheduler.running) <= self.scheduler.max_batch_size
         assert sum(c.stop - c.start for c in chunks) <= self.scheduler.max_batch_tokens
+        rows = [sequence.state_row for sequence in self.scheduler.running]
+        assert len(set(rows) & set(range(self.scheduler.max_batch_size))) == len(rows)
         for sequence, start, stop in chunks:
             assert start < stop
             wanted = self.live[sequence]["drafts"] if stop == len(sequence.tokens) else 0

@@ -116,8 +116,12 @@ def qwen():
     return _randomised(Qwen2_5_VLForConditionalGeneration(config)), processor
 
 
+def qwen3_processor():
+    return _qwen_processor(_Qwen3Processor)
+
+
 def qwen3(**experts):
-    processor = _qwen_processor(_Qwen3Processor)
+    processor = qwen3_processor()
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
     text = {"vocab_size": len(processor.tokenizer), "head_dim": 12, "rope_parameters": rope}
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
