@@ -57,6 +57,8 @@ nav:
   - Write a model:
       - layouts.md
       - attention.md
+      - block-masks.md
+      - delta-net.md
       - blocks.md
       - diffusion-blocks.md
       - vae-blocks.md

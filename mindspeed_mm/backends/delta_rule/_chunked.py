@@ -27,7 +27,8 @@ from ._inverse import unit_triangular_inverse
 from ._scan import scan
 from ._tokens import Tokens, unit_length
 
-CHUNK = 64
+_CHUNK, _LONG_CHUNK = 64, 128
+_FEW_STATES = 16  # up to so many, a device waits for the launches of each chunk
 # The values in a section. A CPU wants its cache to hold them, and a device wants few launches.
 _SECTION_ON_CPU, _SECTION_ON_DEVICE = 2**19, 2**24
 
@@ -39,33 +40,41 @@ def in_chunks(tokens: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
     of the sequence at a time, and backward computes them again.
     """
     recomputes = torch.is_grad_enabled() and not is_transformed()
-    outputs = []
-    for section in _sections(tokens):
+    size, outputs = _chunk_size(tokens.v), []
+    for section in _sections(tokens, size):
         if recomputes:
             out, state = checkpoint(
-                _section, *section, state, use_reentrant=False, preserve_rng_state=False
+                _section, size, *section, state, use_reentrant=False, preserve_rng_state=False
             )
         else:
-            out, state = _section(*section, state)
+            out, state = _section(size, *section, state)
         outputs.append(out)
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0], state
 
 
-def _sections(tokens: Tokens) -> list[Tokens]:
+def _chunk_size(v: Tensor) -> int:
+    """Return a power of two. Longer chunks take more arithmetic, but fewer launches."""
+    if torch.compiler.is_compiling():
+        return _CHUNK
+    length, batch, heads, _ = v.shape
+    longest = _CHUNK if v.is_cpu or batch * heads > _FEW_STATES else _LONG_CHUNK
+    return min(longest, 1 << (length - 1).bit_length())
+
+
+def _sections(tokens: Tokens, size: int) -> list[Tokens]:
     if torch.compiler.is_compiling():
         return [tokens]  # one graph serves all lengths
     budget = _SECTION_ON_CPU if tokens.v.is_cpu else _SECTION_ON_DEVICE
-    length = CHUNK * max(1, budget // (CHUNK * math.prod(tokens.v.shape[1:])))
+    length = size * max(1, budget // (size * math.prod(tokens.v.shape[1:])))
     if len(tokens.v) <= length:
         return [tokens]
     return [Tokens(*section) for section in zip(*(x.split(length) for x in tokens), strict=True)]
 
 
 def _section(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+    size: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     (length, batch, heads, _), key_heads, dtype = v.shape, k.shape[2], v.dtype
-    size = CHUNK if torch.compiler.is_compiling() else min(CHUNK, 1 << (length - 1).bit_length())
 
     def chunked(x: Tensor) -> Tensor:
         """Map [s, b, heads, e] to [n, b, hk, r or 1, c, e]. Tokens of zeros change no state."""
@@ -85,8 +94,10 @@ def _section(
     values = (solver * between) @ v
     erasers = ((solver * since_start).flatten(3, 4) @ k.squeeze(3)).unflatten(3, v.shape[3:5])
 
-    by_head = (x.flatten(1, 3) for x in (values, erasers, k * until_end, whole))
-    updates, firsts, state = scan(*by_head, state.flatten(0, 1))
+    values, erasers, keys, whole = (
+        x.flatten(1, 3) for x in (values, erasers, k * until_end, whole)
+    )
+    updates, firsts, state = scan(values, erasers, keys, whole, state.flatten(0, 1))
 
     readers, scores = q * (since_start * scale), q @ k.mT * between
     out = readers.flatten(0, 3) @ firsts.flatten(0, 1)

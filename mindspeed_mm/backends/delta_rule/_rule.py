@@ -40,7 +40,7 @@ def gated_delta_rule(
     assert bounds is None or state is None
     tokens = Tokens(q, k, v, log_decay, beta)
     if v.numel() == 0:  # the other ranks wait for this one's gradients
-        return v + sum(x.sum() for x in tokens).to(v.dtype), state
+        return v + sum(x.sum().to(v.dtype) for x in tokens), state
     if _fla.takes(tokens):
         return _fla.run(tokens, bounds, state)
     if bounds is not None:

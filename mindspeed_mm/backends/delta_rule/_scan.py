@@ -55,6 +55,29 @@ def _backwards(
     return torch.stack(of_values[::-1]), torch.stack(of_lasts[::-1]), of_state
 
 
+# To a compiler each loop is one operator. Unrolled, it would need a graph for each length.
+_opaque_forwards = torch.library.custom_op("mindspeed_mm::delta_scan", _forwards, mutates_args=())
+_opaque_backwards = torch.library.custom_op(
+    "mindspeed_mm::delta_scan_backward", _backwards, mutates_args=()
+)
+
+
+@_opaque_forwards.register_fake
+def _results_like(
+    values: Tensor, erasers: Tensor, keys: Tensor, decays: Tensor, state: Tensor
+) -> Three:
+    firsts = state.new_empty(values.shape[0], *state.shape)
+    return values.new_empty(values.shape), firsts, state.new_empty(state.shape)
+
+
+@_opaque_backwards.register_fake
+def _gradients_like(of_updates: Tensor, of_firsts: Tensor, of_state: Tensor, *_: Tensor) -> Three:
+    of_values, of_lasts, of_first = (
+        x.new_empty(x.shape) for x in (of_updates, of_firsts, of_state)
+    )
+    return of_values, of_lasts, of_first
+
+
 class _Scan(torch.autograd.Function):
     """Autograd would put all gradients into the loop. Only that of the state has to be there."""
 
@@ -62,7 +85,8 @@ class _Scan(torch.autograd.Function):
     def forward(
         ctx: Any, values: Tensor, erasers: Tensor, keys: Tensor, decays: Tensor, state: Tensor
     ) -> Three:
-        updates, firsts, last = _forwards(values, erasers, keys, decays, state)
+        loop = _opaque_forwards if torch.compiler.is_compiling() else _forwards
+        updates, firsts, last = loop(values, erasers, keys, decays, state)
         ctx.save_for_backward(updates, firsts, erasers, keys, decays)
         return updates, firsts, last
 
@@ -71,7 +95,8 @@ class _Scan(torch.autograd.Function):
         ctx: Any, of_updates: Tensor, of_firsts: Tensor, of_last: Tensor
     ) -> tuple[Tensor, ...]:
         updates, firsts, *factors = ctx.saved_tensors
-        of_values, of_lasts, of_state = _backwards(of_updates, of_firsts, of_last, *factors)
+        loop = _opaque_backwards if torch.compiler.is_compiling() else _backwards
+        of_values, of_lasts, of_state = loop(of_updates, of_firsts, of_last, *factors)
         of_erasers, of_keys = -(of_values @ firsts.mT), updates @ of_lasts.mT
         of_decays = (of_lasts * firsts).sum((2, 3), keepdim=True)
         return of_values, of_erasers, of_keys, of_decays, of_state
