@@ -96,9 +96,10 @@ def test_the_logits_match_under_the_ring(exact, layout):
 
 @slow
 @pytest.mark.device
-def test_the_logits_match_in_float32(tiny):
-    real = MIXED["attention_mask"].bool()
-    tiny.assert_matches(STEPS["tp2_cp2"] | TIMEOUT, keep=real, **MIXED)
+def test_the_loss_matches_in_float32(tmp_path_factory):
+    """With the usual epsilon, the norm of a head near zero magnifies either side's rounding."""
+    oracle = Oracle(dense_vision(text={"rms_norm_eps": 0.01}), tmp_path_factory)
+    oracle.assert_matches(STEPS["tp2_cp2"] | TIMEOUT, **labelled_media(MIXED))
 
 
 LONG = torch.randint(1, 33, (2, 150), generator=torch.Generator().manual_seed(0))
@@ -121,6 +122,7 @@ CONFIGS = {
     "no_attention": {"layer_types": ["linear_attention"] * 3, "use_cache": False},
     "biases_and_a_tie": {"attention_bias": True, "tie_word_embeddings": True},
     "other_delta_net": {"linear_conv_kernel_dim": 2, "linear_num_value_heads": 3},
+    "epsilon": {"rms_norm_eps": 0.01},
     "whole_heads_rotate": {"rope_parameters": None, "partial_rotary_factor": 1.0},
     "yarn": {"rope_parameters": ROPE | YARN, "max_position_embeddings": 128000},
 }
@@ -194,9 +196,10 @@ def test_packed_documents_give_what_each_gives_alone(exact, name, layout):
     oracle.model.zero_grad()
     expected.sum().backward()
     gradients = oracle.gradients_by_our_keys(oracle.load())
+    gradients = {key: x for key, x in gradients.items() if not key.startswith("visual")}
     for actual, own in run_in(layout, _packed_log_probs, oracle.folder):
         assert_close(actual, expected, **EXACT)
-        assert_close({key: own[key] for key in gradients}, gradients, **EXACT)
+        assert_close(own, gradients, **EXACT)
 
 
 def test_a_4d_mask_is_refused(tiny):

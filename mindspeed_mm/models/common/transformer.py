@@ -38,7 +38,8 @@ class TransformerLayer(ParallelLayer):
     - `norm1.weight`, `norm2.weight`: `[dim]`, replicated. A layer norm also has a `bias`.
     - `attn.proj_q`, `attn.proj_k`, `attn.proj_v` and `attn.proj_out`, as in `ParallelAttention`.
       With `fused_qkv`, `attn.proj_qkv` replaces the first three.
-    - `attn.q_norm`, `attn.k_norm`, if `qk_norm` is set, and `attn.sinks` with `learned_sinks`.
+    - `attn.q_norm`, `attn.k_norm`, if `qk_norm` is set.
+    - `attn.sinks.weight`, if `learned_sinks` is set.
     - With `delta_net`, `attn` has the keys of `GatedDeltaNet` instead.
     - `mlp.net.0.proj`, `mlp.net.2`: as in `FeedForward`. With `moe`, `mlp` has the keys of
       `MixtureOfExperts` instead.

@@ -51,7 +51,7 @@ class DecoderConfig(ModelConfig):
     rope_scaling: dict | None = None
 
     norm_type: ClassVar[str] = "rmsnorm"
-    only: ClassVar = {
+    only: ClassVar[dict[str, tuple[Any, ...]]] = {
         "partial_rotary_factor": (1.0, None),
         "qk_layer_norms": (False,),
         "rope_interleaved": (False,),

@@ -41,7 +41,7 @@ class TextGenerator(PretrainedModel):
     """
 
     lm_head: VocabParallelHead
-    ignored_keys: ClassVar = ("*.rotary_emb.inv_freq",)
+    ignored_keys: ClassVar[tuple[str, ...]] = ("*.rotary_emb.inv_freq",)
 
     @property
     def decoder(self) -> LlamaDecoder:
