@@ -1,7 +1,7 @@
 """Time GatedDeltaNet beside transformers' Qwen3_5GatedDeltaNet, forward plus backward.
 
 Both run on one device, with the same weights. The target is at most 1.0 of transformers' time.
-The default sizes are those of Qwen3.5-0.8B. Each uses flash-linear-attention where it can.
+The default heads are as wide as Qwen3.5's. Each uses flash-linear-attention where it can.
 
 python benchmarks/delta_net.py [--device cuda] [--dtype bfloat16] [--output outputs/delta-net]
 """

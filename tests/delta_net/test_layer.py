@@ -6,9 +6,11 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
+from mindspeed_mm.backends import plain_operators
 from mindspeed_mm.models.common.delta_net import GatedDeltaNet
 from mindspeed_mm.parallel import ParallelContext, recompute
 from tests.delta_net.cases import DIM, Case, check
+from tests.delta_net.written_out import layer_written_out
 from tests.stand_ins import stand_in
 from tests.stand_ins.fla import with_fla
 
@@ -70,6 +72,19 @@ def test_no_tokens_give_gradients_of_zero(shape):
     layer = GatedDeltaNet(DIM, 3, 6, 4, 5)
     layer(torch.empty(*shape, DIM)).sum().backward()
     assert not any(p.grad.any() for p in layer.parameters())
+
+
+def test_a_gradient_penalty():
+    layer, x = Case().build(), torch.randn(9, 2, DIM).double().requires_grad_()
+    weights = dict(layer.named_parameters())
+
+    def penalty(out):
+        (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().mean(), [*weights.values()])
+
+    with plain_operators():
+        actual = penalty(layer(x, cu_seqlens=[0, 4, 9]))
+    assert_close(actual, penalty(layer_written_out(weights, x, 3, bounds=[0, 4, 9])))
 
 
 def test_the_forms_of_padding_and_borders_agree():
