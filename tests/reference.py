@@ -33,12 +33,16 @@ def scores_written_out(q, k, mask=None, scale=None):
     return scores.masked_fill(~visible_keys(mask, len(q), len(k)), -torch.inf)
 
 
-def attention_written_out(q, k, v, mask=None, scale=None):
+def attention_written_out(q, k, v, mask=None, scale=None, sinks=None):
     """Attend [Sq, B, N, D] queries to [Sk, B, Nk, D] keys and values, differentiably.
 
     `mask` is None or has the fields of an AttentionMask. A row with no visible key gives zeros.
+    `sinks`, [N], add to the denominator of the softmax.
     """
     scores = scores_written_out(q, k, mask, scale)
+    if sinks is not None:
+        total = scores.exp().sum(-1, keepdim=True) + sinks.cpu().double().exp()[:, None, None]
+        return torch.einsum("bnij,jbnd->ibnd", scores.exp() / total, _for_each_query_head(v, q))
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
     return torch.einsum("bnij,jbnd->ibnd", weights, _for_each_query_head(v, q))

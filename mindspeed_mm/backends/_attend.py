@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from ._autocast import autocast_inputs
+from ._block_tiles import plan_blocks
 from ._dispatch import choose_kernel, fused_kernel
+from ._quadratic import QUADRATIC
 from ._tiling import Strip, only_tile, plan_strips, tiled_backward, tiled_forward
+from .block_sparse.pattern import BlockPattern
 from .derivatives import final_gradients, may_fuse
 from .generators import forked_generator
 from .kernel import KERNEL_LAYOUTS, Case, Gradients, Kernel, Options, Result, Scores
-from .mask import AttentionMask, check_fits, restored, saved_for_backward
+from .mask import AttentionMask, check_fits, has_tensor, restored, saved_for_backward
 from .padding import plan_padded
 from .profiling import profiler_range
+from .sinks import sink_gradient, with_sinks
 
 _NO_MASK = AttentionMask()
 _STREAM_STEP = 0x9E3779B97F4A7C15  # odd, so streams differ in the 32 bits that a CPU seed keeps
@@ -31,6 +35,7 @@ def attention(
     dropout: float = 0.0,
     layout: str = "sbh",
     dropout_stream: int = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Return `softmax(scale * q @ k.T + mask) @ v`, computed by the device's fused kernel.
 
@@ -50,11 +55,17 @@ def attention(
             not change the shapes here.
         dropout_stream: Calls with the same generator state drop different weights if this number
             differs. Give each rank, and each group of heads, its own.
+        sinks: `[h]`, a further score for each head. It takes part in the softmax but has no value,
+            and is not scaled.
     """
     q, k, v = autocast_inputs(q, k, v)
     mask = _as_mask(mask)
     trains_mask = mask.tensor is not None and mask.tensor.requires_grad and torch.is_grad_enabled()
     kernel, strips, options = _prepare(q, k, v, mask, scale, dropout, layout, trains_mask)
+    if sinks is not None:
+        if sinks.shape != q.shape[2:3]:
+            raise ValueError(f"{q.shape[2]} heads need as many sinks, not {list(sinks.shape)}.")
+        options = Options(options.scale, dropout, layout, sinks=sinks)
     if not dropout:
         return _run(kernel, strips, options, q, k, v, mask)
     with _dropout_state(q.device, dropout_stream):
@@ -161,7 +172,7 @@ def _prepare(
     check_fits(mask, batch, heads, sq, sk)
     # An empty rank chooses too, so that a forbidden fall raises on every rank.
     scores = Scores(mask, sq, sk, batch)
-    case = Case(q.device, q.dtype, heads, head_dim, mask.tensor is not None, dropout > 0, scores)
+    case = Case(q.device, q.dtype, heads, head_dim, has_tensor(mask), dropout > 0, scores)
     if scale is None:
         scale = int(head_dim) ** -0.5  # kernels take no symbolic scale
     options = Options(scale, dropout, layout)
@@ -169,7 +180,11 @@ def _prepare(
     if not empty and (plan := plan_padded(case, scale, fused_kernel)) is not None:
         return *plan, options
     kernel = choose_kernel(case, trains_mask)
-    return kernel, [] if empty else plan_strips(kernel, mask, sq, sk, batch), options
+    if empty:
+        return kernel, [], options
+    if mask.blocks is not None and not kernel.takes_blocks:
+        return kernel, plan_blocks(kernel, mask.blocks, batch), options
+    return kernel, plan_strips(kernel, mask, sq, sk, batch), options
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -214,11 +229,15 @@ def _run(
 ) -> Tensor:
     if not may_fuse():  # with no scores too, so that every rank has the same derivatives
         return kernel.forward(q, k, v, mask, options).out
-    tile = only_tile(strips, q.shape[0], k.shape[0])
-    if tile is None or not kernel.has_derivative:
-        return _TiledAttention.apply(q, k, v, saved_for_backward(mask), kernel, strips, options)
+    if not strips and torch.compiler.is_compiling():
+        # The compiler drops a collective whose result is not read, though other ranks wait in it.
+        return QUADRATIC.forward(q, k, v, mask, options).out
+    tile, (scale, dropout, layout, _, sinks) = only_tile(strips, q.shape[0], k.shape[0]), options
+    if tile is None or not kernel.has_derivative or not (sinks is None or kernel.takes_sinks):
+        plan = kernel, strips, Options(scale, dropout, layout), mask.blocks
+        return _TiledAttention.apply(q, k, v, saved_for_backward(mask), sinks, *plan)
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    options = Options(options.scale, options.dropout, options.layout, needs_lse=trains)
+    options = Options(scale, dropout, layout, trains, sinks)
     with profiler_range(kernel.name):  # the operator's own derivative costs no Python
         return kernel.forward(q, k, v, tile.kernel_mask(q.device), options).out
 
@@ -237,19 +256,25 @@ class _TiledAttention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         mask_tensor: Tensor | None,
+        sinks: Tensor | None,
         kernel: Kernel,
         strips: list[Strip],
         options: Options,
+        blocks: BlockPattern | None,
     ) -> Tensor:
         out, lse, states = tiled_forward(kernel, strips, q, k, v, options)
-        ctx.save_for_backward(q, k, v, mask_tensor, out, lse)
-        ctx.plan = kernel, strips, options, states
+        if sinks is not None:
+            out, lse = with_sinks(out, lse, sinks)
+        ctx.save_for_backward(q, k, v, mask_tensor, sinks, out, lse)
+        ctx.plan = kernel, strips, options, blocks, states
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, mask_tensor, out, lse = ctx.saved_tensors
-        kernel, strips, options, states = ctx.plan
+        q, k, v, mask_tensor, sinks, out, lse = ctx.saved_tensors
+        kernel, strips, options, blocks, states = ctx.plan
+        if blocks is not None:
+            blocks.captures.check_unchanged()
         if mask_tensor is not None and not torch.compiler.is_compiling():
             strips = [
                 [replace(tile, mask=restored(tile.mask, mask_tensor, tile.box)) for tile in strip]
@@ -258,7 +283,8 @@ class _TiledAttention(torch.autograd.Function):
         result = Result(out, lse, states)
         with torch.no_grad():
             grads = tiled_backward(kernel, strips, grad, (q, k, v), options, result)
+            grad_sinks = None if sinks is None else sink_gradient(grad, out, lse, sinks)
         # A mask that is trained takes the quadratic kernel, so it comes here only without scores.
         grad_mask = torch.zeros_like(mask_tensor) if ctx.needs_input_grad[3] else None
-        sources = grad, q, k, v, mask_tensor
-        return (*final_gradients((*grads, grad_mask), sources), None, None, None)
+        sources = grad, q, k, v, mask_tensor, sinks
+        return (*final_gradients((*grads, grad_mask, grad_sinks), sources), None, None, None, None)

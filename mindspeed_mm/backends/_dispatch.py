@@ -7,7 +7,7 @@ from ._quadratic import QUADRATIC
 from .derivatives import TRANSFORMS_NEED_PLAIN_OPERATORS, is_transformed, plain_operators_enabled
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Scores
-from .mask import AttentionMask
+from .mask import AttentionMask, has_tensor
 from .padding import plan_padded
 from .registry import BACKENDS
 
@@ -65,7 +65,7 @@ def kernel_for(
     mask = mask or AttentionMask()
     tensor = mask.tensor
     scores = Scores(mask, *_lengths(mask), batch=1)
-    case = Case(device, dtype, num_heads, head_dim, tensor is not None, dropout > 0, scores)
+    case = Case(device, dtype, num_heads, head_dim, has_tensor(mask), dropout > 0, scores)
     if (plan := plan_padded(case, head_dim**-0.5, fused_kernel)) is not None:
         return plan[0].name
     choice = fused_kernel(case, tensor is not None and tensor.requires_grad)
@@ -73,6 +73,8 @@ def kernel_for(
 
 
 def _lengths(mask: AttentionMask) -> tuple[int, int]:
+    if mask.blocks is not None:
+        return len(mask.blocks.rows), len(mask.blocks.columns)
     if mask.tensor is None:
         return _TYPICAL_LENGTH, _TYPICAL_LENGTH
     rows, sk = mask.tensor.shape[2:]

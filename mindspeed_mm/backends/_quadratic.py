@@ -14,11 +14,12 @@ from .kernel import (
     repeat_heads,
     sum_over_groups,
 )
-from .mask import AttentionMask, fold
+from .mask import AttentionMask, fold, written_out
 
 
 class QuadraticKernel(Kernel):
     name = "quadratic"
+    takes_blocks = takes_sinks = True
 
     def takes(self, mask: AttentionMask, sq: int, sk: int, batch: int) -> bool:
         return True
@@ -29,6 +30,9 @@ class QuadraticKernel(Kernel):
         with torch.autocast(_autocast_type(q), enabled=False):
             query, key, value = (_widen(x, q) for x in (q, k, v))
             scores = _scores(query, key, mask, options.scale)
+            if options.sinks is not None:  # one more key, whose value is zero
+                sinks = options.sinks[:, None, None].expand(*scores.shape[:3], 1)
+                scores, value = torch.cat([scores, sinks.to(scores)], 3), F.pad(value, (0, 0, 0, 1))
             lse = scores.detach().logsumexp(-1, keepdim=True)
             blind = lse == -torch.inf
             weights = F.dropout(scores.masked_fill(blind, 0).softmax(-1), options.dropout)
@@ -71,6 +75,8 @@ def _widen(x: Tensor, q: Tensor) -> Tensor:
 def _scores(query: Tensor, key: Tensor, mask: AttentionMask, scale: float) -> Tensor:
     scores = (query * scale) @ key.mT
     tensor = fold(mask, query.shape[2], key.shape[2], query.device)
+    if mask.blocks is not None:
+        tensor = written_out(mask.blocks, len(query))
     return scores if tensor is None else scores + additive(tensor, scores.dtype)
 
 

@@ -45,6 +45,23 @@ class Tile:
         top, bottom, left, right = self.box
         return bottom - top, right - left
 
+    @property
+    def has_tensor(self) -> bool:
+        """Whether the caller's mask reaches the kernel as a tensor, which may hide whole rows."""
+        return self.mask.tensor is not None
+
+    @property
+    def may_have_blind_rows(self) -> bool:
+        return self.has_tensor or may_have_blind_rows(self.mask, *self.size)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether `keys` is a copy, which needs a contiguous tensor."""
+        return False
+
+    def is_whole(self, sq: int, sk: int) -> bool:
+        return self.samples is None and _covers(self.box, sq, sk)
+
     def part(self, box: Box) -> "Tile | None":
         """Return what lies in a box of the tile's own coordinates, unless all of it is hidden."""
         mask = crop(self.mask, box, *self.size)
@@ -61,6 +78,9 @@ class Tile:
     def keys(self, x: Tensor) -> Tensor:
         """Return the tile's view of a tensor that has an entry for each key and sample."""
         return self._of_samples(x[self.box.left : self.box.right])
+
+    def add_to_keys(self, total: Tensor, term: Tensor) -> None:
+        self.keys(total).add_(term)
 
     def _of_samples(self, x: Tensor) -> Tensor:
         return x if self.samples is None else x[:, self.samples.start : self.samples.stop]
@@ -79,7 +99,7 @@ Strip = list[Tile]
 def plan_strips(kernel: Kernel, mask: AttentionMask, sq: int, sk: int, batch: int) -> list[Strip]:
     """Cover the visible scores, of which there are some rows and columns, with tiles."""
     full = Tile(Box(0, sq, 0, sk), mask)
-    if kernel.takes(mask, sq, sk, batch):
+    if mask.blocks is not None or kernel.takes(mask, sq, sk, batch):
         return [[full]]
     return plan_tile(kernel, full.part(full.box), batch)
 
@@ -172,9 +192,12 @@ def _covers(box: Box, sq: int, sk: int) -> bool:
 
 def only_tile(strips: list[Strip], sq: int, sk: int) -> Tile | None:
     """Return the tile of a plan that is one call on the full tensors."""
-    if len(strips) != 1 or strips[0][0].samples is not None:
-        return None
-    return strips[0][0] if _covers(strips[0][0].box, sq, sk) else None
+    return strips[0][0] if len(strips) == 1 and strips[0][0].is_whole(sq, sk) else None
+
+
+def _for_tiles(strips: list[Strip], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    gathers = any(tile.gathers for strip in strips for tile in strip)
+    return (k.contiguous(), v.contiguous()) if gathers else (k, v)
 
 
 def merge_blocks(
@@ -208,7 +231,7 @@ def _forward_tile(
     mask = tile.kernel_mask(q.device)
     with profiler_range(kernel.name):
         out, lse, state = kernel.forward(tile.rows(q), tile.keys(k), tile.keys(v), mask, options)
-    if tile.mask.tensor is not None and not kernel.marks_blind_rows:
+    if tile.has_tensor and not kernel.marks_blind_rows:
         lse = lse.masked_fill(blind_rows(mask, *tile.size), -torch.inf)
     return Result(out, lse, state if options.dropout else None)
 
@@ -222,12 +245,12 @@ def tiled_forward(
         return Result(result.out, result.lse, [result.state])
     out = q.new_zeros(q.shape)
     lse = q.new_full(q.shape[:3], -torch.inf, dtype=at_least_float32(q.dtype))
-    states = []
+    states, (k, v) = [], _for_tiles(strips, k, v)
     for strip in strips:
         results = [_forward_tile(kernel, tile, q, k, v, options) for tile in strip]
         merged = results[0].out, results[0].lse
         for tile, result in zip(strip[1:], results[1:], strict=True):
-            blind = may_have_blind_rows(tile.mask, *tile.size)
+            blind = tile.may_have_blind_rows
             merged = merge_blocks(*merged, result.out, result.lse, b_may_be_blind=blind)
         for full, part in zip((out, lse), merged, strict=True):
             strip[0].rows(full).copy_(part)
@@ -244,11 +267,11 @@ def tiled_backward(
     result: Result,
 ) -> Gradients:
     """Return the gradients of q, k and v. `result` may be merged over more keys than these."""
-    q, k, v = inputs
+    q, (k, v) = inputs[0], _for_tiles(strips, *inputs[1:])
     wide = at_least_float32(q.dtype)
     grad, out, lse = grad.to(q.dtype), result.out.to(q.dtype), result.lse.to(wide)
     tiles = [tile for strip in strips for tile in strip]
-    if any(may_have_blind_rows(tile.mask, *tile.size) for tile in tiles):
+    if any(tile.may_have_blind_rows for tile in tiles):
         lse = torch.where(lse == -torch.inf, SILENT_LSE, lse)
     states: list[Any] = result.state or [None] * len(tiles)
 
@@ -268,7 +291,8 @@ def tiled_backward(
     dq = q.new_zeros(q.shape, dtype=wide if shares_rows else q.dtype)
     dk, dv = (x.new_zeros(x.shape, dtype=wide if shares_keys else x.dtype) for x in (k, v))
     for tile, state in zip(tiles, states, strict=True):
-        totals = tile.rows(dq), tile.keys(dk), tile.keys(dv)
-        for total, term in zip(totals, of_tile(tile, state), strict=True):
-            total.add_(term)
+        query_term, key_term, value_term = of_tile(tile, state)
+        tile.rows(dq).add_(query_term)
+        tile.add_to_keys(dk, key_term)
+        tile.add_to_keys(dv, value_term)
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

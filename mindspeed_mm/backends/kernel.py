@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .block_sparse.pattern import BlockPattern
 from .mask import AttentionMask, has_band, is_top_left_causal
 
 KERNEL_LAYOUTS = ("sbh", "bsnd", "bnsd", "tnd")
@@ -46,11 +47,19 @@ class Case(NamedTuple):
     scores: Scores | None = None
 
 
+def block_pattern(case: Case) -> BlockPattern | None:
+    """Return the block mask of a call that has any scores."""
+    if case.scores is None or case.scores.mask.blocks is None:
+        return None
+    return case.scores.mask.blocks if all((*case.scores[1:], case.num_heads)) else None
+
+
 class Options(NamedTuple):
     scale: float
     dropout: float = 0.0
     layout: str = "sbh"
     needs_lse: bool = True  # if not, a kernel may skip it, and `Result.lse` is then arbitrary
+    sinks: Tensor | None = None  # [N], only for the `forward` of a kernel that takes them
 
 
 class Result(NamedTuple):
@@ -73,6 +82,10 @@ class Kernel(ABC):
     marks_blind_rows: bool = False
     # Whether autograd may differentiate `forward`. If not, `backward` is always called.
     has_derivative: bool = True
+    # Whether one call computes a block mask. Its `Result.lse` is then -inf in blind rows.
+    takes_blocks: bool = False
+    # Whether `forward` takes sinks, and autograd reaches them.
+    takes_sinks: bool = False
 
     def takes(self, mask: AttentionMask, sq: int, sk: int, batch: int) -> bool:
         """Say whether one call computes this mask. By default: any tensor, top-left causal."""

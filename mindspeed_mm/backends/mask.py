@@ -2,10 +2,18 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from .block_sparse.pattern import BlockPattern, hidden_scores
+from .block_sparse.regridding import valid_everywhere
+from .block_sparse.table import FULL, HIDDEN
+from .block_sparse.variants import limited
 
 Segments = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -51,6 +59,7 @@ class AttentionMask:
             Both start with 0, as in `((0, 3, 8), (0, 3, 8))`, and hold for all samples. A query
             sees only the keys of its own segment. The band still counts global positions.
         padding: Internal. What the package has found out about `tensor`. Leave it out.
+        blocks: Internal. The `BlockMask` that a layer was given, in place of all other parts.
     """
 
     tensor: Tensor | None = None
@@ -58,6 +67,7 @@ class AttentionMask:
     after: int | None = None
     segments: Segments | None = None
     padding: Padding | None = field(default=None, kw_only=True, compare=False, repr=False)
+    blocks: BlockPattern | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if self.tensor is not None:
@@ -67,6 +77,8 @@ class AttentionMask:
 
     def heads(self, heads: range) -> "AttentionMask":
         """Return the mask of the query heads in this range. Only a tensor can differ by head."""
+        if self.blocks is not None:
+            return AttentionMask(blocks=self.blocks.of_heads(heads))
         if self.tensor is None or self.tensor.shape[1] == 1:
             return self
         tensor = self.tensor[:, heads.start : heads.stop : heads.step]
@@ -98,6 +110,8 @@ class AttentionMask:
             sq: The number of queries.
             sk: The number of keys.
         """
+        if self.blocks is not None:
+            return self.blocks.visible()
         low, high = _diagonals(self, sq, sk)
         boxes = visible_boxes(self, sq, sk)
         return sum(_count_up_to(high, box) - _count_up_to(low - 1, box) for box in boxes)
@@ -139,6 +153,33 @@ def check_fits(mask: AttentionMask, batch: int, heads: int, sq: int, sk: int) ->
             f"The segments end at query {mask.segments[0][-1]} and key {mask.segments[1][-1]}, but "
             f"there are {sq} queries and {sk} keys. Give padding a segment of its own."
         )
+
+
+def with_blocks(symbolic: AttentionMask, block_mask: BlockMask, heads: int) -> AttentionMask:
+    """Return the mask that hides what a band and segments hide, and what a block mask does."""
+    if has_band(symbolic) or symbolic.segments is not None:
+        block_mask = limited(
+            block_mask, symbolic, lambda: _spans(symbolic, *block_mask.seq_lengths)
+        )
+    return AttentionMask(blocks=BlockPattern.of(block_mask, heads))
+
+
+def _spans(mask: AttentionMask, sq: int, sk: int) -> NDArray[Any]:
+    """Return [2, Sq]: the start and the stop of the keys that the band and the segments show."""
+    (low, high), rows = _diagonals(mask, sq, sk), np.arange(sq)
+    queries, keys = map(np.array, mask.segments or ((0, sq), (0, sk)))
+    after = queries.searchsorted(rows, "right")
+    return np.stack([rows + low, rows + high + 1]).clip(keys[after - 1], keys[after])
+
+
+def has_tensor(mask: AttentionMask) -> bool:
+    """Say whether a kernel for this mask may be given a tensor that hides whole rows."""
+    return mask.tensor is not None or mask.blocks is not None
+
+
+def tensors_of(mask: AttentionMask) -> list[Tensor | None]:
+    """Return the caller's tensors that a call with this mask reads."""
+    return [mask.tensor] if mask.blocks is None else [*mask.blocks.captures.tensors]
 
 
 def has_band(mask: AttentionMask) -> bool:
@@ -224,6 +265,11 @@ def crop(mask: AttentionMask, box: Box, sq: int, sk: int) -> AttentionMask | Non
     height, width = bottom - top, right - left
     if height <= 0 or width <= 0:
         return None
+    if mask.blocks is not None:
+        blocks = mask.blocks.cropped(*box)
+        if blocks.is_all(HIDDEN):
+            return None
+        return AttentionMask() if blocks.is_all(FULL) else AttentionMask(blocks=blocks)
     low, high = _diagonals(mask, sq, sk)
     corner = right - bottom  # the diagonal that the block's own band is measured from
     before = corner - low if low > left - (bottom - 1) else None
@@ -270,6 +316,15 @@ def fold(mask: AttentionMask, sq: int, sk: int, device: torch.device) -> Tensor 
     return torch.where(hidden, -torch.inf, mask.tensor)
 
 
+def written_out(blocks: BlockPattern, batch: int) -> Tensor:
+    """Return a block mask as one tensor, which is Sq x Sk."""
+    keys = torch.arange(blocks.columns.start, blocks.columns.stop, device=blocks.table.device)
+    if not (batch and blocks.heads and blocks.rows and blocks.columns):
+        return keys.new_zeros((1, 1, 1, len(keys)), dtype=torch.bool)
+    mask_mod = valid_everywhere(blocks.mask.mask_mod, blocks.table)
+    return hidden_scores(mask_mod, range(batch), blocks.heads, blocks.rows, keys)
+
+
 def hidden_keys(tensor: Tensor) -> Tensor:
     """Return where a boolean or additive mask hides a key outright."""
     return tensor if tensor.dtype == torch.bool else tensor == -torch.inf
@@ -277,7 +332,7 @@ def hidden_keys(tensor: Tensor) -> Tensor:
 
 def may_have_blind_rows(mask: AttentionMask, sq: int, sk: int) -> bool:
     """Say whether some query may see no key, without reading the mask's tensor."""
-    if mask.tensor is not None or torch.compiler.is_compiling():  # where it would add guards
+    if has_tensor(mask) or torch.compiler.is_compiling():  # where it would add guards
         return True
     return sum([box.bottom - box.top for box in visible_boxes(mask, sq, sk)]) < sq
 

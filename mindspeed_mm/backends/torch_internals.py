@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -138,6 +139,13 @@ def reset_compiler() -> None:
     if "torch._dynamo" in sys.modules and any(torch._dynamo.utils.counters.values()):
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
+
+
+def allowing_recompilation(most: int) -> AbstractContextManager[Any]:
+    """Let a compiled function have more graphs. torch 2.9 has only this process-wide setting."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=max(most, config.recompile_limit))
 
 
 def event_names(profiler: Any) -> list[str]:

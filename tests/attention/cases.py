@@ -12,6 +12,7 @@ from mindspeed_mm.checkpoint import full_gradients, full_state_dict
 from mindspeed_mm.models.common.attention import AttnType, ParallelAttention
 from mindspeed_mm.parallel import Partition, recompute
 from mindspeed_mm.testing import run_ranks
+from tests.block_masks import random_block_mask
 from tests.devices import finest_dtype
 from tests.reference import attention_written_out
 
@@ -40,13 +41,16 @@ class Case:
     head_dim: int = 8
     key: str | None = None  # how a separate key is cut: "all", "tp" or "whole"
     key_length: int = 5
-    mask: str | torch.Tensor | None = None
+    mask: str | torch.Tensor | None = None  # one of MASKS, or "blocks"
     causal: bool = False
     window: int | None = None
     documents: tuple[int, ...] | None = None
     fused: bool = False
     norm: str | None = None  # "layernorm", "rmsnorm" or "across"
     rope: bool = False
+    rotary_dim: int | None = None
+    gate: bool = False
+    sinks: bool = False
     layout: str = "sbh"
     cut: str = "gathered"  # "given" passes the partition; "own" is a lopsided cut, not passed
     call: str = "forward"  # "stages", "checkpoint" or "recompute"
@@ -71,13 +75,16 @@ class Case:
             sliding_window=self.window,
             whole_key=self.key == "whole",
             qk_norm_across_heads=self.norm == "across",
+            output_gate=self.gate,
+            learned_sinks=self.sinks,
+            rotary_dim=self.rotary_dim,
             **self.options | options,
         ).double()
         whole = full_state_dict(layer)
         layer.load_state_dict({name: 0.4 * torch.randn_like(w) for name, w in whole.items()})
         return layer
 
-    def draw(self):
+    def draw(self, device="cpu"):
         """Return whole inputs, [s, b, d], that every rank draws alike."""
         b, n, sq = self.batch, self.heads, self.length
         sk = self.key_length if self.key else sq
@@ -88,11 +95,15 @@ class Case:
             "additive": torch.randn(b, 1, 1, sk).double(),
             "trained": torch.randn(1, n, sq, sk).double().requires_grad_(),
         }
-        tables = [torch.randn(s, 1, 1, self.head_dim).double() for s in (sq, sk)]
+        blocks = None
+        if isinstance(self.mask, str) and self.mask == "blocks":
+            blocks, masks["blocks"] = random_block_mask(b, n, sq, sk, device=device)
+        tables = [torch.randn(s, 1, 1, self.rotary_dim or self.head_dim).double() for s in (sq, sk)]
         return SimpleNamespace(
             x=torch.randn(sq, b, WIDTH).double().requires_grad_(),
             key=torch.randn(sk, b, KEY_WIDTH).double().requires_grad_() if self.key else None,
             mask=masks[self.mask] if isinstance(self.mask, str) else self.mask,
+            blocks=blocks,
             tables=tables if self.rope else None,
             upstream=torch.randn(sq, b, WIDTH).double(),
         )
@@ -111,19 +122,28 @@ def written_out(case, weights, data):
         y = y / (y.square().mean(-1, keepdim=True) + 1e-5).sqrt()
         return (y * weights[f"{name}.weight"]).view(x.shape)
 
+    def rotated(x, table):
+        width = table.shape[3]
+        return torch.cat(
+            [HalfTurn().apply_rotary_pos_emb(x[..., :width], table), x[..., width:]], 3
+        )
+
     source, kv_heads = data.x if data.key is None else data.key, case.kv_heads or case.heads
     if not case.fused:
         q, k, v = linear("proj_q", data.x), linear("proj_k", source), linear("proj_v", source)
     elif case.key:
         q, (k, v) = linear("proj_q", data.x), linear("proj_kv", source).chunk(2, -1)
     else:
-        widths = [heads * case.head_dim for heads in (case.heads, kv_heads, kv_heads)]
+        widths = [
+            heads * case.head_dim for heads in (case.heads * (1 + case.gate), kv_heads, kv_heads)
+        ]
         q, k, v = linear("proj_qkv", data.x).split(widths, -1)
     q, k, v = (t.unflatten(2, (-1, case.head_dim)) for t in (q, k, v))
+    q, gate = (q[:, :, 0::2], q[:, :, 1::2].sigmoid()) if case.gate else (q, 1)
     if case.norm:
         q, k = normed("q_norm", q), normed("k_norm", k)
     if case.rope:
-        q, k = map(HalfTurn().apply_rotary_pos_emb, (q, k), data.tables)
+        q, k = map(rotated, (q, k), data.tables)
     tensor = data.mask
     while tensor is not None and tensor.dim() < 4:
         tensor = tensor.unsqueeze(1)
@@ -134,7 +154,8 @@ def written_out(case, weights, data):
         after=0 if case.causal else reach,
         segments=case.documents and (case.documents, case.documents),
     )
-    return linear("proj_out", attention_written_out(q, k, v, mask).flatten(2))
+    out = attention_written_out(q, k, v, mask, sinks=weights.get("sinks.weight"))
+    return linear("proj_out", (out * gate).flatten(2))
 
 
 def lopsided(partition):
@@ -162,7 +183,7 @@ def run_layer(parallel, case, layer, data):
     mask = data.mask
     if mask is not None:
         mask = mask.to(parallel.device, dtype if mask.is_floating_point() else None)
-    tables, cuts = None, {}
+    mask, tables, cuts = data.blocks or mask, None, {}
     if case.rope:
         key_axis = {None: ("cp", cut), "all": ("cp",)}.get(case.key, ("whole",))
         tables = local(data.tables[0], "cp", cut), local(data.tables[1], *key_axis)
@@ -196,7 +217,7 @@ def compare(parallel, case, layer=None, tolerance=None):
     """Check the output and every gradient on this rank."""
     finest = finest_dtype(parallel.device)
     tolerance = tolerance or {torch.float64: 1e-10, torch.float32: 5e-5}[finest]
-    layer, data = (layer or case.build().to(finest)).to(parallel.device), case.draw()
+    layer, data = (layer or case.build().to(finest)).to(parallel.device), case.draw(parallel.device)
     whole = full_state_dict(layer)
     weights = {name: w.cpu().double().clone().requires_grad_() for name, w in whole.items()}
     leaves = [x for x in (data.x, data.key, data.mask) if x is not None and x.requires_grad]

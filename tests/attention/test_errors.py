@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mindspeed_mm.models.common.attention import FlashAttention, ParallelAttention
+from mindspeed_mm.models.common.rotary import RotaryEmbedding
 from mindspeed_mm.parallel import ParallelContext, Partition, initialize_model_parallel
 from mindspeed_mm.testing import run_ranks
 from tests.attention.cases import HalfTurn
@@ -158,3 +159,28 @@ def test_a_layer_that_was_built_before_the_groups_raises():
         assert chosen(tokens()).shape == (2, 2, 8)
 
     run_ranks(too_early, world_size=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rotary_dim": 6}, "rotary_dim=6 must be from 1 to the head size, 4"),
+        ({"rotary_dim": 2, "rope": RotaryEmbedding(4)}, r"Build it as RotaryEmbedding\(2\)"),
+    ],
+)
+def test_a_rotary_dim_must_fit_the_head_and_the_rope(options, message):
+    with pytest.raises(ValueError, match=message):
+        ParallelAttention(8, None, 2, 8, **options, parallel=ParallelContext.single_device())
+
+
+def test_sinks_and_gates_are_not_dropped_in_silence():
+    alone, x = ParallelContext.single_device(), torch.randn(3, 1, 8)
+    layer = ParallelAttention(8, None, 2, 8, learned_sinks=True, output_gate=True, parallel=alone)
+    with pytest.raises(ValueError, match="A cache has no sinks"):
+        layer(x, cache=object())
+    layer.function_before_core_attention = lambda *_: [x.view(3, 1, 2, 4)] * 3
+    with pytest.raises(ValueError, match="each must be followed by its gate, 8 in all"):
+        layer(x)
+    layer.core_attention_flash = FlashAttention(parallel=alone)
+    with pytest.raises(ValueError, match="A FlashAttention has no sinks"):
+        layer(x)

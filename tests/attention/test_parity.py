@@ -1,5 +1,7 @@
 """Any layout gives one device's outputs and gradients, to 1e-10 in float64 on the CPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import Phase, given, settings
@@ -77,6 +79,31 @@ def compare_each(parallel, several):
 def test_any_case_matches(layout, several, schedule, sequence_parallel):
     options = {"schedule": schedule, "sequence_parallel": sequence_parallel}
     run_ranks(compare_each, several, **layout, **options)
+
+
+@st.composite
+def cases_with_blocks_gates_and_sinks(draw):
+    case, flags = draw(cases()), st.booleans()
+    mask = draw(st.sampled_from(["blocks", "blocks", case.mask]))
+    rotary_dim = draw(st.sampled_from([2, None]))
+    return replace(case, mask=mask, gate=draw(flags), sinks=draw(flags), rotary_dim=rotary_dim)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("examples", [6, pytest.param(60, marks=pytest.mark.slow)])
+def test_block_masks_gates_and_sinks_match(layout, examples):
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(
+        st.lists(cases_with_blocks_gates_and_sinks(), min_size=3, max_size=3),
+        schedules,
+        st.sampled_from([True, True, False]),
+    )
+    def match(several, schedule, sequence_parallel):
+        options = {"schedule": schedule, "sequence_parallel": sequence_parallel}
+        run_ranks(compare_each, several, **layout, **options)
+
+    match()
 
 
 EVERYTHING = {"mask": "keys", "causal": True, "norm": "rmsnorm", "rope": True}

@@ -79,11 +79,13 @@ class Block:
             draws = torch.rand(self.scores.shape, generator=torch.Generator().manual_seed(seed))
             self.kept = (draws >= dropout) / (1 - dropout)
 
-    def forward(self):
+    def forward(self, sink=None):
         """Return the output, the rows' maxima and their sums. Rows without a key are NaN."""
         row_max = self.scores.amax(-1, keepdim=True)
+        sink = row_max.new_tensor(-torch.inf) if sink is None else sink.double()[:, None, None]
+        row_max = row_max.where(row_max == -torch.inf, row_max.maximum(sink))
         weights = (self.scores - row_max).exp()
-        row_sum = weights.sum(-1, keepdim=True)
+        row_sum = weights.sum(-1, keepdim=True) + (sink - row_max).exp()
         out = (weights / row_sum * self.kept) @ self.v
         return out.to(self.dtype), row_max[..., 0].float(), row_sum[..., 0].float()
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from mindspeed_mm.backends import cuda
 
-from . import cuda_cudnn, grouped
+from . import cuda_cudnn, cuda_flex, grouped
 from .common import (
     HALF,
     Block,
@@ -38,6 +38,7 @@ def install(stack, calls, flash="FA2", capability=(8, 0), block_tables=True, cud
     }.items():
         register(library, name, function, "CPU", calls)
     cuda_cudnn.install(stack, library, calls, capability, cudnn)
+    cuda_flex.install(stack, calls)
     grouped.install_cuda(library, calls, capability)
     active = None if flash == "FA2" else flash
     for change in (

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from . import grouped, npu_others
+from . import grouped, npu_block_sparse, npu_others
 from .common import Block, band, draw_seed, open_library, pack, register, require, sequences
 from .npu_others import DTYPES, check_compressed
 from .npu_schemas import SCHEMAS
@@ -24,6 +24,8 @@ def install(stack, calls, version="2.9"):
         register(library, name, forward_shapes, "Meta")
         register(library, grad, backward, "CPU", calls)
         register(library, grad, backward_shapes, "Meta")
+    if version != "2.9":
+        npu_block_sparse.install(library, calls)
     npu_others.install(library, calls)
     grouped.install_npu(library, calls)
 
@@ -98,7 +100,10 @@ def blocks_of(call, scale, seed):
     require(q.numel() and k.numel(), "an axis is empty")
     require(0 < call.keep_prob <= 1, "keep_prob is in (0, 1]")
     require(call.padding_mask is None, "padding_mask is not supported")
-    require(call.prefix is None and call.sink is None, "prefix and sink are not modelled")
+    require(call.prefix is None, "prefix is not modelled")
+    if call.sink is not None:
+        require(call.sink.shape == (call.head_num,), "sink has one entry for each head")
+        require(call.sink.dtype == torch.float32, "sink is float32")
     require(call.inner_precise in (0, 1, 2), "inner_precise is 0, 1 or 2")
     blocks = []
     keys, values = (cut(x, call, call.actual_seq_kvlen) for x in (k, v))
@@ -163,7 +168,7 @@ def random_state(call, seed):
 
 def forward(call):
     seed = draw_seed(call.keep_prob < 1)
-    results = [block.forward() for block in blocks_of(call, call.scale, seed)]
+    results = [block.forward(call.sink) for block in blocks_of(call, call.scale, seed)]
     outs, *statistics = zip(*results, strict=True)
     row_max, row_sum = (join_statistics(parts, call) for parts in statistics)
     return join(outs, call), row_max, row_sum, call.query.new_empty(0), *random_state(call, seed)
@@ -176,13 +181,16 @@ def backward(call):
     blocks = blocks_of(call, call.scale_value, int(call.seed) if call.keep_prob < 1 else 0)
     grads, outs = (cut(x, call, call.actual_seq_qlen) for x in (call.dy, call.attention_in))
     maxima, sums = (cut_statistics(x, call) for x in (call.softmax_max, call.softmax_sum))
-    results = []
+    results, dsink = [], call.query.new_empty(0) if call.sink is None else 0
     for block, grad, out, row_max, row_sum in zip(blocks, grads, outs, maxima, sums, strict=True):
         blind = (block.scores == -torch.inf).all(-1)
         lse = (row_max.double() + row_sum.log()).masked_fill(blind, torch.nan)
         results.append(block.backward(grad, out, lse))
+        if call.sink is not None:
+            share = (call.sink[:, None] - lse).exp()
+            dsink = dsink - (share * (grad.double() * out).sum(-1)).sum((0, 2)).float()
     dq, dk, dv = (join(parts, call) for parts in zip(*results, strict=True))
-    return dq, dk, dv, dq.new_empty(0), dq.new_empty(0)
+    return dq, dk, dv, dq.new_empty(0), dsink
 
 
 def forward_shapes(call):
@@ -192,13 +200,14 @@ def forward_shapes(call):
 
 
 def backward_shapes(call):
-    shapes = call.query.shape, call.key.shape, call.value.shape, (0,), (0,)
-    return tuple(call.query.new_empty(shape) for shape in shapes)
+    shapes = call.query.shape, call.key.shape, call.value.shape, (0,)
+    dsink = call.query.new_empty(0) if call.sink is None else torch.empty_like(call.sink)
+    return *(call.query.new_empty(shape) for shape in shapes), dsink
 
 
 def with_derivative(call):
     arguments = dict(vars(call))
-    tensors = [arguments.pop(name) for name in ("query", "key", "value")]
+    tensors = [arguments.pop(name) for name in ("query", "key", "value", "sink")]
     return Derivative.apply(*tensors, arguments.pop("op"), arguments)
 
 
@@ -206,19 +215,20 @@ class Derivative(torch.autograd.Function):
     """Like the vendor's, it drops any gradient of the statistics without a word."""
 
     @staticmethod
-    def forward(ctx, q, k, v, name, arguments):
+    def forward(ctx, q, k, v, sink, name, arguments):
         with torch._C._AutoDispatchBelowAutograd():
-            results = getattr(torch.ops.npu, name)(q, k, v, **arguments)
-        ctx.save_for_backward(q, k, v, *results[:3])
+            results = getattr(torch.ops.npu, name)(q, k, v, sink=sink, **arguments)
+        ctx.save_for_backward(q, k, v, sink, *results[:3])
         state = dict(zip(("seed", "offset", "numels"), results[4:], strict=False))
         ctx.name, ctx.arguments = name, {**arguments, **state}
         return results
 
     @staticmethod
     def backward(ctx, grad, *_):
-        q, k, v, out, row_max, row_sum = ctx.saved_tensors
+        q, k, v, sink, out, row_max, row_sum = ctx.saved_tensors
         arguments = {**ctx.arguments, "softmax_max": row_max, "softmax_sum": row_sum}
         arguments.update(attention_in=out, scale_value=arguments.pop("scale"))
         arguments.pop("dropout_mask", None)
         operator = getattr(torch.ops.npu, ctx.name.replace("attention", "attention_grad"))
-        return *operator(q, k, v, grad, **arguments)[:3], None, None
+        dq, dk, dv, _, dsink = operator(q, k, v, grad, sink=sink, **arguments)
+        return dq, dk, dv, None if sink is None else dsink, None, None

@@ -49,5 +49,14 @@ SCHEMAS = {
         f"npu_fusion_attention_v3({_FORWARD}, {_TENSORS}, {_MODES}) -> ({_FOUR}, Tensor, Tensor)",
         f"npu_fusion_attention_grad_v3({_BACKWARD}, Tensor? seed=None, Tensor? offset=None, "
         f"{_TENSORS}, {_MODES}) -> ({_FOUR}, Tensor)",
+        f"npu_block_sparse_attention({_INPUTS}, Tensor block_sparse_mask, int[] block_shape, *, "
+        "str q_input_layout='TND', str kv_input_layout='TND', int num_key_value_heads=1, "
+        "float scale_value=0.0, int inner_precise=1, int[]? actual_seq_lengths=None, "
+        "int[]? actual_seq_lengths_kv=None, int? softmax_lse_flag=0) -> (Tensor, Tensor)",
+        f"npu_block_sparse_attention_backward(Tensor d_out, {_INPUTS}, Tensor attention_out, "
+        "Tensor softmax_lse, Tensor block_sparse_mask, int[]? block_shape, "
+        "int[]? actual_seq_lengths, int[]? actual_seq_lengths_kv, str q_input_layout, "
+        "str kv_input_layout, int num_key_value_heads, float scale_value) "
+        "-> (Tensor, Tensor, Tensor)",
     ],
 }

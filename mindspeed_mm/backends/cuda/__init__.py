@@ -15,7 +15,7 @@ import torch.nn.attention
 from torch import Tensor
 
 from mindspeed_mm.backends.grouped_kernel import GroupedKernel
-from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Kernel
+from mindspeed_mm.backends.kernel import HALF_DTYPES, Case, Kernel, block_pattern
 from mindspeed_mm.backends.paged_cache import PagedCache
 from mindspeed_mm.backends.paged_plan import PagedPlan
 from mindspeed_mm.backends.tracing import run_when_traced
@@ -24,6 +24,7 @@ from ._alignment import ALIGNMENT
 from ._cudnn import CudnnKernel, MaskedCudnnKernel
 from ._efficient import EfficientKernel
 from ._flash import FlashKernel, attend_to_cache
+from ._flex import FlexKernel
 from ._grouped import BlackwellGroupedKernel, CudaGroupedKernel
 
 PAGE_SIZE = 256  # FlashAttention 2 reads block tables only for multiples of this
@@ -31,6 +32,7 @@ PAGE_SIZE = 256  # FlashAttention 2 reads block tables only for multiples of thi
 CUDNN = CudnnKernel()
 MASKED_CUDNN = MaskedCudnnKernel()
 FLASH = FlashKernel()
+FLEX = FlexKernel()
 EFFICIENT = EfficientKernel()
 GROUPED = {9: CudaGroupedKernel(), 10: BlackwellGroupedKernel()}  # by major compute capability
 
@@ -63,6 +65,8 @@ def choose_kernel(case: Case) -> Kernel | str:
         return "no fused CUDA kernel takes float64"
     if case.dtype == torch.bfloat16 and _capability(case.device) < (8, 0):
         return "no fused CUDA kernel takes bfloat16 before compute capability 8.0"
+    if block_pattern(case) is not None:  # cuDNN would build a plan for the shape of every tile
+        return FLEX if _capability(case.device) >= (8, 0) and FLEX.suits(case) else EFFICIENT
     flash_applies = _flash_applies(case)
     if flash_applies and _flash_version() != "FA2":  # the user has asked for it
         return FLASH

@@ -22,6 +22,8 @@ from mindspeed_mm.backends.kernel import (
 from mindspeed_mm.backends.mask import AttentionMask, fold, has_band, hidden_keys
 from mindspeed_mm.backends.tracing import constant, run_when_traced
 
+from ._block_sparse import BLOCK_SPARSE
+
 DTYPES = (*HALF_DTYPES, torch.float32)
 MAX_HEADS = 256
 _MAX_HEAD_DIM = 768
@@ -37,6 +39,7 @@ class FusionKernel(Kernel):
     strip_rows = 2048
     pack_limits = 1024, 1_000_000
     broadcasts_masks = False
+    takes_sinks = True
 
     def takes(self, mask: AttentionMask, sq: int, sk: int, batch: int) -> bool:
         if mask.tensor is None:
@@ -50,6 +53,8 @@ class FusionKernel(Kernel):
     ) -> Result:
         graph_mode = _in_graph_mode()
         layout, arguments, blind = _arguments(q, k, mask, options, graph_mode)
+        if options.sinks is not None:
+            arguments["sink"] = options.sinks.float()
         ops = torch.ops.npu
         operator = ops.npu_fusion_attention_v3 if graph_mode else ops.npu_fusion_attention
         out, row_max, row_sum, _, *state = operator(
@@ -220,4 +225,4 @@ def choose_kernel(case: Case) -> Kernel | str:
         return f"npu_fusion_attention takes at most {MAX_HEADS} heads"
     if case.head_dim > _MAX_HEAD_DIM:
         return f"npu_fusion_attention takes heads at most {_MAX_HEAD_DIM} wide"
-    return FUSION
+    return BLOCK_SPARSE if BLOCK_SPARSE.suits(case) else FUSION

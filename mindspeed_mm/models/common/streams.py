@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
+from mindspeed_mm.backends.block_sparse.variants import reordered
 from mindspeed_mm.parallel import ParallelContext, Partition, get_parallel_context
 
 __all__ = ["JoinedStreams"]
+
+AnyMask = TypeVar("AnyMask", Tensor, BlockMask)
 
 
 class JoinedStreams:
@@ -102,26 +107,26 @@ class JoinedStreams:
                 )
         return in_rank_order(torch.cat(tables), 0, *(layout.over_tp for layout in self._layouts))
 
-    def reorder_mask(self, mask: Tensor) -> Tensor:
+    def reorder_mask(self, mask: AnyMask) -> AnyMask:
         """Put an attention mask in the order of the joined sequence.
 
         Args:
-            mask: `[b, n]`, `[b, n, n]` or 4-D, replicated. It covers the full streams, end to end.
+            mask: `[b, n]`, `[b, n, n]`, 4-D or torch's `BlockMask`, replicated. It covers the full
+                streams, end to end.
 
         Returns:
             The reordered mask, with the same shape.
         """
         partitions, length = [layout.partition for layout in self._layouts], self.partition.total
-        dims = (-1,) if mask.dim() == 2 else (-2, -1)
-        if mask.dim() not in (2, 3, 4) or any(mask.shape[d] not in (1, length) for d in dims):
+        allowed = (length,) if isinstance(mask, BlockMask) else (1, length)
+        fits = all(mask.shape[dim] in allowed for dim in _token_dims(mask))
+        if len(mask.shape) not in (2, 3, 4) or not fits:
             raise ValueError(
                 f"The mask has the shape {list(mask.shape)}, but the streams have "
                 f"{[partition.total for partition in partitions]} tokens. Pass [batch, {length}], "
                 f"[batch, {length}, {length}] or 4-D. A mask is never sharded."
             )
-        for dim in dims:
-            mask = mask if mask.shape[dim] == 1 else in_rank_order(mask, dim, *partitions)
-        return mask
+        return reorder_mask(mask, *partitions)
 
     def _check_count(self, given: Sequence[Tensor], what: str) -> None:
         if len(given) != len(self._layouts):
@@ -147,3 +152,18 @@ def in_rank_order(x: Tensor, dim: int, *partitions: Partition) -> Tensor:
         for partition, start in zip(partitions, starts, strict=True)
     ]
     return torch.cat(slices, dim)
+
+
+def reorder_mask(mask: AnyMask, *partitions: Partition) -> AnyMask:
+    """Do `in_rank_order` for the queries and the keys of a mask."""
+    if isinstance(mask, BlockMask):
+        positions = in_rank_order(torch.arange(mask.shape[-1], device="cpu"), 0, *partitions)
+        return mask if len(partitions[0]) == 1 else reordered(mask, positions[None])
+    for dim in _token_dims(mask):
+        mask = mask if mask.shape[dim] == 1 else in_rank_order(mask, dim, *partitions)
+    return mask
+
+
+def _token_dims(mask: Tensor | BlockMask) -> range:
+    dims = len(mask.shape)
+    return range(max(dims - 2, 1), dims)

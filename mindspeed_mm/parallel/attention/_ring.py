@@ -16,6 +16,7 @@ from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.backends.derivatives import final_gradients
 from mindspeed_mm.backends.kernel import at_least_float32
 from mindspeed_mm.backends.mask import may_have_blind_rows, restored, saved_for_backward
+from mindspeed_mm.backends.sinks import sink_gradient, with_sinks
 from mindspeed_mm.parallel.exchanges import transport
 from mindspeed_mm.parallel.exchanges.asynchronous import Collective
 from mindspeed_mm.parallel.exchanges.collectives import moving
@@ -48,8 +49,10 @@ class Ring:
         self._held = _sizes(keys).sizes
         self._lengths = _sizes(queries).total, sum(self._held)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, kept: Kept | None = None) -> Tensor:
-        return _RingAttention.apply(q, k, v, self, kept)
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, kept: Kept | None
+    ) -> Tensor:
+        return _RingAttention.apply(q, k, v, sinks, self, kept)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         merged: dict[Span, tuple[Tensor, Tensor]] = {}
@@ -141,23 +144,35 @@ class Shift(Collective):
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, kept: Kept | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        ring: Ring,
+        kept: Kept | None,
+    ) -> Tensor:
         result = [] if kept is None else kept
         if not result:
-            result.extend(ring.forward(q, k, v))
+            out, lse = ring.forward(q, k, v)
+            result.extend((out, lse) if sinks is None else with_sinks(out, lse, sinks))
         out, lse = (x.detach() for x in result)
         ctx.ring = ring
-        ctx.save_for_backward(q, k, v, out, lse, saved_for_backward(ring.mask))
+        ctx.save_for_backward(q, k, v, sinks, out, lse, saved_for_backward(ring.mask))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, mask_tensor = ctx.saved_tensors
+        q, k, v, sinks, out, lse, mask_tensor = ctx.saved_tensors
         ring = copy.copy(ctx.ring)
         ring.mask = restored(ring.mask, mask_tensor)
+        if ring.mask.blocks is not None:
+            ring.mask.blocks.captures.check_unchanged()
         with torch.no_grad():
             grads = ring.backward(grad, q, k, v, out, lse)
-        return (*final_gradients(grads, (grad, q, k, v)), None, None)
+            grad_sinks = None if sinks is None else sink_gradient(grad, out, lse, sinks)
+        return (*final_gradients((*grads, grad_sinks), (grad, q, k, v, sinks)), None, None)
 
 
 def ring_attention(
@@ -169,6 +184,7 @@ def ring_attention(
     *,
     scale: float | None,
     layout: str,
+    sinks: Tensor | None = None,
     kept: Kept | None = None,
 ) -> Tensor:
     """Attend across `group`, whose ranks hold contiguous chunks, before and after.
@@ -179,7 +195,7 @@ def ring_attention(
     held, zigzag = _as_held(queries), _zigzag(queries)
     if _busiest(zigzag, mask, keys.total) >= _WORTH_BALANCING * _busiest(held, mask, keys.total):
         q, k, v = qkv
-        return Ring(group, held, _as_held(keys), mask, scale, layout).attend(q, k, v, kept)
+        return Ring(group, held, _as_held(keys), mask, scale, layout).attend(q, k, v, sinks, kept)
     ring = Ring(group, zigzag, _zigzag(keys), mask, scale, layout)
     for_query, for_key = _to_zigzag(group, queries), _to_zigzag(group, keys)
     arriving = [
@@ -187,7 +203,7 @@ def ring_attention(
         for x, halves in zip(qkv, (for_query, for_key, for_key), strict=True)
     ]
     q, k, v = (torch.cat([wait() for wait in halves]) for halves in arriving)
-    halves = ring.attend(q, k, v, kept).split([span.size for span in zigzag[group.rank]])
+    halves = ring.attend(q, k, v, sinks, kept).split([span.size for span in zigzag[group.rank]])
     early, late = (e.adjoint().start(half) for e, half in zip(for_query, halves, strict=True))
     return early() + late()
 

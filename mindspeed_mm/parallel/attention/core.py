@@ -18,7 +18,7 @@ from torch import Tensor
 from mindspeed_mm import backends
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.backends.derivatives import may_fuse
-from mindspeed_mm.backends.mask import Box, crop, has_band
+from mindspeed_mm.backends.mask import Box, crop, has_band, tensors_of
 from mindspeed_mm.backends.reads import note_read
 from mindspeed_mm.parallel.context import ParallelContext
 from mindspeed_mm.parallel.exchanges.collectives import all_gather
@@ -40,6 +40,7 @@ class KernelOptions:
     scale: float | None = None
     dropout: float = 0.0
     layout: str = "sbh"
+    sinks: Tensor | None = None  # [h/tp]
 
 
 class SoftmaxCore(UlyssesCore):
@@ -75,7 +76,7 @@ class SoftmaxCore(UlyssesCore):
         return self
 
     def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        note_read(self.mask.tensor)
+        note_read(*tensors_of(self.mask))
         if self.keys_are_replicated:
             return self._attend_locally(heads, self._chunk, q, k, v)
         share = self.share_of(heads)
@@ -110,7 +111,7 @@ class SoftmaxCore(UlyssesCore):
             full = [[Span(0, len(q))]], [[Span(0, len(k))]]
             blocks = Ring(ALONE, *full, mask, options.scale, options.layout)
             q, k, v = backends.autocast_inputs(q, k, v)
-            return blocks.attend(q, k, v, self._kept(heads, step))
+            return blocks.attend(q, k, v, self._sinks_of(heads), self._kept(heads, step))
         return backends.attention(
             q,
             k,
@@ -120,6 +121,7 @@ class SoftmaxCore(UlyssesCore):
             dropout=options.dropout,
             layout=options.layout,
             dropout_stream=self.parallel.groups.stage.rank,
+            sinks=self._sinks_of(heads),
         )
 
     def _attend_round_the_ring(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -138,6 +140,7 @@ class SoftmaxCore(UlyssesCore):
             self.mask.heads(range(*heads.query)),
             scale=self.options.scale,
             layout=self.options.layout,
+            sinks=self._sinks_of(heads),
             kept=self._kept(heads),
         )
 
@@ -148,6 +151,10 @@ class SoftmaxCore(UlyssesCore):
         trains_mask = tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
         needs_autograd = trains_mask or torch.compiler.is_compiling() or not may_fuse()
         return not (self.options.dropout or needs_autograd)
+
+    def _sinks_of(self, heads: Heads) -> Tensor | None:
+        sinks = self.options.sinks
+        return None if sinks is None else heads.query.shifted(-self.heads.query.start).of(sinks, 0)
 
     def _kept(self, heads: Heads, step: Hashable = None) -> Kept | None:
         return None if self._kept_results is None else self._kept_results[heads.query, step]
@@ -161,4 +168,4 @@ class SoftmaxCore(UlyssesCore):
 
 def _same_for_all_rows(mask: AttentionMask) -> bool:
     by_key_only = mask.tensor is None or mask.tensor.shape[2] == 1
-    return by_key_only and not has_band(mask) and mask.segments is None
+    return by_key_only and not has_band(mask) and mask.segments is None and mask.blocks is None

@@ -16,7 +16,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
+from mindspeed_mm.backends.block_sparse.captures import Captures
+from mindspeed_mm.backends.block_sparse.table import table_of
 from mindspeed_mm.backends.host import is_readable
 
 # Floats differ in their last bits where each rank has run an encoder of its own. These are
@@ -64,6 +67,8 @@ def checksum(value: Any, read: bool) -> Checksum:
         value = value.tolist()
     if isinstance(value, Tensor):
         return _of_tensor(value.detach(), read)
+    if isinstance(value, BlockMask):
+        return _of_block_mask(value, read)
     if isinstance(value, Mapping):
         keys = sorted(value, key=str)
         return _joined("{}", [f"{key}: " for key in keys], [value[key] for key in keys], read)
@@ -79,6 +84,15 @@ def _joined(brackets: str, labels: list[str], values: Sequence[Any], read: bool)
     if len(texts) > _MOST_SHOWN:
         texts = [f"{len(texts)} items with checksum {_crc(repr(texts).encode())}"]
     return Checksum(", ".join(texts).join(brackets), [s for part in parts for s in part.sums])
+
+
+def _of_block_mask(mask: BlockMask, read: bool) -> Checksum:
+    form = f"a BlockMask of {list(mask.shape)}"
+    if not read or mask.kv_indices.dim() != 4:
+        return Checksum(form)
+    captured = checksum(Captures(mask.mask_mod).tensors, read)
+    text = f"{form} with checksum {table_of(mask).checksum:08x}, which reads {captured.text}"
+    return Checksum(text, captured.sums)
 
 
 def _of_tensor(x: Tensor, read: bool) -> Checksum:

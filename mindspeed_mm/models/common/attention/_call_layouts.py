@@ -17,7 +17,7 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 
 from ._inputs import Call, Rotary, inspect_inputs, rotary_pair, swapped
 from ._masks import has_rows, note_masks
-from .argument_types import CumulativeLengths, KeyValueCache
+from .argument_types import CumulativeLengths, KeyValueCache, Mask
 from .call import (
     LocalTokens,
     Replicated,
@@ -38,7 +38,7 @@ def check_call(
     rotary: Rotary,
     partition: Partition | None,
     key_partition: Partition | None,
-    mask: Tensor | None = None,
+    mask: Mask | None = None,
     cu_seqlens: CumulativeLengths | None = None,
     cache: KeyValueCache | None = None,
     *,
@@ -54,6 +54,8 @@ def check_call(
     """
     if cache is not None and (mask is not None or cu_seqlens is not None or layer.cp_size > 1):
         raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
+    if cache is not None and layer.sinks is not None:
+        raise ValueError("A cache has no sinks. Call a layer with learned_sinks without cache=.")
     if cache is not None and layer._replaces("core_attention_flash"):
         raise ValueError(
             "This layer's core_attention_flash is overridden, but a cache takes the place of "
@@ -99,7 +101,7 @@ def check_core_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    mask: Mask | None,
     cu_seqlens: CumulativeLengths | None,
     partition: Partition | None,
     key_partition: Partition | None,
@@ -138,7 +140,7 @@ def recall_partition(layer: Any, chunk: Tensor) -> Partition:
     return last if last is not None and last.merged(tp) == chunks else chunks.subdivided(tp)
 
 
-def _add_mask_and_settings(shared: Replicated, layer: Any, mask: Tensor | None) -> None:
+def _add_mask_and_settings(shared: Replicated, layer: Any, mask: Mask | None) -> None:
     shared.everywhere.update(kernel_settings(layer))
     reads_own_rows = not layer.split_kv_in_forward and has_rows(mask)
     (shared.along_tp if reads_own_rows else shared.everywhere)["mask"] = mask

@@ -20,7 +20,7 @@ from mindspeed_mm.parallel.mesh.topology import ALONE
 from mindspeed_mm.parallel.partition import Span
 
 from ._masks import Scores, build_mask, describe_mask, note_masks
-from .argument_types import CumulativeLengths
+from .argument_types import CumulativeLengths, Mask
 from .call import (
     LocalTokens,
     Replicated,
@@ -30,6 +30,7 @@ from .call import (
     inspect_heads,
     kernel_settings,
     layouts_of,
+    uncompiled_under_block_masks,
 )
 
 
@@ -78,13 +79,14 @@ class FlashAttention(ParallelLayer):
         on_chunks = self.context_parallel if context_parallel is None else context_parallel
         return TokenAxes(self.parallel.groups.cp if on_chunks else ALONE, ALONE)
 
+    @uncompiled_under_block_masks
     @raises_on_all_ranks(_input_checks)
     def forward(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attention_mask: Tensor | None = None,
+        attention_mask: Mask | None = None,
         *,
         cu_seqlens: CumulativeLengths | None = None,
         partition: Partition | None = None,
@@ -101,7 +103,8 @@ class FlashAttention(ParallelLayer):
             key: `[t/cp, b, kv, e]`, where `kv` divides `h`.
             value: `[t/cp, b, kv, e]`.
             attention_mask: `[b, t]`, `[b, s, t]` or `[b, h, s, t]`, for the full sequence and this
-                rank's heads. True hides a key. Floats are added to the scores.
+                rank's heads. True hides a key. Floats are added to the scores. Or torch's
+                `BlockMask` of `[b or 1, h or 1, s, t]`, likewise.
             cu_seqlens: the borders of packed documents in the full sequence, such as
                 `[0, 7, 8, 12]`. A token attends only within its document.
             partition: how the queries are sharded over the CP ranks, as from
@@ -150,6 +153,7 @@ class FlashAttention(ParallelLayer):
         mask = build_mask(
             attention_mask,
             Scores(query.shape[1], query.shape[2], queries.length, keys.length),
+            query.device,
             causal=self.causal,
             window=self.sliding_window,
             cu_seqlens=cu_seqlens,

@@ -22,10 +22,11 @@ from ._joint_call import JointInput, check_joint_call, mask_in_rank_order
 from ._masks import Scores
 from ._parallel import ParallelAttention
 from ._parts import build_core, build_input, build_output
-from .argument_types import Rope
+from .argument_types import Mask, Rope
 from .call import (
     attention_checks,
     kernel_settings,
+    uncompiled_under_block_masks,
 )
 from .options import layout_name, projection_options
 
@@ -103,12 +104,13 @@ class JointAttention(ParallelLayer):
             for width in (dim, dim if text_dim is None else text_dim)
         )
 
+    @uncompiled_under_block_masks
     @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         image: Tensor,
         text: Tensor,
-        mask: Tensor | None = None,
+        mask: Mask | None = None,
         rotary_pos_emb: Tensor | None = None,
         text_rotary_pos_emb: Tensor | None = None,
         *,
@@ -122,7 +124,8 @@ class JointAttention(ParallelLayer):
             text: `[t/(cp tp), b, text_dim]`, or `[t, b, text_dim]` with `whole_text`.
             mask: `[b, n]`, `[b, n, n]` or `[b, h, n, n]` with `n = t + s`, replicated. It covers
                 the full text and then the full image, or the reverse without `text_first`. True
-                hides a key. Floats are added to the scores.
+                hides a key. Floats are added to the scores. Or torch's `BlockMask` of
+                `[b or 1, h or 1, n, n]`.
             rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
                 `parallel.split_sequence(table, 0, over="cp")`. It rotates the image tokens.
             text_rotary_pos_emb: the same for the text, or its full table with `whole_text`. Without
@@ -183,7 +186,7 @@ class JointAttention(ParallelLayer):
             )
 
     def _attend(
-        self, streams: list[tuple[ParallelAttention, Call]], mask: Tensor | None
+        self, streams: list[tuple[ParallelAttention, Call]], mask: Mask | None
     ) -> list[Tensor]:
         like, (first, second) = streams[0][1].x, (call.queries.over_cp for _, call in streams)
         both = TokenLayout(TokenAxes(self.token_axes.cp, ALONE), joined(first, second))

@@ -6,15 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
-from mindspeed_mm.models.common.streams import in_rank_order
+from mindspeed_mm.models.common.streams import reorder_mask
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
 
 from ._inputs import inspect_inputs, swapped
-from ._masks import Scores, build_mask
+from ._masks import Scores, check_block_mask, four_dimensional
+from .argument_types import Mask
 from .call import (
     LocalTokens,
     Replicated,
@@ -41,7 +43,7 @@ def check_joint_call(
     owner: ParallelLayer,
     image: JointInput,
     text: JointInput,
-    mask: Tensor | None,
+    mask: Mask | None,
     *,
     replicated: Mapping[str, Any] | None = None,
     grid: Sequence[int] | None = None,
@@ -81,9 +83,9 @@ def check_joint_call(
     return layouts_of(owner, "forward", streams, inspect, common)
 
 
-def mask_in_rank_order(mask: Tensor | None, scores: Scores, *streams: Partition) -> Tensor | None:
+def mask_in_rank_order(mask: Mask | None, scores: Scores, *streams: Partition) -> Mask | None:
     """Reorder a mask over one stream after another for ranks that each hold a slice of all."""
-    if (mask := build_mask(mask, scores).tensor) is None:
-        return None
-    mask = in_rank_order(mask, 3, *streams)
-    return mask if mask.shape[2] == 1 else in_rank_order(mask, 2, *streams)
+    if isinstance(mask, BlockMask):
+        check_block_mask(mask, scores)
+        return reorder_mask(mask, *streams)
+    return None if mask is None else reorder_mask(four_dimensional(mask, scores), *streams)

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from mindspeed_mm.backends import AttentionMask
 from mindspeed_mm.backends.host import host_values, note_reader
+from mindspeed_mm.backends.mask import with_blocks
 from mindspeed_mm.backends.padding import read_padding
 from mindspeed_mm.parallel import Partition
 
-from .argument_types import CumulativeLengths
+from .argument_types import CumulativeLengths, Mask
 
 
 class Scores(NamedTuple):
@@ -28,16 +30,20 @@ class Scores(NamedTuple):
 def describe_mask(mask: Any) -> str | None:
     """Refuse what is no mask at any length, and return what all ranks' masks have in common."""
     _check_kind(mask)
+    if isinstance(mask, BlockMask):
+        return f"a BlockMask of {list(mask.shape)}"
     return None if mask is None else f"{list(mask.shape)} {mask.dtype}"
 
 
 def _check_kind(mask: Any) -> None:
-    if mask is not None and not isinstance(mask, Tensor):
+    if mask is None or isinstance(mask, BlockMask):
+        return
+    if not isinstance(mask, Tensor):
         raise TypeError(
             f"The mask is a {type(mask).__name__}. Pass one tensor that covers the full "
-            "sequence, under ring attention too."
+            "sequence, or a BlockMask, under ring attention too."
         )
-    if mask is not None and not (mask.dtype == torch.bool or mask.is_floating_point()):
+    if not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(
             f"The mask has the dtype {mask.dtype}, which is ambiguous. Pass booleans, True where "
             "a key is hidden (for transformers' attention_mask that is `attention_mask == 0`), "
@@ -60,8 +66,9 @@ def host_lengths(cu_seqlens: CumulativeLengths | None) -> tuple[int, ...] | None
 
 
 def build_mask(
-    mask: Tensor | None,
+    mask: Mask | None,
     scores: Scores,
+    device: torch.device,
     *,
     causal: bool = False,
     window: int | None = None,
@@ -71,30 +78,56 @@ def build_mask(
     _check_kind(mask)
     reach = None if window is None else window - 1
     combined = AttentionMask(
-        tensor=None if mask is None else _four_dimensional(mask, scores),
+        tensor=four_dimensional(mask, scores) if isinstance(mask, Tensor) else None,
         before=reach,
         after=0 if causal else reach,
         segments=_segments(host_lengths(cu_seqlens), scores),
     )
+    if isinstance(mask, BlockMask):
+        return _with_block_mask(combined, mask, scores, device)
     return read_padding(combined, scores.queries)
+
+
+def _with_block_mask(
+    symbolic: AttentionMask, mask: BlockMask, scores: Scores, device: torch.device
+) -> AttentionMask:
+    check_block_mask(mask, scores)
+    if mask.kv_indices.device != device:
+        raise ValueError(
+            f"The BlockMask is on {mask.kv_indices.device}, but the tokens are on {device}. Build "
+            f"it with device='{device}', along with any tensor that its mask_mod reads."
+        )
+    return with_blocks(symbolic, mask, scores.heads)
+
+
+def check_block_mask(mask: BlockMask, scores: Scores) -> None:
+    shape, (b, h, sq, sk) = list(mask.shape), scores
+    if shape[2:] != [sq, sk] or shape[0] not in (1, b) or shape[1] not in (1, h):
+        raise ValueError(
+            f"The BlockMask has the shape {shape}, but the full sequence needs [{b} or 1, {h} or "
+            f"1, {sq}, {sk}] (batch, heads, queries, keys). A mask is never sharded. If you use "
+            "BlockMask.from_kv_blocks, give it seq_lengths."
+        )
 
 
 def has_rows(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.dim() in (3, 4) and mask.shape[-2] > 1
 
 
-def from_own_rows(mask: Tensor | None, chunks: Partition) -> Tensor | None:
+def from_own_rows(mask: Mask | None, chunks: Partition) -> Mask | None:
     """Extend a mask over this rank's CP chunk to the full sequence. Any other is left as it is.
 
     The other chunks get copies, so this is only for ranks that read none but their own rows.
     """
-    if mask is None or not has_rows(mask) or len(chunks) == 1:
+    if not isinstance(mask, Tensor) or not has_rows(mask) or len(chunks) == 1:
         return mask
     is_chunk = all(size == mask.shape[-2] for size in chunks.sizes)
     return mask.tile(len(chunks), 1) if is_chunk else mask
 
 
-def _four_dimensional(mask: Tensor, scores: Scores) -> Tensor:
+def four_dimensional(mask: Tensor, scores: Scores) -> Tensor:
+    """Check a mask tensor, and return it as [b or 1, h or 1, sq or 1, sk]."""
+    _check_kind(mask)
     spread = mask[:, None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
     fits = spread.dim() == 4 and all(
         size == full or size == 1 for size, full in zip(spread.shape, scores, strict=True)

@@ -14,7 +14,7 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
 
 from ._flash import FlashAttention
-from .argument_types import CumulativeLengths
+from .argument_types import CumulativeLengths, Mask
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -88,7 +88,7 @@ def overridden_core(
     stage: Callable[..., Tensor],
     queries: TokenLayout,
     keys: TokenLayout,
-    mask: Tensor | None,
+    mask: Mask | None,
     cu_seqlens: CumulativeLengths | None,
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """Return the call of a user's `core_attention_flash` on this rank's CP chunks."""

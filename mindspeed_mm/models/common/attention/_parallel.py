@@ -25,8 +25,16 @@ from ._overrides import Overridable, stage_method
 from ._parts import build_core, in_head_groups, run_route, with_gate
 from ._projections import InputProjections
 from ._qk_norm import build_qk_norm
-from .argument_types import AttnType, CumulativeLengths, KeyValueCache, Rope, as_attention_type
-from .call import attention_checks, check_kernel_options
+from ._sinks import Sinks
+from .argument_types import (
+    AttnType,
+    CumulativeLengths,
+    KeyValueCache,
+    Mask,
+    Rope,
+    as_attention_type,
+)
+from .call import attention_checks, check_kernel_options, uncompiled_under_block_masks
 from .options import check_rotary_dim
 
 
@@ -49,7 +57,7 @@ class ParallelAttention(Overridable):
     - `proj_out.weight`: `[query_dim, h e]`, with its columns sharded. Its bias is replicated.
     - `q_norm.weight`, `k_norm.weight`: `[e]`, replicated. A layer norm also has a `bias`. With
       `qk_norm_across_heads` they are `[h e]` and `[kv e]`, sharded by head.
-    - `sinks`: `[h]`, sharded by head, with `learned_sinks`. They start at 0.
+    - `sinks.weight`: `[h]`, sharded by head, with `learned_sinks`. They start at 0.
 
     Args:
         query_dim: the width of the input and of the output.
@@ -62,7 +70,7 @@ class ParallelAttention(Overridable):
         proj_out_bias: whether `proj_out` has a bias.
         dropout: the dropout rate on the output, and the default of `attention_dropout`.
         use_qk_norm: whether the queries and keys are normalised before RoPE.
-        norm_type: "layernorm" or "rmsnorm". The QK norm requires it.
+        norm_type: "layernorm", "rmsnorm" or "zero_centered_rmsnorm". The QK norm requires it.
         norm_elementwise_affine: whether the QK norms have parameters.
         norm_eps: the epsilon of the QK norms.
         is_qkv_concat: whether self-attention has one fused `proj_qkv`. It then takes no `key`.
@@ -161,6 +169,7 @@ class ParallelAttention(Overridable):
             norm = (norm_type, qk_norm_across_heads, norm_eps, norm_elementwise_affine)
             self.q_norm = build_qk_norm(q, self.head_dim, *norm, self.parallel)
             self.k_norm = build_qk_norm(kv, self.head_dim, *norm, self.parallel)
+        self.sinks = Sinks(self.head_partition, self.parallel) if learned_sinks else None
         self._build_output(q, proj_out_bias, dropout)
         self._added_modules = ()
 
@@ -198,12 +207,13 @@ class ParallelAttention(Overridable):
             width, features, bias, parts=parts, parallel=self.parallel, sequence_parallel=False
         )
 
+    @uncompiled_under_block_masks
     @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         query: Tensor,
         key: Tensor | None = None,
-        mask: Tensor | None = None,
+        mask: Mask | None = None,
         input_layout: str = "sbh",
         rotary_pos_emb: Rotary = None,
         *,
@@ -222,7 +232,7 @@ class ParallelAttention(Overridable):
                 with `whole_key`. None means `query`.
             mask: `[b, t]`, `[b, s, t]` or `[b, h, s, t]`, for the full sequence and replicated.
                 True hides a key. Floats are added to the scores. In 4-D, a dim of size 1 is
-                broadcast.
+                broadcast. Or torch's `BlockMask` of `[b or 1, h or 1, s, t]`.
             input_layout: "sbh", or "bsh" if `query`, `key` and the result have the batch first.
             rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
                 `parallel.split_sequence(table, 0, over="cp")`. A pair holds a table or None for the
@@ -230,7 +240,7 @@ class ParallelAttention(Overridable):
             cu_seqlens: the borders of packed documents in the full sequence, such as
                 `[0, 7, 8, 12]`. A token attends only within its document.
             cache: the KV cache of the inference engine, which replaces the attention kernel. It
-                excludes `mask`, `cu_seqlens` and context parallelism.
+                excludes `mask`, `cu_seqlens`, sinks and context parallelism.
             partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
                 ranks first gather their lengths, which `torch.compile` cannot trace.
             key_partition: the same for `key`.
@@ -302,13 +312,14 @@ class ParallelAttention(Overridable):
         return q, self.proj_k(source), self.proj_v(source)
 
     @stage_method
+    @uncompiled_under_block_masks
     @raises_on_all_ranks(attention_checks)
     def core_attention_flash(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        mask: Tensor | None = None,
+        mask: Mask | None = None,
         *,
         cu_seqlens: CumulativeLengths | None = None,
         partition: Partition | None = None,
@@ -365,14 +376,19 @@ class ParallelAttention(Overridable):
         like: Tensor,
         queries: TokenLayout,
         keys: TokenLayout,
-        mask: Tensor | None,
+        mask: Mask | None,
         cu_seqlens: CumulativeLengths | None,
     ) -> SoftmaxCore:
         scores = Scores(like.shape[1], self.num_attention_heads, queries.length, keys.length)
         if not self.split_kv_in_forward:
             mask = from_own_rows(mask, queries.over_cp)
         hidden = build_mask(
-            mask, scores, causal=self.causal, window=self.sliding_window, cu_seqlens=cu_seqlens
+            mask,
+            scores,
+            like.device,
+            causal=self.causal,
+            window=self.sliding_window,
+            cu_seqlens=cu_seqlens,
         )
         return in_head_groups(self, SoftmaxCore, like, queries.over_cp, keys.over_cp, hidden)
 

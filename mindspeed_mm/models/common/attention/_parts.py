@@ -13,12 +13,13 @@ from mindspeed_mm.parallel.attention.core import KernelOptions, SoftmaxCore
 from mindspeed_mm.parallel.attention.parts import Core, Gate, Input
 from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
+from ._flash import FlashAttention
 from ._inputs import Call
 from ._output import OutputProjection, OverriddenOutput
 from ._overrides import STAGES, overridden_core, refuse_uncalled
 from ._projections import InputProjections, OverriddenProjections
 from ._structure import compare_structure
-from .argument_types import CumulativeLengths, SideBranch
+from .argument_types import CumulativeLengths, Mask, SideBranch
 
 
 def run_route(layer: Any, call: Call, core: Core) -> Tensor:
@@ -52,12 +53,14 @@ def build_core(
     like: Tensor,
     queries: TokenLayout,
     keys: TokenLayout,
-    mask: Tensor | None,
+    mask: Mask | None,
     cu_seqlens: CumulativeLengths | None = None,
 ) -> Core:
     """Return the core for tokens with the batch and the device of `like`, [s, b, ...]."""
     if not layer._replaces("core_attention_flash"):
         return layer._softmax_core(like, queries, keys, mask, cu_seqlens)
+    if layer.sinks is not None and isinstance(layer.core_attention_flash, FlashAttention):
+        raise ValueError("A FlashAttention has no sinks. Keep the core of a layer that has them.")
     attend = overridden_core(layer.core_attention_flash, queries, keys, mask, cu_seqlens)
     return Core(layer.local_heads, attend)
 
@@ -67,7 +70,8 @@ def in_head_groups(
 ) -> SoftmaxCore:
     """Build a core with this layer's heads and options, in the groups that suit its size."""
     dropout, tp = layer.attention_dropout if layer.training else 0.0, layer.parallel.tp_size
-    options = KernelOptions(layer.softmax_scale, dropout, layer.fa_layout)
+    sinks = None if layer.sinks is None else layer.sinks()
+    options = KernelOptions(layer.softmax_scale, dropout, layer.fa_layout, sinks)
     core = build(layer.parallel, layer.local_heads, *args, options)
     per_token = like.shape[1] * layer.hidden_size // tp
     return core.in_groups(like, per_token, -(-layer.num_key_value_heads // tp))

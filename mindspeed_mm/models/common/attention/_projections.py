@@ -183,4 +183,9 @@ class OverriddenProjections(InputProjections):
     def project(self, *gathered: Tensor) -> Sequence[Tensor]:
         call, stage = self._call, self._layer.function_before_core_attention
         qkv = stage(call.query, call.key, call.layout, call.rotary)
+        if self._layer.output_gate and qkv[0].shape[-1] != self._width(QUERY):
+            raise ValueError(
+                f"function_before_core_attention gave queries of {list(qkv[0].shape)}. With "
+                f"output_gate, each must be followed by its gate, {self._width(QUERY)} in all."
+            )
         return (*qkv, *self._project_side(gathered))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
+from mindspeed_mm.backends.block_sparse.variants import reordered
 from mindspeed_mm.parallel import Partition
 from mindspeed_mm.parallel.attention.core import QKV, SoftmaxCore
 from mindspeed_mm.parallel.calls import raises_on_all_ranks
@@ -16,13 +18,13 @@ from mindspeed_mm.parallel.exchanges.tokens import TokenLayout
 
 from ._call_layouts import check_call
 from ._inputs import Rotary
-from ._masks import Scores, build_mask, describe_mask
+from ._masks import Scores, build_mask, check_block_mask, describe_mask, four_dimensional
 from ._overrides import STAGES
 from ._parallel import ParallelAttention
 from ._parts import build_core, in_head_groups, run_route
 from ._sparse_core import Pattern, SparseCore
-from .argument_types import AttnType, CumulativeLengths, Rope
-from .call import attention_checks
+from .argument_types import AttnType, CumulativeLengths, Mask, Rope
+from .call import attention_checks, uncompiled_under_block_masks
 
 _UNSTATED_GRID = (8, 16, 16)
 
@@ -121,12 +123,13 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
                 "attention_type=AttnType.cross_attn."
             )
 
+    @uncompiled_under_block_masks
     @raises_on_all_ranks(attention_checks)
     def forward(  # type: ignore[override]
         self,
         query: Tensor,
         key: Tensor | None = None,
-        mask: Tensor | None = None,
+        mask: Mask | None = None,
         frames: int = 8,
         height: int = 16,
         width: int = 16,
@@ -144,7 +147,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         Args:
             query: `[s/(cp tp), b, query_dim]`, this rank's tokens.
             key: the source of the keys and values, as for `ParallelAttention`. None means `query`.
-            mask: as for `ParallelAttention`, over the full sequence in its natural order. A mask
+            mask: as for `ParallelAttention`, over the full sequence in its natural order. A tensor
                 with a batch of `n b` is taken as regrouped: its groups are outermost, and the
                 sequence is padded to a multiple of `n * n`.
             frames: the number of frames of the video's grid of tokens.
@@ -200,7 +203,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         return super().function_before_core_attention(*inputs, **given)
 
     def function_core_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None = None
     ) -> Tensor:
         """Call `core_attention_flash`, the second stage. To replace the stage, override that."""
         return self.core_attention_flash(query, key, value, mask)
@@ -237,7 +240,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         like: Tensor,
         queries: TokenLayout,
         keys: TokenLayout,
-        mask: Tensor | None,
+        mask: Mask | None,
         cu_seqlens: CumulativeLengths | None,
     ) -> SoftmaxCore:
         batch, length = like.shape[1], queries.length
@@ -257,22 +260,21 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         hidden = build_mask(
             self._group_mask(mask, batch, length, like.device),
             Scores(groups * batch, self.num_attention_heads, size, size),
+            like.device,
             causal=self.causal,
         )
         build = partial(SparseCore, self._pattern)
         return in_head_groups(self, build, like, queries.over_cp, keys.over_cp, hidden)
 
-    def _is_regrouped(self, mask: Tensor | None, batch: int) -> bool:
+    def _is_regrouped(self, mask: Mask | None, batch: int) -> TypeGuard[Tensor]:
         describe_mask(mask)  # refuses what is no mask
         groups = self._pattern.groups
-        return mask is not None and groups > 1 and mask.shape[:1] == (groups * batch,)
+        return isinstance(mask, Tensor) and groups > 1 and mask.shape[:1] == (groups * batch,)
 
-    def _checked(self, mask: Tensor | None, batch: int, queries: int, keys: int) -> Tensor:
-        tensor = build_mask(mask, Scores(batch, self.num_attention_heads, queries, keys)).tensor
-        assert tensor is not None
-        return tensor
+    def _checked(self, mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
+        return four_dimensional(mask, Scores(batch, self.num_attention_heads, queries, keys))
 
-    def _natural_rows(self, mask: Tensor | None, batch: int, queries: int, keys: int) -> Tensor:
+    def _natural_rows(self, mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
         """Undo the regrouping of a cross-attention mask, which concerns only its queries."""
         pattern = self._pattern
         rows = pattern.padded(queries) // pattern.groups
@@ -280,19 +282,22 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         return pattern.restore(mask.movedim(2, 0))[:queries].movedim(0, 2)
 
     def _group_mask(
-        self, mask: Tensor | None, batch: int, length: int, device: torch.device, shared: int = 0
-    ) -> Tensor | None:
+        self, mask: Mask | None, batch: int, length: int, device: torch.device, shared: int = 0
+    ) -> Mask | None:
         """Return the mask of the regrouped batch. It hides the padding, whatever `mask` says.
 
         Args:
             shared: the number of tokens after the sequence that belong to every group.
         """
-        members = self._pattern.members(length, device)
+        members = self._pattern.members(length, "cpu" if isinstance(mask, BlockMask) else device)
         groups, size, total = len(members), members.shape[1] + shared, length + shared
         padding, columns = members >= length, members.clamp(max=length - 1)
         if shared:
-            after = torch.arange(length, total, device=device).expand(groups, -1)
+            after = torch.arange(length, total, device=members.device).expand(groups, -1)
             padding, columns = F.pad(padding, (0, shared)), torch.cat([columns, after], 1)
+        if isinstance(mask, BlockMask):
+            check_block_mask(mask, Scores(batch, self.num_attention_heads, total, total))
+            return reordered(mask, columns.masked_fill(padding, -1), batch)
         if self._is_regrouped(mask, batch):
             mask = self._checked(mask, groups * batch, size, size)
         elif mask is not None:

@@ -46,7 +46,7 @@ class Pattern:
         )
         return x.transpose(1, 2).flatten(0, 2)
 
-    def members(self, length: int, device: torch.device) -> Tensor:
+    def members(self, length: int, device: torch.device | str) -> Tensor:
         """Return [groups, tokens]: the positions in each group, those of the padding too."""
         return self.regroup(torch.arange(self.padded(length), device=device)[:, None]).T
 

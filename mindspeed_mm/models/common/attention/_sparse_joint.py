@@ -28,7 +28,8 @@ from ._projections import InputProjections
 from ._sparse import MultiHeadSparseAttentionSBH
 from ._sparse_core import Regrouping, SparseJointCore
 from ._structure import compare_structure
-from .call import attention_checks
+from .argument_types import Mask
+from .call import attention_checks, uncompiled_under_block_masks
 
 _NORMS = {"rms_norm": RMSNorm, "fp32_layer_norm": FP32LayerNorm}
 _NO_STAGES = (
@@ -154,6 +155,7 @@ class MultiHeadSparseMMAttentionSBH(MultiHeadSparseAttentionSBH):
                 **self.layer_options,
             )
 
+    @uncompiled_under_block_masks
     @raises_on_all_ranks(attention_checks)
     def forward(  # type: ignore[override]
         self,
@@ -162,7 +164,7 @@ class MultiHeadSparseMMAttentionSBH(MultiHeadSparseAttentionSBH):
         frames: int,
         height: int,
         width: int,
-        attention_mask: Tensor | None = None,
+        attention_mask: Mask | None = None,
         video_rotary_emb: Sequence[Tensor] | None = None,
         *,
         partition: Partition | None = None,
@@ -180,8 +182,8 @@ class MultiHeadSparseMMAttentionSBH(MultiHeadSparseAttentionSBH):
             height: the number of rows of that grid.
             width: the number of columns of that grid.
             attention_mask: as for `ParallelAttention`, over the full video and then the full text.
-                A mask with a batch of `n b` is taken as regrouped: its groups are outermost, and it
-                covers one group of the video, padded to a multiple of `n * n`, and then the text.
+                A tensor with a batch of `n b` is taken as regrouped: its groups are outermost, and
+                it covers one group of the video, padded to a multiple of `n * n`, then the text.
             video_rotary_emb: `(cos_t, sin_t, cos_y, sin_y, cos_x, sin_x)` for this rank's CP chunk
                 of the video, each `[s/cp, b or 1, 1, width]`. Each axis rotates its own slice of a
                 head, so the three widths sum to `e`. The text is not rotated.
@@ -233,7 +235,7 @@ class MultiHeadSparseMMAttentionSBH(MultiHeadSparseAttentionSBH):
         return stage in self.__dict__ or getattr(type(self), stage) is not ours
 
     def _joint_core(
-        self, like: Tensor, video: Partition, text: Partition, mask: Tensor | None
+        self, like: Tensor, video: Partition, text: Partition, mask: Mask | None
     ) -> SoftmaxCore:
         batch, both = like.shape[1], joined(video, text)
         build: Any = SoftmaxCore
@@ -245,7 +247,7 @@ class MultiHeadSparseMMAttentionSBH(MultiHeadSparseAttentionSBH):
             build, arguments = partial(SparseJointCore, regrouping), (video, text)
         size = streams[0].total + text.total
         scores = Scores(self._pattern.groups * batch, self.num_attention_heads, size, size)
-        hidden = build_mask(mask_in_rank_order(mask, scores, *streams), scores)
+        hidden = build_mask(mask_in_rank_order(mask, scores, *streams), scores, like.device)
         return in_head_groups(self, build, like, *arguments, hidden)
 
     def _text_output(self, call: Call) -> OutputProjection:

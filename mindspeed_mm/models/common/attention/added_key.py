@@ -18,8 +18,8 @@ from ._call_layouts import check_call
 from ._inputs import Call, Rotary, swapped
 from ._parallel import ParallelAttention
 from ._parts import build_core, run_route
-from .argument_types import CumulativeLengths, KeyValueCache
-from .call import attention_checks
+from .argument_types import CumulativeLengths, KeyValueCache, Mask
+from .call import attention_checks, uncompiled_under_block_masks
 
 
 class _TwoSoftmaxes(Core):
@@ -55,12 +55,13 @@ class AddedKeyAttention(ParallelAttention):
         if self.use_qk_norm:
             self.added_k_norm = copy.deepcopy(self.k_norm)
 
+    @uncompiled_under_block_masks
     @raises_on_all_ranks(attention_checks)
     def forward(
         self,
         query: Tensor,
         key: Tensor | None = None,
-        mask: Tensor | None = None,
+        mask: Mask | None = None,
         input_layout: str = "sbh",
         rotary_pos_emb: Rotary = None,
         *,

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from mindspeed_mm import backends
 from mindspeed_mm.backends.derivatives import plain_operators_enabled
 from mindspeed_mm.parallel import Partition
-from mindspeed_mm.parallel.calls import InputChecks, replicated_inputs
+from mindspeed_mm.parallel.calls import InputChecks, Method, own_code, replicated_inputs
 from mindspeed_mm.parallel.exchanges.tokens import TokenAxes, TokenLayout
 from mindspeed_mm.parallel.layer import ParallelLayer
 from mindspeed_mm.parallel.mesh.topology import ALONE
@@ -61,6 +62,23 @@ def attention_checks(layer: ParallelLayer, keywords: Mapping[str, Any]) -> Input
     """A decoding step sends no message that it can do without."""
     silent = keywords.get("cache") is not None and layer.token_axes.size == 1
     return InputChecks.NEVER if silent else InputChecks.ALWAYS
+
+
+def uncompiled_under_block_masks(method: Method) -> Method:
+    """Leave a call with a `BlockMask` out of a compiled graph, since the host plans its blocks.
+
+    The graph must not break in the middle of the route, between the start of a collective and its
+    wait.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and any(
+            isinstance(value, BlockMask) for value in (*args, *kwargs.values())
+        ):
+            return torch.compiler.disable(method)(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    return cast(Method, own_code(call, method))
 
 
 def layouts_of(

@@ -15,7 +15,8 @@ from ._call_layouts import check_call
 from ._output import OutputProjection
 from ._parallel import ParallelAttention
 from ._parts import build_core, build_input
-from .argument_types import SideBranch
+from .argument_types import Mask, SideBranch
+from .call import uncompiled_under_block_masks
 
 
 class SingleStreamAttention(ParallelAttention):
@@ -30,10 +31,11 @@ class SingleStreamAttention(ParallelAttention):
     def _uses_dropout(self) -> bool:
         return self.training and self.attention_dropout > 0
 
+    @uncompiled_under_block_masks
     def forward(  # type: ignore[override]
         self,
         x: Tensor,
-        mask: Tensor | None,
+        mask: Mask | None,
         layout: str,
         rotary: Tensor | None,
         partition: Partition,

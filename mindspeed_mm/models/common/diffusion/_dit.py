@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mindspeed_mm.models.common.attention import AttnType, ParallelAttention
 from mindspeed_mm.models.common.attention.added_key import AddedKeyAttention
-from mindspeed_mm.models.common.attention.argument_types import Rope
+from mindspeed_mm.models.common.attention.argument_types import Mask, Rope
 from mindspeed_mm.models.common.attention.options import layout_name, projection_options
 from mindspeed_mm.models.common.block_checks import Tokens, block_checks, partitions_of
 from mindspeed_mm.models.common.modulation import (
@@ -120,8 +120,8 @@ class DiTBlock(ParallelLayer):
         modulation: Tensor,
         rotary_pos_emb: Tensor | None = None,
         *,
-        mask: Tensor | None = None,
-        text_mask: Tensor | None = None,
+        mask: Mask | None = None,
+        text_mask: Mask | None = None,
         added_key: Tensor | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
@@ -136,7 +136,8 @@ class DiTBlock(ParallelLayer):
             rotary_pos_emb: `[s/cp, b or 1, 2, e]`, the RoPE table of this rank's CP chunk, as from
                 `parallel.split_sequence(table, 0, over="cp")`. Only self-attention uses it.
             mask: for self-attention, `[b, s]`, `[b, s, s]` or `[b, h, s, s]`, for the full sequence
-                and replicated. True hides a key. Floats are added to the scores.
+                and replicated. True hides a key. Floats are added to the scores. Or torch's
+                `BlockMask`.
             text_mask: `[b, t]` or `[b, s, t]`, replicated. True hides a text token.
             added_key: `[n, b, added_key_dim]`, replicated. Pass it exactly if the block has an
                 `added_key_dim`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from mindspeed_mm.models.common.attention import JointAttention
-from mindspeed_mm.models.common.attention.argument_types import Rope
+from mindspeed_mm.models.common.attention.argument_types import Mask, Rope
 from mindspeed_mm.models.common.block_checks import Tokens, block_checks, partitions_of
 from mindspeed_mm.models.common.modulation import (
     AdaptiveLayerNorm,
@@ -104,7 +104,7 @@ class DualStreamBlock(ParallelLayer):
         *,
         text_condition: Tensor | None = None,
         second_condition: tuple[Tensor, Tensor] | None = None,
-        mask: Tensor | None = None,
+        mask: Mask | None = None,
         partition: Partition | None = None,
         text_partition: Partition | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -125,7 +125,7 @@ class DualStreamBlock(ParallelLayer):
                 frame. This spares the matmul of a condition per token.
             mask: `[b, n]`, `[b, n, n]` or `[b, h, n, n]` with `n = t + s`, replicated. It covers
                 the full text and then the full image, or the reverse without `text_first`. True
-                hides a key. Floats are added to the scores.
+                hides a key. Floats are added to the scores. Or torch's `BlockMask`.
             partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
                 ranks first gather their lengths, which `torch.compile` cannot trace.
             text_partition: the same for the text.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_mm.models.common.activations import get_activation_layer
-from mindspeed_mm.models.common.attention.argument_types import Rope, SideBranch
+from mindspeed_mm.models.common.attention.argument_types import Mask, Rope, SideBranch
 from mindspeed_mm.models.common.attention.options import layout_name, projection_options
 from mindspeed_mm.models.common.attention.single_stream import SingleStreamAttention
 from mindspeed_mm.models.common.block_checks import Tokens, block_checks, partitions_of
@@ -101,7 +101,7 @@ class SingleStreamBlock(ParallelLayer):
         rotary_pos_emb: Tensor | None = None,
         *,
         second_condition: tuple[Tensor, Tensor] | None = None,
-        mask: Tensor | None = None,
+        mask: Mask | None = None,
         partition: Partition | None = None,
     ) -> Tensor:
         """Update this rank's tokens. All ranks of the replica must call it.
@@ -118,7 +118,7 @@ class SingleStreamBlock(ParallelLayer):
                 that is True for the tokens that take it instead, such as those of a clean
                 frame. This spares the matmul of a condition per token.
             mask: `[b, s]`, `[b, s, s]` or `[b, h, s, s]`, for the full sequence and replicated.
-                True hides a key. Floats are added to the scores.
+                True hides a key. Floats are added to the scores. Or torch's `BlockMask`.
             partition: how the tokens are sharded, as from `parallel.partition(s)`. Without it, the
                 ranks first gather their lengths, which `torch.compile` cannot trace.
 
