@@ -90,11 +90,11 @@ def test_one_device_skips_with_reasons_what_needs_more(tmp_path, capsys):
     flags = f"--case {MODELS} --dtype float32 --junit-xml {tmp_path / 'a.xml'}"
     assert main(["verify", *flags.split()]) == 0
     out = capsys.readouterr().out
-    assert "8 passed, 0 failed, 6 skipped." in out
+    assert "12 passed, 0 failed, 6 skipped." in out
     assert "fsdp: no two ranks hold the same weights without --cp or --dp." in out
     (suite,) = ElementTree.parse(tmp_path / "a.xml").getroot()
     counts = [suite.get(name) for name in ("tests", "failures", "errors", "skipped")]
-    assert counts == ["14", "0", "0", "6"]
+    assert counts == ["18", "0", "0", "6"]
     skipped = [test.get("name") for test in suite.iterfind("testcase[skipped]")]
     names = "overlap", "reduction", "ddp", "fsdp", "dispatch", "checkpoint"
     assert skipped == [f"{name}[float32]" for name in names]
@@ -168,6 +168,8 @@ def checkpoint_read_in_part():
     [
         ("dit dual-stream model", scaled(FeedForward, "forward"), "output, rank"),
         ("single-stream", scaled(backends, "attention"), "output, rank"),
+        ("sinks blocks partial-blocks", scaled(backends, "attention"), "output, rank"),
+        ("sinks delta-net", gradients_not_reduced, "out"),
         ("decoding", scaled(backends, "paged_attention"), "the logits after a prompt of 3"),
         ("ddp fsdp", gradients_not_reduced, "norm.weight"),
         ("reduction", scaled(ParallelContext, "clip_grad_norm_"), "the norm for clipping"),

@@ -90,12 +90,42 @@ def mixture(w: Weights, top_k: int, x: Tensor) -> Tensor:
     return torch.einsum("sbei,edi->sbd", inner, w["experts.down_proj"])
 
 
+def gated_attention_with_sinks(w: Weights, head_size: int, x: Tensor, hidden: Tensor) -> Tensor:
+    q, gate = _linear(w, "proj_q", x).unflatten(-1, (-1, 2, head_size)).unbind(3)
+    k, v = (_linear(w, f"proj_{role}", x).unflatten(-1, (-1, head_size)) for role in "kv")
+    k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
+    terms = (torch.einsum("ibhe,jbhe->bhij", q, k) / head_size**0.5).exp().masked_fill(hidden, 0)
+    weights = terms / (terms.sum(-1, keepdim=True) + w["sinks.weight"].exp()[:, None, None])
+    attended = torch.einsum("bhij,jbhe->ibhe", weights, v) * gate.sigmoid()
+    return _linear(w, "proj_out", attended.flatten(2))
+
+
+def delta_net(w: Weights, key_heads: int, eps: float, x: Tensor) -> Tensor:
+    """The gated delta rule, token by token. All heads are equally wide."""
+    taps, size = w["conv1d.weight"][:, 0], len(w["norm.weight"])
+    inputs = F.pad(_linear(w, "in_proj_qkv", x), (0, 0, 0, 0, taps.shape[1] - 1, 0))
+    mixed = F.silu((inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1)).unflatten(-1, (-1, size))
+    q, k, v = mixed.tensor_split([key_heads, 2 * key_heads], 2)
+    q, k = (each / (each.square().sum(-1, keepdim=True) + EPS).sqrt() for each in (q, k))
+    q, k = (each.repeat_interleave(v.shape[2] // key_heads, 2)[..., None] for each in (q, k))
+    beta = _linear(w, "in_proj_b", x).sigmoid()[..., None, None]
+    rate = w["A_log"].exp() * F.softplus(_linear(w, "in_proj_a", x) + w["dt_bias"])
+    state, outputs = x.new_zeros(*v.shape[1:], size), []
+    for token, value in enumerate(v[..., None, :]):
+        state = state * (-rate[token]).exp()[..., None, None]
+        state = state + beta[token] * k[token] * (value - k[token].mT @ state)
+        outputs.append((q[token] * state).sum(-2) / size**0.5)
+    gate = F.silu(_linear(w, "in_proj_z", x))
+    normed = _of_unit_size(torch.stack(outputs), eps) * w["norm.weight"]
+    return _linear(w, "out_proj", normed.flatten(2) * gate)
+
+
 def _linear(w: Weights, name: str, x: Tensor) -> Tensor:
     return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
 
-def _of_unit_size(x: Tensor) -> Tensor:
-    return x / (x.square().mean(-1, keepdim=True) + EPS).sqrt()
+def _of_unit_size(x: Tensor, eps: float = EPS) -> Tensor:
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
 def _rms_norm(w: Weights, name: str, x: Tensor) -> Tensor:

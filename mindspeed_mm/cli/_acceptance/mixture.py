@@ -17,16 +17,16 @@ from . import formulas
 from .check import Findings, NotApplicable
 from .formulas import Weights
 from .job import Job
-from .networks import Network, Tensors
+from .networks import SingleLayer
 from .training import compare_and_clip, step
 
-_WIDTH, _INNER, _TOP_K = 64, 48, 2  # widths that every fused kernel takes
+_WIDTH, _INNER, _TOP_K = SingleLayer.WIDTH, 48, 2  # widths that every fused kernel takes
 _LEAST_EXPERTS, _LEAST_TOKENS, _TOKENS_A_RANK = 7, 133, 4
 
 
 @dataclass(frozen=True)
-class Mixture(Network):
-    """Its loss is a random projection of its output. No token picks its first expert."""
+class Mixture(SingleLayer):
+    """No token picks its first expert."""
 
     experts: int
 
@@ -40,27 +40,15 @@ class Mixture(Network):
         sizes = _WIDTH, _INNER, self.experts, _TOP_K
         return MixtureOfExperts(*sizes, float32_logits=True, parallel=parallel)
 
-    def forward(self, module: nn.Module, parallel: ParallelContext) -> tuple[Tensor, Tensors]:
-        dtype = next(module.parameters()).dtype
-        x, upstream = (
-            parallel.split_sequence(full, 0).to(dtype).to(parallel.device, copy=True)
-            for full in self._batch(parallel.dp_rank)
-        )
-        output = module(x.requires_grad_(), partition=parallel.partition(self.tokens))
-        return (output * upstream).sum(), {"the output": output, "the gradient of x": x}
+    def in_plain_operators(self, weights: Weights, x: Tensor) -> Tensor:
+        return formulas.mixture(weights, _TOP_K, x)
 
-    def formula(self, weights: Weights, replica: int, ranks: int) -> tuple[Tensor, Tensors]:
-        x, upstream = self._batch(replica)
-        output = formulas.mixture(weights, _TOP_K, x.requires_grad_())
-        return (output * upstream).sum() / ranks, {"the output": output, "the gradient of x": x}
-
-    def _batch(self, replica: int) -> tuple[Tensor, Tensor]:
+    def input(self, replica: int) -> Tensor:
         """Of many tokens, keep those whose choice is clearest, which no rounding can change."""
         drawn = seeded_normal(f"tokens {replica}", 4 * self.tokens, _WIDTH)
         logits, choices = (drawn @ self.weights()["router.weight"].T).topk(_TOP_K + 1)
         margins = (logits[:, -2] - logits[:, -1]).masked_fill((choices[:, :-1] == 0).any(1), 0)
-        x = drawn[margins.topk(self.tokens).indices.sort().values, None]
-        return x, seeded_normal(f"upstream {replica}", *x.shape)
+        return drawn[margins.topk(self.tokens).indices.sort().values, None]
 
 
 def experts(job: Job, dtype: torch.dtype) -> Findings:

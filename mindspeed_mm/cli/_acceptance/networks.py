@@ -118,6 +118,39 @@ def gradient_of(x: Tensor) -> Tensor:
     return torch.zeros_like(x) if x.grad is None else x.grad
 
 
+class SingleLayer(Network):
+    """A layer from tokens to tokens. Its loss is a random projection of its output."""
+
+    WIDTH = 64
+
+    @abstractmethod
+    def in_plain_operators(self, weights: Weights, x: Tensor) -> Tensor: ...
+
+    def input(self, replica: int) -> Tensor:
+        return seeded_normal(f"tokens {replica}", self.tokens, 1, self.WIDTH)
+
+    def keywords(self, parallel: ParallelContext) -> dict[str, Any]:
+        return {}
+
+    def forward(self, module: nn.Module, parallel: ParallelContext) -> tuple[Tensor, Tensors]:
+        dtype, partition = next(module.parameters()).dtype, parallel.partition(self.tokens)
+        x, upstream = (
+            parallel.split_sequence(full, 0).to(dtype).to(parallel.device, copy=True)
+            for full in self._batch(parallel.dp_rank)
+        )
+        output = module(x.requires_grad_(), partition=partition, **self.keywords(parallel))
+        return (output * upstream).sum(), {"the output": output, "the gradient of x": x}
+
+    def formula(self, weights: Weights, replica: int, ranks: int) -> tuple[Tensor, Tensors]:
+        x, upstream = self._batch(replica)
+        output = self.in_plain_operators(weights, x.requires_grad_())
+        return (output * upstream).sum() / ranks, {"the output": output, "the gradient of x": x}
+
+    def _batch(self, replica: int) -> tuple[Tensor, Tensor]:
+        x = self.input(replica)
+        return x, seeded_normal(f"upstream {replica}", *x.shape)
+
+
 class _Block(Network):
     """A block of a diffusion transformer. Its loss is a random projection of its outputs."""
 
