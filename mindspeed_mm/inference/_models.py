@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mindspeed_mm.backends.kernel import at_least_float32
+from mindspeed_mm.checkpoint.file_keys import matches
 from mindspeed_mm.models import PretrainedModel, from_transformers
 from mindspeed_mm.models.llama import TextGenerator
 from mindspeed_mm.parallel.gradients.ddp import SingleProcessDDP
@@ -30,7 +32,10 @@ def as_generator(model: Any, dtype: Any) -> TextGenerator:
         )
     if dtype in (None, model.dtype):
         return model
-    cast = {id(p): nn.Parameter(p.detach().to(dtype), False) for p in model.parameters()}
+    cast = {}
+    for key, parameter in model.named_parameters():
+        wanted = at_least_float32(dtype) if matches(key, model.keep_in_float32) else dtype
+        cast[id(parameter)] = nn.Parameter(parameter.detach().to(wanted), False)
     return copy.deepcopy(model, cast)
 
 

@@ -188,6 +188,12 @@ def test_narrower_dtypes(model, answers, dtype):
     assert result.token_ids == answers[0][0][:3]
 
 
+def test_a_narrower_copy_keeps_in_float32_what_loading_does(model):
+    copied = engine_for(from_transformers(model), dtype="bf16").model
+    loaded = from_transformers(model, torch.bfloat16)
+    assert_close(copied.state_dict(), loaded.state_dict(), rtol=0, atol=0)
+
+
 # Memory
 
 

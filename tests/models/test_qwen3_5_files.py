@@ -195,3 +195,12 @@ def test_all_linear_means_what_it_does_in_peft(name, tmp_path):
     written = load_file(tmp_path / "adapter_model.safetensors")
     shapes = {key: x.shape for key, x in peft.get_peft_model_state_dict(theirs).items()}
     assert {key: x.shape for key, x in written.items()} == shapes
+
+
+def test_the_error_for_half_of_a_stack_names_the_shared_expert():
+    model = from_config(MOE | {"model_type": "qwen3_5_moe_text"})
+    with pytest.raises(ValueError, match=r"such as 'shared_expert\.up_proj'"):
+        add_lora(model, 2, targets=["up_proj"])
+    add_lora(model, 2, targets=["shared_expert.up_proj"])
+    trained = [key for key, p in model.named_parameters() if p.requires_grad]
+    assert trained and all(".shared_expert." in key for key in trained)

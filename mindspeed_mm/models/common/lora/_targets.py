@@ -43,7 +43,7 @@ def select(layers: Sequence[Layer], targets: Iterable[str]) -> dict[Layer, list[
         for layer, part_number in found:
             chosen.setdefault(layer, set()).add(part_number)
     for stack in stacks:
-        _require_whole(stack, chosen.get(stack, {None}))
+        _require_whole(stack, chosen.get(stack, {None}), linears)
     return {
         layer: [None] if None in chosen[layer] else [*chosen[layer]]
         for layer in layers
@@ -67,14 +67,16 @@ def _parts_of_stack(stack: Stack, target: str) -> list[int | None]:
     return _parts_named(stack, target)
 
 
-def _require_whole(stack: Stack, parts: set[int | None]) -> None:
+def _require_whole(stack: Stack, parts: set[int | None], linears: Sequence[Layer]) -> None:
     if None not in parts and len(parts) < len(stack.parts):
         names = [part.name.rpartition(".")[2] for part in stack.parts]
         named = next(name for index, name in enumerate(names) if index in parts)
+        dense = (p.name for layer in linears for p in layer.parts if is_target(p.name, named))
+        longer = _end(next(dense, f"mlp.{named}"), 2)
         raise ValueError(
             f"The targets name only {named} of {stack.name}, but the experts' "
             f"{' and '.join(names)} are one weight with one adapter, as in PEFT. Name both. To "
-            f"leave the experts out, give a longer name, such as 'mlp.{named}'."
+            f"leave the experts out, give a longer name, such as {longer!r}."
         )
 
 
