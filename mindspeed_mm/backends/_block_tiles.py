@@ -98,7 +98,7 @@ class BlockTile(Tile):
         keys = torch.arange(left, right, device=device) if gather is None else gather.positions()
         heads = pattern.heads if head is None else pattern.heads[head : head + 1]
         scores = self.samples or range(self.batch), heads, pattern.rows[top:bottom], keys + first
-        return AttentionMask(hidden_scores(pattern.mask.mask_mod, *scores))
+        return AttentionMask(hidden_scores(pattern.mask_mod, *scores))
 
     def _head_in(self, x: Tensor) -> int | None:
         """Return the head of queries, or of keys or values, that the tile reads."""

@@ -1,13 +1,14 @@
 """Choose the attention kernel for a call."""
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from ._fallback import report_fallback
 from ._quadratic import QUADRATIC
 from .derivatives import TRANSFORMS_NEED_PLAIN_OPERATORS, is_transformed, plain_operators_enabled
 from .devices import Device, type_of
 from .kernel import Case, Kernel, Scores
-from .mask import AttentionMask, has_tensor
+from .mask import AttentionMask, has_tensor, with_blocks
 from .padding import plan_padded
 from .registry import BACKENDS
 
@@ -43,7 +44,7 @@ def kernel_for(
     device: Device,
     dtype: torch.dtype,
     head_dim: int,
-    mask: AttentionMask | None = None,
+    mask: AttentionMask | BlockMask | None = None,
     dropout: float = 0.0,
     *,
     num_heads: int = 1,
@@ -57,11 +58,13 @@ def kernel_for(
         device: The device of the queries, such as "cuda".
         dtype: The dtype of the queries.
         head_dim: The width of one head.
-        mask: The mask of the call. Unless it has a tensor that gives the lengths, the answer is for
-            self-attention over 1024 tokens.
+        mask: The mask of the call, or a layer's `BlockMask`. Unless it gives the lengths, the
+            answer is for self-attention over 1024 tokens.
         dropout: The dropout probability of the call.
         num_heads: The number of query heads on this rank.
     """
+    if isinstance(mask, BlockMask):
+        mask = with_blocks(AttentionMask(), mask, mask.shape[1])
     mask = mask or AttentionMask()
     tensor = mask.tensor
     scores = Scores(mask, *_lengths(mask), batch=1)

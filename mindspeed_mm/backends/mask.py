@@ -1,6 +1,7 @@
 """Attention masks that stay symbolic until a kernel needs a tensor. Internal."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from .block_sparse.pattern import BlockPattern, hidden_scores
 from .block_sparse.regridding import valid_everywhere
-from .block_sparse.table import FULL, HIDDEN
+from .block_sparse.table import FULL, HIDDEN, table_of
 from .block_sparse.variants import limited
 
 Segments = tuple[tuple[int, ...], tuple[int, ...]]
@@ -157,11 +158,12 @@ def check_fits(mask: AttentionMask, batch: int, heads: int, sq: int, sk: int) ->
 
 def with_blocks(symbolic: AttentionMask, block_mask: BlockMask, heads: int) -> AttentionMask:
     """Return the mask that hides what a band and segments hide, and what a block mask does."""
-    if has_band(symbolic) or symbolic.segments is not None:
-        block_mask = limited(
-            block_mask, symbolic, lambda: _spans(symbolic, *block_mask.seq_lengths)
-        )
-    return AttentionMask(blocks=BlockPattern.of(block_mask, heads))
+    if not has_band(symbolic) and symbolic.segments is None:
+        blocks = BlockPattern.of(table_of(block_mask), block_mask.mask_mod, heads, block_mask)
+    else:
+        find_spans = partial(_spans, symbolic, *block_mask.seq_lengths)
+        blocks = BlockPattern.of(*limited(block_mask, symbolic, find_spans), heads)
+    return AttentionMask(blocks=blocks)
 
 
 def _spans(mask: AttentionMask, sq: int, sk: int) -> NDArray[Any]:
@@ -321,7 +323,7 @@ def written_out(blocks: BlockPattern, batch: int) -> Tensor:
     keys = torch.arange(blocks.columns.start, blocks.columns.stop, device=blocks.table.device)
     if not (batch and blocks.heads and blocks.rows and blocks.columns):
         return keys.new_zeros((1, 1, 1, len(keys)), dtype=torch.bool)
-    mask_mod = valid_everywhere(blocks.mask.mask_mod, blocks.table)
+    mask_mod = valid_everywhere(blocks.mask_mod, blocks.table)
     return hidden_scores(mask_mod, range(batch), blocks.heads, blocks.rows, keys)
 
 

@@ -77,7 +77,7 @@ class Case:
             qk_norm_across_heads=self.norm == "across",
             output_gate=self.gate,
             learned_sinks=self.sinks,
-            rotary_dim=self.rotary_dim,
+            rotary_dim=self.rotary_dim if self.rope else None,
             **self.options | options,
         ).double()
         whole = full_state_dict(layer)

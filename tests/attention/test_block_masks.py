@@ -1,10 +1,11 @@
 """Block masks in every attention layer, and the functions that build the usual ones."""
 
-import gc
 import itertools
+import pickle
 import random
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -243,6 +244,37 @@ def test_a_variable_of_the_mod_that_a_loop_reassigns_is_noticed():
         outs[0].sum().backward()
 
 
+def test_only_what_the_mod_really_reads_must_stay_as_it_is():
+    layer, x = attention_and_tokens()
+    batch = SimpleNamespace(entries={"documents": torch.arange(12) // 5})
+
+    def same(sample, head, query, key):
+        return batch.entries["documents"][query] == batch.entries["documents"][key]
+
+    mask = create_block_mask(same, None, None, 12, 12, "cpu", 4)
+    batch.entries["loss"] = layer(x, mask=mask).sum()
+    batch.entries["loss"].backward()
+    out = layer(x, mask=mask)
+    batch.entries["documents"].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_the_builders_masks_can_be_pickled():
+    layer, x = attention_and_tokens()
+    spans = span_causal_mask(torch.arange(24).view(2, 12) // 5)
+    for mask in (frame_causal_mask(4, 3), neighborhood_mask((3, 4), (2, 2)), spans):
+        assert_close(layer(x, mask=pickle.loads(pickle.dumps(mask))), layer(x, mask=mask))
+
+
+def test_tensors_without_values_are_refused():
+    layer, x = attention_and_tokens()
+    with pytest.raises(ValueError, match="Plan the model without the mask"):
+        layer.to("meta")(x.to("meta"), mask=frame_causal_mask(4, 3))
+    with pytest.raises(ValueError, match="Plan the model without the mask"):
+        span_causal_mask(torch.zeros(4, dtype=torch.long, device="meta"))
+
+
 def test_lists_that_are_edited_are_read_again():
     (layer, x), mask = attention_and_tokens(), frame_causal_mask(3, 4, block_size=4)
     assert layer(x, mask=mask).any()
@@ -257,7 +289,6 @@ def test_what_was_derived_from_a_mask_goes_with_it():
     table = weakref.ref(table_of(mask))
     assert len(table().variants) <= 4
     del mask
-    gc.collect()
     assert table() is None
 
 
@@ -277,6 +308,12 @@ def refuse_bad_masks(parallel):
     different = frame_causal_mask(3, 4, window=1 + parallel.cp_rank, block_size=4)
     with pytest.raises(ValueError, match="The input mask differs between ranks"):
         layer(x, mask=different)
+    with pytest.raises(ValueError, match="The input mask differs between ranks"):
+        layer(x, mask=frame_causal_mask(3, 4, window=1 + parallel.cp_rank))  # the lists are equal
+    counting = frame_causal_mask(3, 4)
+    counting.mask_mod = lambda sample, head, query, key: 2 * (key <= query)
+    with pytest.raises(TypeError, match="Return booleans"):
+        layer(x, mask=counting)
     with pytest.raises(
         ValueError, match=r"\[1, 1, 6, 6\], but the full sequence needs \[2 or 1, 3"
     ):

@@ -164,7 +164,9 @@ def test_a_layer_that_was_built_before_the_groups_raises():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rotary_dim": 6}, "rotary_dim=6 must be from 1 to the head size, 4"),
+        ({"rotary_dim": 6}, "rotary_dim=6 must be an integer from 1 to the head size, 4"),
+        ({"rotary_dim": 2.0}, "rotary_dim=2.0 must be an integer"),
+        ({"rotary_dim": 2}, "rotary_dim=2 needs rope="),
         ({"rotary_dim": 2, "rope": RotaryEmbedding(4)}, r"Build it as RotaryEmbedding\(2\)"),
     ],
 )

@@ -22,7 +22,11 @@ from mindspeed_mm.backends import (
 )
 from mindspeed_mm.backends.cuda import _flex
 from mindspeed_mm.backends.mask import with_blocks
-from mindspeed_mm.models.common.block_masks import frame_causal_mask
+from mindspeed_mm.models.common.block_masks import (
+    frame_causal_mask,
+    neighborhood_mask,
+    span_causal_mask,
+)
 from tests.backends.cases import Operators, random_mask, random_problem
 from tests.backends.targets import KERNELS, Target, both, on, short_strips
 from tests.block_masks import random_block_mask
@@ -140,6 +144,11 @@ def test_torch_traces_and_differentiates_the_masks_that_flex_is_given():
             inputs, mask, dense = block_problem(rng, target, head_dims=[16], mod_disagrees=False)
             assert_matches(target, inputs, mask, dense, with_sinks=rng.random() < 0.5)
             assert_blocks_merge(rng, target, inputs, mask, dense)
+        spans = span_causal_mask(torch.arange(24).view(2, 12) // 5)
+        for built in (frame_causal_mask(4, 3, window=2), neighborhood_mask((3, 4), (2, 3)), spans):
+            dense = AttentionMask(~flex.create_mask(built.mask_mod, 2, 1, 12, 12, "cpu"))
+            mask = with_blocks(AttentionMask(), built, 4)
+            assert_matches(target, target.inputs(12, 12, head_dim=16), mask, dense)
 
 
 @pytest.mark.slow
@@ -182,7 +191,7 @@ def test_the_npu_takes_whole_blocks_in_one_call(target):
 def test_the_npu_tiles_what_is_past_the_operators_limits(
     version, dtype, head_dim, tokens_per_frame, dropout, expected
 ):
-    mask = with_blocks(AttentionMask(), frame_causal_mask(3, tokens_per_frame), 1)
+    mask = frame_causal_mask(3, tokens_per_frame)
     with Target("npu", dtype, real=False, variant={"version": version}).active():
         assert kernel_for("cpu", dtype, head_dim, mask, dropout) == expected
 
@@ -234,6 +243,15 @@ def test_hidden_blocks_take_no_memory(target):
         blocks = frame_causal_mask(frames, size, window=2, keep_first=1, block_size=32)
         attention(*inputs, with_blocks(AttentionMask(), blocks, 1)).sum().backward()
     assert operators.largest <= inputs[0].numel()
+
+
+def test_a_sink_of_minus_infinity_is_no_sink_even_in_a_blind_row():
+    inputs, mask = CPU.inputs(4, 2), AttentionMask(after=0)
+    sinks = torch.full((4,), -torch.inf, requires_grad=True)
+    out = attention(*inputs, mask, sinks=sinks)
+    torch.testing.assert_close(out, attention_written_out(*inputs, mask))
+    *grads, of_sinks = torch.autograd.grad(out.sum(), [*inputs, sinks])
+    assert all(grad.isfinite().all() for grad in grads) and not of_sinks.any()
 
 
 def test_the_sinks_must_fit_the_heads():

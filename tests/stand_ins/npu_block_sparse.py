@@ -22,6 +22,7 @@ def problem(call, head_dims):
     (batch, heads, sq, head_dim), sk, (height, width) = q.shape, k.shape[2], call.block_shape
     require(q.numel() and k.numel() and head_dim in head_dims, f"heads are {head_dims} wide")
     require(call.num_key_value_heads == k.shape[1], "num_key_value_heads is wrong")
+    require(height % 16 == 0, "query blocks are multiples of 16")
     require(height > 0 and width > 0 and width % 128 == 0, "key blocks are multiples of 128")
     require(blocks.dtype == torch.int8 and set(blocks.unique().tolist()) <= {0, 1}, "int8 flags")
     require(blocks.shape == (batch, heads, -(-sq // height), -(-sk // width)), "no broadcasting")
@@ -42,8 +43,9 @@ def backward(call):
     block, visible = problem(call, (128,))
     grad, out, lse = call.d_out, call.attention_out, call.softmax_lse
     require(all(x.is_contiguous() for x in (grad, out, lse)), "inputs are contiguous")
+    require(call.key.shape[1] == call.query.shape[1], "backward has no grouped heads")
     require(grad.dtype == out.dtype == call.query.dtype, "dtypes differ")
     require(lse.dtype == torch.float32 and lse.shape == (*out.shape[:3], 1), "lse is [B, N, S, 1]")
     dq, dk, dv = block.backward(grad, out, lse[..., 0])
-    unseen = ~visible.unflatten(1, (dk.shape[1], -1)).any(2).any(2)[..., None]
+    unseen = ~visible.any(2)[..., None]
     return dq, dk.masked_fill(unseen, torch.nan), dv.masked_fill(unseen, torch.nan)  # not written

@@ -2,60 +2,75 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from mindspeed_mm.backends.reads import Reads
+from mindspeed_mm.backends.torch_internals import pytree
 
-from .table import MaskMod
+from .table import BlockTable, MaskMod
 
 
 class Captures:
-    """A function's captured tensors and numbers as they are now, for a check in backward."""
+    """The tensors and numbers that a `mask_mod` gives to operators now, found by one call of it."""
 
-    def __init__(self, mask_mod: MaskMod) -> None:
-        self._mask_mod, self._values = mask_mod, list(_captured(mask_mod, set()))
-        self.tensors = [value for value in self._values if isinstance(value, Tensor)]
+    def __init__(self, mask_mod: MaskMod, table: BlockTable) -> None:
+        self._mask_mod, self._table = mask_mod, table
+        self.values = self._find()
+        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
         self._reads = Reads()
         self._reads.add(*self.tensors)
 
     def check_unchanged(self) -> None:
         self._reads.check_unchanged()
-        if list(map(_identity, _captured(self._mask_mod, set()))) != [
-            *map(_identity, self._values)
-        ]:
+        if list(map(_identity, self._find())) != list(map(_identity, self.values)):
             raise RuntimeError(
                 "A variable that the block mask's mask_mod reads has been assigned anew since the "
                 "forward pass, as in a loop, but backward calls the mask_mod again. Define each "
                 "mask_mod inside a function that takes such values as arguments."
             )
 
+    def _find(self) -> list[Any]:
+        if not self._table.kinds.size:
+            return []
+        recorder, table = _Recorder(), self._table
+
+        def recorded(index: Tensor) -> Tensor:
+            recorder.own.append(index)
+            with recorder:
+                return self._mask_mod(index, index, index, index)
+
+        visible = torch.vmap(recorded)(table.remembered("zero", lambda: table.on_device([0])))
+        if visible.dtype != torch.bool:
+            raise TypeError(
+                f"The mask_mod returns {visible.dtype}. Return booleans, True for a visible key."
+            )
+        return recorder.captured
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes the operators' numbers, and those of their tensors that no earlier one has made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own: list[Any] = []
+        self.captured: list[Any] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for value in pytree.tree_leaves((args, kwargs)):
+            is_outside = isinstance(value, Tensor) and all(value is not x for x in self.own)
+            if is_outside or isinstance(value, int | float):
+                self.captured.append(value)
+        result = function(*args, **(kwargs or {}))
+        self.own += pytree.tree_leaves(result)
+        return result
+
 
 def _identity(value: Any) -> Any:
     return ("tensor", id(value)) if isinstance(value, Tensor) else repr(value)
-
-
-def _captured(value: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(value, Tensor | int | float):
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        for member in _members(value):
-            yield from _captured(member, seen)
-
-
-def _members(value: Any) -> list[Any]:
-    """Look into functions and plain containers. Any other object might be a whole model."""
-    if inspect.isfunction(value):
-        variables = inspect.getclosurevars(value)
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*variables.nonlocals.values(), *variables.globals.values(), *defaults]
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, dict):
-        return list(value.values())
-    return list(value) if isinstance(value, list | tuple) else []

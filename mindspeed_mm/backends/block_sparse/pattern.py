@@ -14,26 +14,33 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from .captures import Captures
 from .regridding import Regridded, regrid
-from .table import HIDDEN, BlockTable, Kinds, MaskMod, table_of
+from .table import HIDDEN, BlockTable, Kinds, MaskMod
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
 class BlockPattern:
-    """Consecutive heads, queries and keys of a `BlockMask`, and all its samples."""
+    """Consecutive heads, queries and keys of a block mask, and all its samples.
 
-    mask: BlockMask
+    Attributes:
+        source: the caller's mask, if its lists hold the same as the table.
+    """
+
     table: BlockTable
+    mask_mod: MaskMod
+    source: BlockMask | None
     captures: Captures
     heads: range
     rows: range
     columns: range
 
     @classmethod
-    def of(cls, mask: BlockMask, heads: int) -> BlockPattern:
-        spans = map(range, (heads, *mask.seq_lengths))
-        return cls(mask, table_of(mask), Captures(mask.mask_mod), *spans)
+    def of(
+        cls, table: BlockTable, mask_mod: MaskMod, heads: int, source: BlockMask | None = None
+    ) -> BlockPattern:
+        spans = map(range, (heads, *table.lengths))
+        return cls(table, mask_mod, source, Captures(mask_mod, table), *spans)
 
     def of_heads(self, heads: range) -> BlockPattern:
         return replace(self, heads=self.heads[heads.start : heads.stop])

@@ -9,7 +9,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from torch.nn.attention.flex_attention import BlockMask, noop_mask
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mindspeed_mm.backends.torch_internals import version_of
+from mindspeed_mm.backends.tracing import has_values
 from mindspeed_mm.backends.transfer import to_device
 
 T = TypeVar("T")
@@ -60,29 +61,34 @@ class BlockTable:
         with torch.inference_mode(False):  # training may reuse what generation built
             return to_device([torch.from_numpy(np.array(values, order="C"))], self.device)[0]
 
-
-class BlockLists(NamedTuple):
-    """A table, and the tensors in which a `BlockMask` holds the same."""
-
-    table: BlockTable
-    tensors: list[Tensor]
-
-    @classmethod
-    def of(cls, table: BlockTable) -> BlockLists:
-        tensors = []
-        for kinds in (table.kinds, table.kinds.swapaxes(2, 3)):  # backward goes by key blocks
-            for kind in (PARTIAL, FULL):
-                counts = (kinds == kind).sum(3, dtype=np.int32)
-                indices = np.argsort(kinds != kind, axis=3, kind="stable").astype(np.int32)
-                tensors += [table.on_device(counts), table.on_device(indices)]
-        return cls(table, tensors)
-
-    def with_mod(self, mask_mod: MaskMod) -> BlockMask:
-        table: BlockTable = self.table
-        arguments: list[Any] = [table.lengths, *self.tensors, table.block_size, mask_mod]
+    def as_block_mask(self, mask_mod: MaskMod) -> BlockMask:
+        arguments: list[Any] = [self.lengths, *self._lists, self.block_size, mask_mod]
         mask = BlockMask(*arguments)
-        _tables[mask.kv_indices] = _state_of(mask), table
+        # A copy of the table, whose lists would otherwise keep their own key alive.
+        _tables[mask.kv_indices] = _state_of(mask), self._without_lists
         return mask
+
+    @cached_property
+    def _without_lists(self) -> BlockTable:
+        return BlockTable(self.kinds, self.block_size, self.lengths, self.device)
+
+    @cached_property
+    def _lists(self) -> list[Tensor]:
+        by_queries_and_by_keys = self.kinds, self.kinds.swapaxes(2, 3)  # the second is for backward
+        return [
+            self.on_device(values)
+            for kinds in by_queries_and_by_keys
+            for kind in (PARTIAL, FULL)
+            for values in _listed(kinds == kind)
+        ]
+
+
+def _listed(blocks: NDArray[np.bool_]) -> tuple[Any, Any]:
+    """Return how many blocks of each row are True, and their indices at the start of the row."""
+    counts, indices = blocks.sum(3, dtype=np.int32), np.zeros(blocks.shape, np.int32)
+    columns = np.arange(blocks.shape[3], dtype=np.int32)
+    indices[columns < counts[..., None]] = np.broadcast_to(columns, blocks.shape)[blocks]
+    return counts, indices
 
 
 # By a tensor rather than by the mask, of which wrappers such as FSDP may make shallow copies.
@@ -113,6 +119,15 @@ def _state_of(mask: BlockMask) -> list[Any]:
         if x is not None
     ]
     return [mask.BLOCK_SIZE, mask.seq_lengths, mask.mask_mod is noop_mask, *versions]
+
+
+def refuse_planning(x: Tensor) -> None:
+    """Raise for a tensor without values, beside which no mask's blocks can be known."""
+    if not has_values(x):
+        raise ValueError(
+            "A block mask needs real tensors, but these are meta or fake ones, as in the planner. "
+            "Plan the model without the mask, which gives an upper bound on its time."
+        )
 
 
 def _read(mask: BlockMask) -> BlockTable:

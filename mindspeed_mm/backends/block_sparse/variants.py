@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from mindspeed_mm.backends.torch_internals import not_compiled
 
 from .regridding import Regridded, regrid, valid_everywhere
-from .table import FULL, HIDDEN, PARTIAL, BlockLists, BlockTable, Kinds, MaskMod, table_of
+from .table import FULL, HIDDEN, PARTIAL, BlockTable, Kinds, MaskMod, table_of
 
 _MOST_KEPT = 4  # of one mask, since the borders of documents change with every batch
 
@@ -21,7 +21,7 @@ _MOST_KEPT = 4  # of one mask, since the borders of documents change with every 
 class _Variant(NamedTuple):
     """What all layers share of a derived mask. Its `mask_mod` is built anew from the caller's."""
 
-    lists: BlockLists
+    table: BlockTable
     mod_suffices: bool
     tensor: Tensor
 
@@ -59,11 +59,13 @@ def reordered(mask: BlockMask, positions: Tensor, batch: int = 1) -> BlockMask:
         is_real = (query >= 0) & (key >= 0)
         return is_real & old_mod(sample, head, query.clamp(min=0), key.clamp(min=0))
 
-    return variant.lists.with_mod(in_new_order)
+    return variant.table.as_block_mask(in_new_order)
 
 
-def limited(mask: BlockMask, name: Hashable, find_spans: Callable[[], NDArray[Any]]) -> BlockMask:
-    """Return a mask in which each query sees only those of its keys that lie in one span.
+def limited(
+    mask: BlockMask, name: Hashable, find_spans: Callable[[], NDArray[Any]]
+) -> tuple[BlockTable, MaskMod]:
+    """Let each query see only those of its keys that lie in one span.
 
     Args:
         name: is equal for equal spans.
@@ -83,7 +85,7 @@ def limited(mask: BlockMask, name: Hashable, find_spans: Callable[[], NDArray[An
         is_within = (key >= starts[query]) & (key < stops[query])
         return is_within & old_mod(sample, head, query, key)
 
-    return variant.lists.with_mod(within_span)
+    return variant.table, within_span
 
 
 def block_ends(length: int, size: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -109,7 +111,7 @@ def _variant(
     old: BlockTable, overlaps: Regridded, kinds: Kinds, lengths: tuple[int, int], values: Any
 ) -> _Variant:
     table = BlockTable(kinds, old.block_size, lengths, old.device)
-    return _Variant(BlockLists.of(table), overlaps.mod_suffices(kinds), table.on_device(values))
+    return _Variant(table, overlaps.mod_suffices(kinds), table.on_device(values))
 
 
 def _kept(

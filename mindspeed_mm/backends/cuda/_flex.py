@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from mindspeed_mm.backends.block_sparse.pattern import BlockPattern
 from mindspeed_mm.backends.block_sparse.regridding import valid_everywhere
-from mindspeed_mm.backends.block_sparse.table import BlockLists, BlockTable, MaskMod
+from mindspeed_mm.backends.block_sparse.table import BlockTable, MaskMod
 from mindspeed_mm.backends.kernel import Case, Gradients, Kernel, Options, Result
 from mindspeed_mm.backends.mask import AttentionMask
 from mindspeed_mm.backends.torch_internals import allowing_recompilation
@@ -85,23 +85,26 @@ def compiled_flex() -> Callable[..., Any]:
 
 def flex_mask(pattern: BlockPattern) -> BlockMask:
     """Return a mask of just this part, whose heads and tokens are counted from its corner."""
-    source, table = pattern.mask, pattern.table
+    source, table, mask_mod = pattern.source, pattern.table, pattern.mask_mod
     lengths = len(pattern.rows), len(pattern.columns)
-    all_heads = source.shape[1] in (1, len(pattern.heads))
-    has_backward = source.q_indices is not None
-    if (lengths, table.block_size) == (table.lengths, _BLOCK_SIZE) and all_heads and has_backward:
+    if (
+        source is not None
+        and source.q_indices is not None  # which backward needs
+        and source.shape[1] in (1, len(pattern.heads))
+        and (lengths, table.block_size) == (table.lengths, _BLOCK_SIZE)
+    ):
         mask = copy.copy(source)
-        mask.mask_mod = _from_corner(source.mask_mod, pattern)
+        mask.mask_mod = _from_corner(mask_mod, pattern)
         return mask
 
-    def build() -> tuple[BlockLists, bool]:
+    def build() -> tuple[BlockTable, bool]:
         blocks = pattern.in_blocks_of(_BLOCK_SIZE)
-        lists = BlockLists.of(BlockTable(blocks.kinds, _BLOCK_SIZE, lengths, table.device))
-        return lists, blocks.mod_suffices(blocks.kinds)
+        kinds = blocks.kinds
+        return BlockTable(kinds, _BLOCK_SIZE, lengths, table.device), blocks.mod_suffices(kinds)
 
-    lists, mod_suffices = pattern.remembered(FlexKernel.name, build)
-    mask_mod = source.mask_mod if mod_suffices else valid_everywhere(source.mask_mod, table)
-    return lists.with_mod(_from_corner(mask_mod, pattern))
+    part, mod_suffices = pattern.remembered(FlexKernel.name, build)
+    mask_mod = mask_mod if mod_suffices else valid_everywhere(mask_mod, table)
+    return part.as_block_mask(_from_corner(mask_mod, pattern))
 
 
 def _from_corner(mask_mod: MaskMod, pattern: BlockPattern) -> MaskMod:

@@ -18,10 +18,13 @@ from mindspeed_mm.backends.kernel import (
     Options,
     Result,
     block_pattern,
+    repeat_heads,
+    sum_over_groups,
 )
 from mindspeed_mm.backends.mask import AttentionMask
 
 _KEY_BLOCK = 128
+_QUERY_STEP = 16  # some chips need query blocks that are multiples of this
 _HEAD_DIM = 128  # forward also takes 64, but backward does not
 _LAYOUT = "BNSD"
 
@@ -32,7 +35,7 @@ class _Selection(NamedTuple):
     Attributes:
         blocks: [B, N, query blocks, key blocks]. Blind rows see the first block here.
         blind: [B, N, Sq, 1], True for those rows, if there are any.
-        unseen: [B, Nk, Sk, 1], True for keys that no query sees, if there are any.
+        unseen: [B, N, Sk, 1], True for keys that no query sees, if there are any.
     """
 
     blocks: Tensor
@@ -52,6 +55,8 @@ class BlockSparseKernel(Kernel):
         if pattern is None or case.has_dropout or case.dtype not in HALF_DTYPES:
             return False
         if case.head_dim != _HEAD_DIM or not hasattr(torch.ops.npu, f"{self.name}_backward"):
+            return False
+        if torch.are_deterministic_algorithms_enabled():  # which its backward does not promise
             return False
         return pattern.remembered(self.name, lambda: not (_kinds(pattern) == PARTIAL).any())
 
@@ -86,21 +91,24 @@ class BlockSparseKernel(Kernel):
     ) -> Gradients:
         assert mask.blocks is not None
         blocks, blind, unseen = _select(mask.blocks, q, k)
+        # Some releases of CANN have no backward for grouped heads.
+        keys, values = (repeat_heads(x, q.shape[2]) for x in (k, v))
         dq, dk, dv = torch.ops.npu.npu_block_sparse_attention_backward(
-            *map(_to_kernel, (grad, q, k, v, result.out)),
+            *map(_to_kernel, (grad, q, keys, values, result.out)),
             _filled(_to_kernel(result.lse[..., None]), blind, SILENT_LSE),
             blocks,
             _block_shape(mask.blocks),
             *(None, None, _LAYOUT, _LAYOUT),  # all samples have their full length
-            k.shape[2],
+            q.shape[2],
             options.scale,
         )
         dk, dv = (_from_kernel(_filled(x, unseen, 0)) for x in (dk, dv))
-        return _from_kernel(dq), dk, dv
+        return _from_kernel(dq), sum_over_groups(dk, k.shape[2]), sum_over_groups(dv, k.shape[2])
 
 
 def _block_shape(pattern: BlockPattern) -> tuple[int, int]:
-    return pattern.table.block_size[0], _KEY_BLOCK
+    height = pattern.table.block_size[0]
+    return _KEY_BLOCK if height % _QUERY_STEP else height, _KEY_BLOCK
 
 
 def _kinds(pattern: BlockPattern) -> NDArray[Any]:
@@ -108,7 +116,7 @@ def _kinds(pattern: BlockPattern) -> NDArray[Any]:
 
 
 def _select(pattern: BlockPattern, q: Tensor, k: Tensor) -> _Selection:
-    (sq, batch, heads, _), (sk, _, key_heads, _) = q.shape, k.shape
+    (sq, batch, heads, _), sk = q.shape, k.shape[0]
 
     def by_token(flags: Any, size: int, length: int) -> Tensor | None:
         tokens = flags.repeat(size, 2)[:, :, :length, None]
@@ -117,14 +125,13 @@ def _select(pattern: BlockPattern, q: Tensor, k: Tensor) -> _Selection:
     def build() -> _Selection:
         kinds = _kinds(pattern)
         seen = np.broadcast_to(kinds == FULL, (batch, heads, *kinds.shape[2:])).copy()
-        blind = ~seen.any(3)
-        unseen = ~seen.reshape(batch, key_heads, -1, seen.shape[3]).any(2)
+        blind, unseen = ~seen.any(3), ~seen.any(2)
         seen[..., 0] |= blind
         height, width = _block_shape(pattern)
         blocks = pattern.table.on_device(seen.view(np.int8))
         return _Selection(blocks, by_token(blind, height, sq), by_token(unseen, width, sk))
 
-    return pattern.remembered((_Selection, batch, heads, key_heads), build)
+    return pattern.remembered((_Selection, batch, heads), build)
 
 
 def _filled(x: Tensor, where: Tensor | None, value: float) -> Tensor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from mindspeed_mm.backends.block_sparse.table import BlockLists, BlockTable, Kinds
+from mindspeed_mm.backends.block_sparse.table import BlockTable, Kinds, refuse_planning
 from mindspeed_mm.backends.block_sparse.variants import block_ends, kinds_of_spans, kinds_where
 from mindspeed_mm.backends.torch_internals import not_compiled
 from mindspeed_mm.parallel.settings import check_counts
@@ -54,17 +55,14 @@ def frame_causal_mask(
     if not isinstance(keep_first, int) or keep_first < 0:
         raise ValueError(f"keep_first={keep_first!r} must be a number of frames, from 0 up.")
 
-    def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        own, other = query // tokens_per_frame, key // tokens_per_frame
-        return (other <= own) & ((other > own - reach) | (other < keep_first))
-
     length = frames * tokens_per_frame
     first, last = (ends // tokens_per_frame for ends in block_ends(length, block_size))
     earliest, latest = first[:, None], last[:, None]  # among a block's queries
     sees_some = (first <= latest) & ((last > earliest - reach) | (first < keep_first))
     all_in_reach = (np.maximum(first, keep_first) > latest - reach) | (last < keep_first)
     kinds = kinds_where(sees_some, (last <= earliest) & all_in_reach)
-    return BlockLists.of(_table(kinds[None], length, block_size, device)).with_mod(sees)
+    sees = partial(_in_frames, tokens_per_frame, reach, keep_first)
+    return _table(kinds[None], length, block_size, device).as_block_mask(sees)
 
 
 @not_compiled
@@ -99,16 +97,9 @@ def neighborhood_mask(
         for axis, (size, width) in enumerate(zip(grid, window, strict=True))
     ]
 
-    def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        visible = torch.ones_like(key, dtype=torch.bool)
-        for stride, size, width in axes:
-            own, other = _coordinate(query, stride, size), _coordinate(key, stride, size)
-            start = _box_start(own, size, width)
-            visible = visible & (other >= start) & (other < start + width)
-        return visible
-
     kinds = _neighborhood_kinds(axes, block_size)
-    return BlockLists.of(_table(kinds[None], math.prod(grid), block_size, device)).with_mod(sees)
+    table = _table(kinds[None], math.prod(grid), block_size, device)
+    return table.as_block_mask(partial(_in_box, axes))
 
 
 @not_compiled
@@ -128,6 +119,7 @@ def span_causal_mask(span_ids: Tensor, *, block_size: int = 128) -> BlockMask:
             f"span_ids is {list(span_ids.shape)} of {span_ids.dtype}. Pass integers or booleans of "
             "[tokens] or [batch, tokens], which are 0 outside the spans."
         )
+    refuse_planning(span_ids)
     ids = np.atleast_2d(span_ids.cpu().numpy())
     samples, length = ids.shape
     continues = np.pad((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != 0), [(0, 0), (0, 1)])
@@ -135,12 +127,34 @@ def span_causal_mask(span_ids: Tensor, *, block_size: int = 128) -> BlockMask:
     stops = np.minimum.accumulate(own_stops[:, ::-1], 1)[:, ::-1]
     kinds = kinds_of_spans(np.stack([0 * stops, stops]), length, (block_size, block_size))
     table = _table(kinds, length, block_size, span_ids.device)
-    stop_of = table.on_device(stops if samples > 1 else stops[0])
+    return table.as_block_mask(
+        partial(_before_stop, table.on_device(stops if samples > 1 else stops[0]))
+    )
 
-    def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return key < (stop_of[sample, query] if samples > 1 else stop_of[query])
 
-    return BlockLists.of(table).with_mod(sees)
+# The masks' `mask_mod`s. Unlike closures, they can be pickled.
+
+
+def _in_frames(
+    size: int, reach: int, kept: int, sample: Tensor, head: Tensor, query: Tensor, key: Tensor
+) -> Tensor:
+    own, other = query // size, key // size
+    return (other <= own) & ((other > own - reach) | (other < kept))
+
+
+def _in_box(
+    axes: list[tuple[int, int, int]], sample: Tensor, head: Tensor, query: Tensor, key: Tensor
+) -> Tensor:
+    visible = torch.ones_like(key, dtype=torch.bool)
+    for stride, size, width in axes:
+        start = _box_start(_coordinate(query, stride, size), size, width)
+        other = _coordinate(key, stride, size)
+        visible = visible & (other >= start) & (other < start + width)
+    return visible
+
+
+def _before_stop(stops: Tensor, sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return key < (stops[query] if stops.dim() == 1 else stops[sample, query])
 
 
 def _table(kinds: Kinds, length: int, size: int, device: torch.device | str | None) -> BlockTable:

@@ -90,8 +90,9 @@ def _of_block_mask(mask: BlockMask, read: bool) -> Checksum:
     form = f"a BlockMask of {list(mask.shape)}"
     if not read or mask.kv_indices.dim() != 4:
         return Checksum(form)
-    captured = checksum(Captures(mask.mask_mod).tensors, read)
-    text = f"{form} with checksum {table_of(mask).checksum:08x}, which reads {captured.text}"
+    table = table_of(mask)
+    captured = checksum(Captures(mask.mask_mod, table).values, read)
+    text = f"{form} with checksum {table.checksum:08x}, which reads {captured.text}"
     return Checksum(text, captured.sums)
 
 

@@ -153,7 +153,7 @@ class FlashAttention(ParallelLayer):
         mask = build_mask(
             attention_mask,
             Scores(query.shape[1], query.shape[2], queries.length, keys.length),
-            query.device,
+            query,
             causal=self.causal,
             window=self.sliding_window,
             cu_seqlens=cu_seqlens,

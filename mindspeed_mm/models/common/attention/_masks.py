@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from mindspeed_mm.backends import AttentionMask
+from mindspeed_mm.backends.block_sparse.table import refuse_planning
 from mindspeed_mm.backends.host import host_values, note_reader
 from mindspeed_mm.backends.mask import with_blocks
 from mindspeed_mm.backends.padding import read_padding
@@ -68,13 +69,13 @@ def host_lengths(cu_seqlens: CumulativeLengths | None) -> tuple[int, ...] | None
 def build_mask(
     mask: Mask | None,
     scores: Scores,
-    device: torch.device,
+    like: Tensor,
     *,
     causal: bool = False,
     window: int | None = None,
     cu_seqlens: CumulativeLengths | None = None,
 ) -> AttentionMask:
-    """Combine everything that hides keys, and check it against the shape of the scores."""
+    """Combine everything that hides keys, and check it against the scores and the tokens `like`."""
     _check_kind(mask)
     reach = None if window is None else window - 1
     combined = AttentionMask(
@@ -84,15 +85,16 @@ def build_mask(
         segments=_segments(host_lengths(cu_seqlens), scores),
     )
     if isinstance(mask, BlockMask):
-        return _with_block_mask(combined, mask, scores, device)
+        return _with_block_mask(combined, mask, scores, like)
     return read_padding(combined, scores.queries)
 
 
 def _with_block_mask(
-    symbolic: AttentionMask, mask: BlockMask, scores: Scores, device: torch.device
+    symbolic: AttentionMask, mask: BlockMask, scores: Scores, like: Tensor
 ) -> AttentionMask:
     check_block_mask(mask, scores)
-    if mask.kv_indices.device != device:
+    refuse_planning(like)
+    if mask.kv_indices.device != (device := like.device):
         raise ValueError(
             f"The BlockMask is on {mask.kv_indices.device}, but the tokens are on {device}. Build "
             f"it with device='{device}', along with any tensor that its mask_mod reads."

@@ -385,7 +385,7 @@ class ParallelAttention(Overridable):
         hidden = build_mask(
             mask,
             scores,
-            like.device,
+            like,
             causal=self.causal,
             window=self.sliding_window,
             cu_seqlens=cu_seqlens,

@@ -260,7 +260,7 @@ class MultiHeadSparseAttentionSBH(ParallelAttention):
         hidden = build_mask(
             self._group_mask(mask, batch, length, like.device),
             Scores(groups * batch, self.num_attention_heads, size, size),
-            like.device,
+            like,
             causal=self.causal,
         )
         build = partial(SparseCore, self._pattern)

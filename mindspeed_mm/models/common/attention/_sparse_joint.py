@@ -247,7 +247,7 @@ class MultiHeadSparseMMAttentionSBH(MultiHeadSparseAttentionSBH):
             build, arguments = partial(SparseJointCore, regrouping), (video, text)
         size = streams[0].total + text.total
         scores = Scores(self._pattern.groups * batch, self.num_attention_heads, size, size)
-        hidden = build_mask(mask_in_rank_order(mask, scores, *streams), scores, like.device)
+        hidden = build_mask(mask_in_rank_order(mask, scores, *streams), scores, like)
         return in_head_groups(self, build, like, *arguments, hidden)
 
     def _text_output(self, call: Call) -> OutputProjection:

@@ -14,8 +14,12 @@ def layout_name(sequence_dim: int) -> str:
 def check_rotary_dim(rotary_dim: int | None, head_dim: int, rope: Any) -> None:
     if rotary_dim is None:
         return
-    if not 0 < rotary_dim <= head_dim:
-        raise ValueError(f"rotary_dim={rotary_dim} must be from 1 to the head size, {head_dim}.")
+    if not (isinstance(rotary_dim, int) and 0 < rotary_dim <= head_dim):
+        raise ValueError(
+            f"rotary_dim={rotary_dim} must be an integer from 1 to the head size, {head_dim}."
+        )
+    if rope is None:
+        raise ValueError(f"rotary_dim={rotary_dim} needs rope=RotaryEmbedding({rotary_dim}).")
     if getattr(rope, "head_dim", rotary_dim) != rotary_dim:
         raise ValueError(
             f"rotary_dim={rotary_dim}, but the rope rotates {rope.head_dim} features. Build it as "

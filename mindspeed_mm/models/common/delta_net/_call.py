@@ -98,7 +98,7 @@ def document_bounds(call: Call, cu_seqlens: CumulativeLengths | None) -> tuple[i
     if cu_seqlens is None:
         return None
     scores = Scores(1, 1, call.queries.length, call.queries.length)
-    segments = build_mask(None, scores, device=call.x.device, cu_seqlens=cu_seqlens).segments
+    segments = build_mask(None, scores, call.x, cu_seqlens=cu_seqlens).segments
     return segments[0] if segments is not None and len(segments[0]) > 2 else None
 
 
