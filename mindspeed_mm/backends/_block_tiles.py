@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ._tiling import Strip, Tile
-from .block_sparse.pattern import BlockPattern, hidden_scores
+from .block_sparse.evaluation import hidden_scores
+from .block_sparse.pattern import BlockPattern
 from .block_sparse.table import FULL, PARTIAL
 from .kernel import Kernel
 from .mask import AttentionMask, Box

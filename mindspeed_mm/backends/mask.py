@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from .block_sparse.pattern import BlockPattern, hidden_scores
+from .block_sparse.evaluation import hidden_scores
+from .block_sparse.pattern import BlockPattern
 from .block_sparse.regridding import valid_everywhere
 from .block_sparse.table import FULL, HIDDEN, table_of
 from .block_sparse.variants import limited

@@ -45,6 +45,7 @@ def test_a_selective_checkpoint_that_keeps_the_matmuls(layout):
     run_ranks(check, **layout, **OVERLAP)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling needs torch 2.13")
 def test_a_graph_break_inside_attention_and_a_compiled_forward_while_reducing():
     def check(parallel):
         layer, cut = ParallelAttention(8, None, 4, 8), parallel.partition(8)

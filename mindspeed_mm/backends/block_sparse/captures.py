@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mindspeed_mm.backends.reads import Reads
 from mindspeed_mm.backends.torch_internals import pytree
 
+from .evaluation import IndexingByTensors
 from .table import BlockTable, MaskMod
 
 
@@ -52,7 +52,7 @@ class Captures:
         return recorder.captured
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(IndexingByTensors):
     """Notes the operators' numbers, and those of their tensors that no earlier one has made."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class _Recorder(TorchFunctionMode):
             is_outside = isinstance(value, Tensor) and all(value is not x for x in self.own)
             if is_outside or isinstance(value, int | float):
                 self.captured.append(value)
-        result = function(*args, **(kwargs or {}))
+        result = super().__torch_function__(function, types, args, kwargs)
         self.own += pytree.tree_leaves(result)
         return result
 

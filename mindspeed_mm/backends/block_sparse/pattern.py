@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from .captures import Captures
@@ -101,16 +99,3 @@ class BlockPattern:
 
 def _blocks_of(span: range, size: int) -> slice:
     return slice(span.start // size, -(-span.stop // size))
-
-
-def hidden_scores(
-    mask_mod: MaskMod, samples: range, heads: range, rows: range, keys: Tensor
-) -> Tensor:
-    """Return [b or 1, h or 1, rows, keys], True where a `mask_mod` hides a key."""
-    for dim in reversed(range(4)):
-        mask_mod = torch.vmap(mask_mod, tuple(0 if each == dim else None for each in range(4)))
-    indices = [torch.arange(x.start, x.stop, device=keys.device) for x in (samples, heads, rows)]
-    visible = mask_mod(*[*indices, keys])
-    for dim in (0, 1):  # vmap expands along what the function does not read
-        visible = visible.narrow(dim, 0, 1) if visible.stride(dim) == 0 else visible
-    return visible.logical_not()
