@@ -77,12 +77,11 @@ class BlockTile(Tile):
         return self._of_head(super().rows(x))
 
     def keys(self, x: Tensor) -> Tensor:
+        around = self._of_head(super().keys(x))
         if self.blocks.gather is None:
-            return self._of_head(super().keys(x))
+            return around
         rows, index = self._as_rows(x, self.blocks.gather)
-        return rows.index_select(0, index).view(
-            self.size[1], *self._of_head(super().keys(x)).shape[1:]
-        )
+        return rows.index_select(0, index).view(self.size[1], *around.shape[1:])
 
     def add_to_keys(self, total: Tensor, term: Tensor) -> None:
         if self.blocks.gather is None:

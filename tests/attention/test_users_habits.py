@@ -14,7 +14,7 @@ from mindspeed_mm.models.common.diffusion import SingleStreamBlock
 from mindspeed_mm.models.common.ffn import FeedForward
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.models.common.lora import add_lora
-from mindspeed_mm.parallel import Partition, Schedule, recompute
+from mindspeed_mm.parallel import ParallelContext, Partition, Schedule, recompute
 from mindspeed_mm.testing import run_ranks
 from tests.attention.logs import events
 
@@ -122,3 +122,11 @@ def test_a_hook_that_clamps_a_shared_heads_weight_in_place():
         assert_close(hooked, gradients(layer, layer, tokens()))
 
     run_ranks(check, tp=2, **OVERLAP)
+
+
+def test_a_subclass_may_use_the_names_of_options_that_it_does_not_pass():
+    layer = ParallelAttention(8, None, 4, 8, parallel=ParallelContext.single_device())
+    expected = layer(x := torch.randn(4, 2, 8))
+    layer.register_parameter("sinks", torch.nn.Parameter(torch.zeros(4)))
+    layer.output_gate, layer.rotary_dim = torch.nn.Linear(8, 8), 1
+    assert_close(layer(x), expected)

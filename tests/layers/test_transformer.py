@@ -75,7 +75,7 @@ def test_attention_gets_its_gate_its_sinks_and_its_rotary_width():
     options = {"output_gate": True, "learned_sinks": True, "rotary_dim": 2}
     attention = TransformerLayer(12, 3, 7, rope=RotaryEmbedding(2), **options).attn
     assert attention.proj_q.weight.shape == (24, 12)
-    assert any("sinks" in key for key in attention.state_dict()) and attention.rotary_dim == 2
+    assert any("sinks" in key for key in attention.state_dict()) and attention._rotary_dim == 2
 
 
 def test_a_delta_net_takes_the_place_of_attention_with_its_dropout():

@@ -64,7 +64,7 @@ class BlockTable:
     def as_block_mask(self, mask_mod: MaskMod) -> BlockMask:
         arguments: list[Any] = [self.lengths, *self._lists, self.block_size, mask_mod]
         mask = BlockMask(*arguments)
-        # A copy of the table, whose lists would otherwise keep their own key alive.
+        # This table itself holds the lists, and would keep the key of its entry alive.
         _tables[mask.kv_indices] = _state_of(mask), self._without_lists
         return mask
 

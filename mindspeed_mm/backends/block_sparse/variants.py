@@ -122,6 +122,6 @@ def _kept(
     variant = table.variants[key] = table.variants.pop(key, None) or build()
     if len(table.variants) > _MOST_KEPT:
         del table.variants[next(iter(table.variants))]
-    return variant, mask.mask_mod if variant.mod_suffices else valid_everywhere(
-        mask.mask_mod, table
-    )
+    if variant.mod_suffices:
+        return variant, mask.mask_mod
+    return variant, valid_everywhere(mask.mask_mod, table)

@@ -54,7 +54,7 @@ def check_call(
     """
     if cache is not None and (mask is not None or cu_seqlens is not None or layer.cp_size > 1):
         raise ValueError("A cache takes no mask, no cu_seqlens and no context parallelism.")
-    if cache is not None and layer.sinks is not None:
+    if cache is not None and layer._has_sinks:
         raise ValueError("A cache has no sinks. Call a layer with learned_sinks without cache=.")
     if cache is not None and layer._replaces("core_attention_flash"):
         raise ValueError(

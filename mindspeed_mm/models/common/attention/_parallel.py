@@ -149,7 +149,8 @@ class ParallelAttention(Overridable):
         q = [heads.query.scaled(self.head_dim) for heads in by_rank]
         kv = [heads.key_value.scaled(self.head_dim) for heads in by_rank]
         check_rotary_dim(rotary_dim, self.head_dim, rope)
-        self.output_gate, self.rotary_dim = output_gate, rotary_dim
+        # Private, since a subclass may have a gate or sinks of its own under the public names.
+        self._has_gate, self._has_sinks, self._rotary_dim = output_gate, learned_sinks, rotary_dim
         q_rows = [span.scaled(2) for span in q] if output_gate else q
         # Models pass both flags to all their layers, and each applies to one kind of attention.
         self.is_qkv_concat = is_qkv_concat and self.attention_type is AttnType.self_attn
@@ -169,7 +170,8 @@ class ParallelAttention(Overridable):
             norm = (norm_type, qk_norm_across_heads, norm_eps, norm_elementwise_affine)
             self.q_norm = build_qk_norm(q, self.head_dim, *norm, self.parallel)
             self.k_norm = build_qk_norm(kv, self.head_dim, *norm, self.parallel)
-        self.sinks = Sinks(self.head_partition, self.parallel) if learned_sinks else None
+        if learned_sinks:
+            self.sinks = Sinks(self.head_partition, self.parallel)
         self._build_output(q, proj_out_bias, dropout)
         self._added_modules = ()
 
@@ -340,7 +342,7 @@ class ParallelAttention(Overridable):
         Returns:
             `[s/cp, b, h/tp e]`.
         """
-        has_gate = self.output_gate and query.shape[-1] == 2 * self.head_dim
+        has_gate = self._has_gate and query.shape[-1] == 2 * self.head_dim
         ungated = query[..., : self.head_dim] if has_gate else query
         inputs = (ungated, key, value, mask, cu_seqlens, partition, key_partition)
         queries, keys = check_core_call(self, *inputs)

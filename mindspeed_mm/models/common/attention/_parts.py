@@ -29,7 +29,7 @@ def run_route(layer: Any, call: Call, core: Core) -> Tensor:
 
 
 def with_gate(layer: Any, core: Core) -> Core:
-    if layer.output_gate:
+    if layer._has_gate:
         core.gate = Gate(layer.head_dim, _times_sigmoid)
     return core
 
@@ -59,7 +59,7 @@ def build_core(
     """Return the core for tokens with the batch and the device of `like`, [s, b, ...]."""
     if not layer._replaces("core_attention_flash"):
         return layer._softmax_core(like, queries, keys, mask, cu_seqlens)
-    if layer.sinks is not None and isinstance(layer.core_attention_flash, FlashAttention):
+    if layer._has_sinks and isinstance(layer.core_attention_flash, FlashAttention):
         raise ValueError("A FlashAttention has no sinks. Keep the core of a layer that has them.")
     attend = overridden_core(layer.core_attention_flash, queries, keys, mask, cu_seqlens)
     return Core(layer.local_heads, attend)
@@ -70,7 +70,7 @@ def in_head_groups(
 ) -> SoftmaxCore:
     """Build a core with this layer's heads and options, in the groups that suit its size."""
     dropout, tp = layer.attention_dropout if layer.training else 0.0, layer.parallel.tp_size
-    sinks = None if layer.sinks is None else layer.sinks()
+    sinks = layer.sinks() if layer._has_sinks else None
     options = KernelOptions(layer.softmax_scale, dropout, layer.fa_layout, sinks)
     core = build(layer.parallel, layer.local_heads, *args, options)
     per_token = like.shape[1] * layer.hidden_size // tp

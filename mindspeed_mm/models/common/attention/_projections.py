@@ -100,13 +100,13 @@ class InputProjections:
 
     def _width(self, role: int) -> int:
         """Return how many features the projection gives each head."""
-        return self._layer.head_dim * (2 if role == QUERY and self._layer.output_gate else 1)
+        return self._layer.head_dim * (2 if role == QUERY and self._layer._has_gate else 1)
 
     def _rotated(self, y: Tensor, table: Tensor | None) -> list[Tensor]:
         """Return the rotated features of each head, and then the others if there are any."""
         if table is None:
             return [y]
-        width, rope = self._layer.rotary_dim or y.shape[3], self._layer.rope
+        width, rope = self._layer._rotary_dim or y.shape[3], self._layer.rope
         y, *others = y.split([width, rest], 3) if (rest := y.shape[3] - width) else (y,)
         return [rope.apply_rotary_pos_emb(y, table), *others]
 
@@ -122,7 +122,7 @@ class InputProjections:
         return (
             layer.is_qkv_concat
             and not (layer.use_qk_norm or self._overridden or torch.is_grad_enabled())
-            and not (layer.output_gate or layer.rotary_dim)
+            and not (layer._has_gate or layer._rotary_dim)
             and isinstance(self._rotary, Tensor)
             and getattr(layer.rope, "same_for_all_heads", False)
         )
@@ -183,7 +183,7 @@ class OverriddenProjections(InputProjections):
     def project(self, *gathered: Tensor) -> Sequence[Tensor]:
         call, stage = self._call, self._layer.function_before_core_attention
         qkv = stage(call.query, call.key, call.layout, call.rotary)
-        if self._layer.output_gate and qkv[0].shape[-1] != self._width(QUERY):
+        if self._layer._has_gate and qkv[0].shape[-1] != self._width(QUERY):
             raise ValueError(
                 f"function_before_core_attention gave queries of {list(qkv[0].shape)}. With "
                 f"output_gate, each must be followed by its gate, {self._width(QUERY)} in all."

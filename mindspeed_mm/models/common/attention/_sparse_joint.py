@@ -41,8 +41,8 @@ _NO_STAGES = (
 class _StreamView:
     """The modules of one stream, under the names that `ParallelAttention` gives them."""
 
-    is_qkv_concat = is_kv_concat = whole_key = output_gate = False
-    rotary_dim = None
+    is_qkv_concat = is_kv_concat = whole_key = _has_gate = False
+    _rotary_dim = None
     split_kv_in_forward = True
 
     def __init__(self, layer: Any, prefix: str, width: int, rope: AxialRope | None) -> None:
