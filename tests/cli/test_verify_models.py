@@ -169,7 +169,7 @@ def checkpoint_read_in_part():
         ("dit dual-stream model", scaled(FeedForward, "forward"), "output, rank"),
         ("single-stream", scaled(backends, "attention"), "output, rank"),
         ("sinks blocks partial-blocks", scaled(backends, "attention"), "output, rank"),
-        ("sinks delta-net", gradients_not_reduced, "out"),
+        ("delta-net", gradients_not_reduced, "the gradient of A_log"),
         ("decoding", scaled(backends, "paged_attention"), "the logits after a prompt of 3"),
         ("ddp fsdp", gradients_not_reduced, "norm.weight"),
         ("reduction", scaled(ParallelContext, "clip_grad_norm_"), "the norm for clipping"),
