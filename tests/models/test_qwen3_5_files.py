@@ -134,7 +134,8 @@ def test_a_config_that_cannot_work_is_refused(text, tower, message):
 def test_the_planner_tells_the_two_kinds_of_layer_apart():
     sizes = DENSE | {"model_type": "qwen3_5_text", "layer_types": None, "num_hidden_layers": 9}
     small, repeats = shallow_decoder(from_config(sizes, device="meta").config)
-    assert small.layer_types == ("linear_attention", "full_attention") and repeats == [7, 2]
+    assert small.layer_types == ("linear_attention", "full_attention", "linear_attention")
+    assert repeats == [6, 2, 1]  # the ninth comes after the last layer with attention
 
 
 ATTENTION = ["q_proj", "v_proj", "o_proj"]

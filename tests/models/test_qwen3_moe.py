@@ -215,8 +215,8 @@ def test_dense_and_sparse_layers_are_kinds_of_their_own(tiny):
         SIZES | {"num_hidden_layers": 9, "decoder_sparse_step": 2}
     )
     small, repeats = shallow_decoder(config)
-    assert [small.is_sparse(0), small.is_sparse(1)] == [False, True] and repeats == [6, 3]
-    assert shallow_decoder(config, kept=2)[1] == [1, 1, 4, 3]
+    assert [*map(small.is_sparse, range(3))] == [False, True, False] and repeats == [5, 3, 1]
+    assert shallow_decoder(config, kept=2)[1] == [1, 1, 3, 3, 1]
 
 
 def _train(parallel, source, steps, load=None, save=None):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from typing import Any, TypeVar
 
 from mindspeed_mm.models import Sample
@@ -48,12 +48,17 @@ def example_grids(sample: Sample) -> dict[str, Any]:
 def shallow_decoder(config: C, kept: int = 0) -> tuple[C, list[int]]:
     """Layers are of one kind if they have the same window and feed-forward layer.
 
+    Memory peaks in the last layer of some kind. So that all earlier layers count there, a layer
+    stands only for others on the same side of each such last layer.
+
     Args:
         kept: how many of the first layers stand for themselves alone.
     """
-    firsts: dict[tuple[int, str], int] = {}
-    repeats = Counter(
-        firsts.setdefault((min(index, kept), repr(config.layer_options(index))), index)
-        for index in range(config.num_hidden_layers)
-    )
-    return config.with_layers(list(repeats)), list(repeats.values())
+    layers = range(config.num_hidden_layers)
+    kinds = [(min(index, kept), repr(config.layer_options(index))) for index in layers]
+    last_layers = {kind: index for index, kind in enumerate(kinds)}.values()
+    alike = defaultdict(list)
+    for index, kind in enumerate(kinds):
+        alike[kind, sum(last < index for last in last_layers)].append(index)
+    groups = sorted(alike.values(), key=max)
+    return config.with_layers([max(group) for group in groups]), [len(group) for group in groups]
