@@ -1,5 +1,6 @@
 """Many Ascend users import a module of torch_npu that sends torch's CUDA calls to the NPU."""
 
+import pytest
 import torch
 
 from mindspeed_mm import backends
@@ -30,5 +31,6 @@ def under_transfer(parallel):
     assert any("FlashAttention" in name for name in counts.kernels)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling needs torch 2.13")
 def test_cuda_means_the_npu_and_a_layer_is_one_graph():
     run_dry(under_transfer, fresh=True)

@@ -23,6 +23,7 @@ def compiled_outputs(device="cpu"):
     return torch.compile(outputs, backend="aot_eager", fullgraph=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling needs torch 2.13")
 def test_compiled_checks_of_ids_stay_on_the_npu():
     def program(parallel):
         outputs = compiled_outputs(parallel.device)
@@ -37,6 +38,7 @@ def test_compiled_checks_of_ids_stay_on_the_npu():
     assert counts.fallbacks == counts.device_waits == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling needs torch 2.13")
 def test_a_device_that_cannot_assert_gives_nan_for_a_bad_id():
     good, wrong = torch.tensor([[1], [5]]), torch.tensor([[1], [11]])
     outputs = compiled_outputs()
