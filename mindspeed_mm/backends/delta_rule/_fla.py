@@ -15,7 +15,7 @@ from torch.torch_version import TorchVersion
 from mindspeed_mm.backends import cuda
 from mindspeed_mm.backends.derivatives import first_order_only, may_fuse
 from mindspeed_mm.backends.devices import type_of
-from mindspeed_mm.backends.kernel import HALF_DTYPES
+from mindspeed_mm.backends.kernel import HALF_DTYPES, packed_bounds
 from mindspeed_mm.backends.registry import BACKENDS
 from mindspeed_mm.backends.tracing import constant, has_values
 
@@ -85,8 +85,7 @@ def run(
 
 def _borders(bounds: tuple[int, ...], batch: int, device: torch.device) -> Tensor:
     """Return the borders of the documents that have tokens, with the samples laid end to end."""
-    borders = {sample * bounds[-1] + bound for sample in range(batch) for bound in bounds}
-    return torch.tensor(sorted(borders), device=device)
+    return torch.tensor(sorted(set(packed_bounds(bounds, batch))), device=device)
 
 
 @functools.lru_cache(maxsize=64)

@@ -78,11 +78,13 @@ def build_mask(
     """Combine everything that hides keys, and check it against the scores and the tokens `like`."""
     _check_kind(mask)
     reach = None if window is None else window - 1
+    tensor = four_dimensional(mask, scores) if isinstance(mask, Tensor) else None
+    bounds = checked_bounds(cu_seqlens, scores.queries, scores.keys)
     combined = AttentionMask(
-        tensor=four_dimensional(mask, scores) if isinstance(mask, Tensor) else None,
+        tensor=tensor,
         before=reach,
         after=0 if causal else reach,
-        segments=_segments(host_lengths(cu_seqlens), scores),
+        segments=None if bounds is None else (bounds, bounds),
     )
     if isinstance(mask, BlockMask):
         return _with_block_mask(combined, mask, scores, like)
@@ -144,17 +146,19 @@ def four_dimensional(mask: Tensor, scores: Scores) -> Tensor:
     return spread.expand(-1, -1, -1, scores.keys)
 
 
-def _segments(
-    bounds: tuple[int, ...] | None, scores: Scores
-) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+def checked_bounds(
+    cu_seqlens: CumulativeLengths | None, queries: int, keys: int
+) -> tuple[int, ...] | None:
+    """Return the borders of packed documents, which must cover the full sequence."""
+    bounds = host_lengths(cu_seqlens)
     if bounds is None:
         return None
     integers = bounds and all(isinstance(bound, int) for bound in bounds)
     rising = integers and all(a <= b for a, b in pairwise(bounds))
-    if not rising or bounds[0] != 0 or not bounds[-1] == scores.queries == scores.keys:
+    if not rising or bounds[0] != 0 or not bounds[-1] == queries == keys:
         raise ValueError(
             f"cu_seqlens={list(bounds)} must be integers that rise from 0 to the length of the "
-            f"full sequence, which has {scores.queries} queries and {scores.keys} keys. "
+            f"full sequence, which has {queries} queries and {keys} keys. "
             "Documents of 7, 1 and 4 tokens are [0, 7, 8, 12]."
         )
-    return bounds, bounds
+    return bounds

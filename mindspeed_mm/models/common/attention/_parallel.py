@@ -23,7 +23,7 @@ from ._masks import Scores, build_mask, from_own_rows
 from ._output import project_out
 from ._overrides import Overridable, stage_method
 from ._parts import build_core, in_head_groups, run_route, with_gate
-from ._projections import InputProjections
+from ._projections import InputProjections, projection_by_heads
 from ._qk_norm import build_qk_norm
 from ._sinks import Sinks
 from .argument_types import (
@@ -203,11 +203,7 @@ class ParallelAttention(Overridable):
         return by_rank
 
     def _projection(self, width: int, bias: bool, *parts: list[Span]) -> ColumnParallelLinear:
-        features = sum(max(span.stop for span in part) for part in parts)
-        # This layer gathers the tokens once for all its projections.
-        return ColumnParallelLinear(
-            width, features, bias, parts=parts, parallel=self.parallel, sequence_parallel=False
-        )
+        return projection_by_heads(width, bias, parts, self.parallel)
 
     @uncompiled_under_block_masks
     @raises_on_all_ranks(attention_checks)

@@ -17,14 +17,26 @@ from mindspeed_mm.models.common.hooks import is_plain
 from mindspeed_mm.models.common.linear import ColumnParallelLinear
 from mindspeed_mm.models.common.matmul import Matmul
 from mindspeed_mm.models.common.normalize import LayerNorm, RMSNorm
+from mindspeed_mm.parallel import ParallelContext
 from mindspeed_mm.parallel.attention.heads import Heads
 from mindspeed_mm.parallel.attention.parts import KEY, QUERY, SIDE, VALUE, Input, Matmuls
 from mindspeed_mm.parallel.exchanges.steps import concatenated
 from mindspeed_mm.parallel.parameters.sharding import FixedUses
+from mindspeed_mm.parallel.partition import Span
 
 from ._inputs import Call, rotary_pair, swapped
 from ._qk_norm import RMSNormAcrossHeads
 from .argument_types import SideBranch
+
+
+def projection_by_heads(
+    width: int, bias: bool, parts: Sequence[list[Span]], parallel: ParallelContext
+) -> ColumnParallelLinear:
+    """Build an input projection. It gathers no tokens, since the route does that once for all."""
+    features = sum(max(span.stop for span in part) for part in parts)
+    return ColumnParallelLinear(
+        width, features, bias, parts=parts, parallel=parallel, sequence_parallel=False
+    )
 
 
 class InputProjections:

@@ -18,9 +18,8 @@ from mindspeed_mm.models.common.attention.call import (
 )
 from mindspeed_mm.models.common.attention.for_other_layers import (
     Call,
-    Scores,
-    build_mask,
     check_layout,
+    checked_bounds,
     note_masks,
     swapped,
 )
@@ -95,11 +94,8 @@ def without_padding(call: Call, mask: Tensor | None) -> Tensor:
 
 
 def document_bounds(call: Call, cu_seqlens: CumulativeLengths | None) -> tuple[int, ...] | None:
-    if cu_seqlens is None:
-        return None
-    scores = Scores(1, 1, call.queries.length, call.queries.length)
-    segments = build_mask(None, scores, call.x, cu_seqlens=cu_seqlens).segments
-    return segments[0] if segments is not None and len(segments[0]) > 2 else None
+    bounds = checked_bounds(cu_seqlens, call.queries.length, call.queries.length)
+    return bounds if bounds is not None and len(bounds) > 2 else None
 
 
 def states_in(cache: RecurrentCache, layer: Any, call: Call) -> RecurrentStates:

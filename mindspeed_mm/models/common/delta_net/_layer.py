@@ -13,6 +13,7 @@ from mindspeed_mm.models.common.attention.for_other_layers import (
     Call,
     OutputProjection,
     compare_structure,
+    projection_by_heads,
 )
 from mindspeed_mm.models.common.linear import ColumnParallelLinear, RowParallelLinear
 from mindspeed_mm.parallel import ParallelContext, Partition
@@ -122,11 +123,7 @@ class GatedDeltaNet(ParallelLayer):
             )
 
     def _projection(self, *parts: list[Span]) -> ColumnParallelLinear:
-        features = sum(max(span.stop for span in part) for part in parts)
-        # This layer gathers the tokens once for all its projections.
-        return ColumnParallelLinear(
-            self.dim, features, False, parts=parts, parallel=self.parallel, sequence_parallel=False
-        )
+        return projection_by_heads(self.dim, False, parts, self.parallel)
 
     def reset_parameters(self) -> None:
         """Draw `exp(A_log)` from 0.01 to 16, and set `dt_bias` to 1, as transformers does."""
